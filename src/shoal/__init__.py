@@ -1,0 +1,90 @@
+"""Shoal: a distributed runtime for Python with Ray's API.
+
+Names are imported when first used, so that `import shoal` costs next to nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shoal.version import __version__
+
+if TYPE_CHECKING:
+    from shoal import (
+        actor,
+        cluster_utils,
+        compat,
+        exceptions,
+        job_config,
+        remote_function,
+        runtime_context,
+        runtime_env,
+        util,
+    )
+    from shoal.api.actors import method
+    from shoal.api.cluster import available_resources, cluster_resources, nodes, update_node_labels
+    from shoal.api.context import get_gpu_ids, get_runtime_context
+    from shoal.api.decorator import remote
+    from shoal.api.generators import DynamicObjectRefGenerator, ObjectRefGenerator
+    from shoal.api.handles import get_actor, kill
+    from shoal.api.lifecycle import SCRIPT_MODE, WORKER_MODE, init, is_initialized, shutdown
+    from shoal.api.logs import LoggingConfig
+    from shoal.api.objects import cancel, get, put
+    from shoal.api.refs import ObjectID, ObjectRef
+    from shoal.api.timeline import timeline
+    from shoal.api.waiting import wait
+    from shoal.ids import (
+        ActorClassID,
+        ActorID,
+        FunctionID,
+        JobID,
+        NodeID,
+        PlacementGroupID,
+        TaskID,
+        UniqueID,
+        WorkerID,
+    )
+
+_HOMES = {
+    "api.actors": "method",
+    "api.cluster": "available_resources cluster_resources nodes update_node_labels",
+    "api.context": "get_gpu_ids get_runtime_context",
+    "api.decorator": "remote",
+    "api.generators": "DynamicObjectRefGenerator ObjectRefGenerator",
+    "api.handles": "get_actor kill",
+    "api.lifecycle": "SCRIPT_MODE WORKER_MODE init is_initialized shutdown",
+    "api.logs": "LoggingConfig",
+    "api.objects": "cancel get put",
+    "api.refs": "ObjectID ObjectRef",
+    "api.timeline": "timeline",
+    "api.waiting": "wait",
+    "ids": "ActorClassID ActorID FunctionID JobID NodeID PlacementGroupID TaskID UniqueID WorkerID",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+
+__all__ = [
+    "init", "shutdown", "is_initialized", "remote", "method", "get", "put", "wait", "cancel",
+    "kill", "get_actor", "nodes", "cluster_resources", "available_resources", "update_node_labels",
+    "get_runtime_context", "get_gpu_ids", "timeline", "LoggingConfig", "SCRIPT_MODE", "WORKER_MODE",
+    "ObjectRef", "ObjectID", "ObjectRefGenerator", "DynamicObjectRefGenerator", "ActorClassID",
+    "ActorID", "FunctionID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "UniqueID",
+    "WorkerID", "actor", "cluster_utils", "compat", "exceptions", "job_config", "remote_function",
+    "runtime_context", "runtime_env", "util", "__version__",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOME_OF:
+            value = getattr(importlib.import_module(f"shoal.{_HOME_OF[name]}"), name)
+        elif name in __all__:
+            value = importlib.import_module(f"shoal.{name}")
+        else:
+            from shoal.spelling import suggestion
+
+            hint = "" if name.startswith("_") else suggestion(name, __all__)
+            raise AttributeError(f"module 'shoal' has no attribute {name!r}.{hint}")
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

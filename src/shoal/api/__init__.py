@@ -1,0 +1,1 @@
+"""Ray's API. Programs reach it through `shoal` and its public modules, not through this package."""

@@ -1,0 +1,14 @@
+"""`exit_actor`."""
+
+from typing import NoReturn
+
+from shoal.session import session as sessions
+
+
+def exit_actor() -> NoReturn:
+    """Ends the calling actor for good: at the end of the call, if its `SystemExit` is caught."""
+    role = sessions.current.role if sessions.current is not None else None
+    if role is None or role.card is None:
+        raise TypeError("exit_actor() can be called only inside an actor")
+    role.wants_to_exit = True
+    raise SystemExit(0)

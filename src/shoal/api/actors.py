@@ -1,0 +1,248 @@
+"""Actor classes."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar
+
+import msgspec
+
+from shoal.api.handles import ActorHandle, Interface, MethodSpec, make_handle
+from shoal.api.lifecycle import require_session
+from shoal.api.options import Options, check_options, option
+from shoal.api.requests import check_returns, make_request
+from shoal.api.signatures import Signature, parameters_of
+from shoal.api.submission import pickle_arguments, pickle_definition
+from shoal.exceptions import ActorAlreadyExistsError
+from shoal.owner.actors import Draft
+from shoal.owner.records import Farewell, Packed, Record, Value
+from shoal.session.session import Session
+from shoal.spelling import unknown
+from shoal.store.serialization import Pickled
+from shoal.wire.addresses import CONTROL
+from shoal.wire.messages import ActorCard, Blueprint, KillActor, RegisterActor
+
+T_co = TypeVar("T_co", covariant=True)
+M = TypeVar("M")
+
+_ASYNC_CONCURRENCY = 1000
+_LARGEST_DETACHED_ARGUMENTS = 2**27
+_OPTIONS_ATTRIBUTE = "__ray_method_options__"
+_BUILT_IN = {
+    "__ray_ready__": MethodSpec([]),
+    "__ray_terminate__": MethodSpec([]),
+    "__ray_call__": MethodSpec([("fn", 1, False), ("args", 2, False), ("kwargs", 4, False)]),
+}
+
+
+class ActorClassInheritanceException(TypeError):
+    pass
+
+
+def method(*args: Any, **options: Any) -> Callable[[M], M]:
+    """Sets the default options of an actor's method."""
+    checked = check_options(options, "an actor's method")
+
+    def annotate(function: M) -> M:
+        inner: Any = getattr(function, "__func__", function)
+        check_returns(inner.__name__, checked, _is_generator(inner))
+        setattr(inner, _OPTIONS_ATTRIBUTE, {k: v for k, v in checked.items() if v is not None})
+        return function
+
+    if len(args) == 1 and callable(args[0]) and not options:
+        return annotate(args[0])  # type: ignore[no-any-return]
+    if args:
+        raise TypeError("method() takes only options by keyword, as in method(num_returns=2)")
+    return annotate
+
+
+def _is_generator(function: Any) -> bool:
+    return inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+
+
+class _Definition:
+    """A class, shared by all of its variants with other options. It is pickled at first use."""
+
+    def __init__(self, cls: type[Any]) -> None:
+        self.cls = cls
+        self.methods = dict(_BUILT_IN)
+        self.is_async = False
+        for name in dir(cls):
+            raw = inspect.getattr_static(cls, name, None)
+            function = raw.__func__ if isinstance(raw, staticmethod | classmethod) else raw
+            if inspect.isfunction(function) or (callable(raw) and hasattr(raw, "__wrapped__")):
+                self._add_method(name, function, has_self=not isinstance(raw, staticmethod))
+        if inspect.iscoroutinefunction(cls.__init__):
+            raise TypeError(f"{cls.__name__}.__init__ cannot be `async def`")
+        constructor = self.methods.pop("__init__", None)
+        parameters = constructor.parameters if constructor else parameters_of(cls)
+        self.signature = Signature(cls.__name__, parameters)
+        self._exported: tuple[object, bytes, list[Any], Value] | None = None
+
+    def export(self, session: Session, inline: bool) -> Value:
+        if self._exported is None or self._exported[0] is not session.references:
+            data, contained = pickle_definition(self.cls, f"the actor class {self.cls.__name__}")
+            code = session.values.pack_pickle(data, contained, session.address)
+            self._exported = (session.references, data, contained, code)
+        _, data, contained, code = self._exported
+        return Packed(data, contained) if inline else code
+
+    def _add_method(self, name: str, function: Any, has_self: bool) -> None:
+        options = getattr(function, _OPTIONS_ATTRIBUTE, {})
+        parameters = parameters_of(function, has_self)
+        self.methods[name] = MethodSpec(parameters, _is_generator(function), options)
+        if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function):
+            self.is_async = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_exported": None}
+
+
+class ActorClass(Generic[T_co]):
+    def __init__(self, definition: _Definition, options: Options) -> None:
+        self._definition = definition
+        self._options = options
+        if options.get("allow_out_of_order_execution") is False and self._is_concurrent():
+            raise ValueError(
+                "allow_out_of_order_execution cannot be False for an async or threaded actor"
+            )
+
+    @classmethod
+    def _wrap(cls, wrapped: type[Any], given: dict[str, Any]) -> "ActorClass[Any]":
+        wrapper: ActorClass[Any] = ActorClass(
+            _Definition(wrapped), check_options(given, "an actor")
+        )
+        wrapper.__doc__ = wrapped.__doc__
+        return wrapper
+
+    @property
+    def __ray_actor_class__(self) -> type[T_co]:
+        return self._definition.cls
+
+    def options(self, **options: Any) -> "ActorClass[T_co]":
+        """The same class with some options changed."""
+        return ActorClass(self._definition, self._options | check_options(options, "an actor"))
+
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T_co]:
+        """Starts an actor, and returns its handle at once."""
+        definition, options = self._definition, self._options
+        class_name, name = definition.cls.__name__, option(options, "name", "")
+        definition.signature.check(args, kwargs)
+        if options.get("get_if_exists") and not name:
+            raise ValueError("The actor name must be specified to use `get_if_exists`.")
+        session = require_session()
+        lifetime = option(options, "lifetime", "detached" if session.job.detach_actors else "")
+        interface = self._interface(session)
+        encoded = msgspec.msgpack.encode(interface)
+        card = ActorCard(
+            os.urandom(12) + bytes.fromhex(session.job.job_id),
+            *(class_name, name, option(options, "namespace", session.job.namespace)),
+            *(lifetime == "detached", option(options, "max_restarts", 0), encoded if name else b""),
+        )
+        draft = self._draft(session, card, encoded, args, kwargs)
+        life = None if card.detached else _make_life(session, card.actor_id)
+        if not name:
+            session.tell(CONTROL, RegisterActor(0, card))
+        elif holder := session.ask(CONTROL, RegisterActor(0, card)):
+            if options.get("get_if_exists"):
+                return make_handle(*holder)
+            raise ActorAlreadyExistsError(
+                f"The name {name} (namespace={card.namespace}) is already taken. Choose another, "
+                "or use get_actor() or get_if_exists=True."
+            )
+        session.reactor.step(
+            session.owner.links.create, card.actor_id, draft, interface.is_ordered, card.detached
+        )
+        return make_handle(card.actor_id, session.address, encoded, life)
+
+    def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> ActorHandle[T_co]:
+        return self.options(**options).remote(*(args or ()), **(kwargs or {}))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_definition" or name in _NOT_OF_THE_CLASS:
+            raise AttributeError(name)
+        return getattr(self._definition.cls, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._definition.cls.__name__
+        raise TypeError(
+            f"Actors cannot be instantiated directly. Write {name}.remote(...), not {name}(...)."
+        )
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._definition.cls)
+
+    def __mro_entries__(self, bases: object) -> NoReturn:
+        raise ActorClassInheritanceException(
+            f"Inheriting from the actor class {self._definition.cls.__name__} is not supported. "
+            "Inherit from a plain class, and make the subclass remote."
+        )
+
+    def __repr__(self) -> str:
+        return f"ActorClass({self._definition.cls.__name__})"
+
+    def _lanes(self) -> dict[str, int]:
+        usual = _ASYNC_CONCURRENCY if self._definition.is_async else 1
+        limit = option(self._options, "max_concurrency", usual)
+        return {"": limit, **option(self._options, "concurrency_groups", {})}
+
+    def _is_concurrent(self) -> bool:
+        return self._definition.is_async or self._lanes() != {"": 1}
+
+    def _interface(self, session: Session) -> Interface:
+        definition, options = self._definition, self._options
+        groups = list(option(options, "concurrency_groups", ()))
+        for name, spec in definition.methods.items():
+            group = spec.options.get("concurrency_group")
+            if group and group not in groups:
+                kind = f"concurrency group for {definition.cls.__name__}.{name}"
+                raise ValueError(unknown(kind, group, groups))
+        return Interface(
+            definition.cls.__name__,
+            definition.methods,
+            groups,
+            not option(options, "allow_out_of_order_execution", self._is_concurrent()),
+            option(options, "max_pending_calls", -1),
+            {key: options.get(key) for key in ("max_task_retries", "enable_task_events")},
+            session.site.cluster_id,
+        )
+
+    def _draft(
+        self,
+        session: Session,
+        card: ActorCard,
+        interface: bytes,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Draft:
+        definition = self._definition
+        request = make_request(session, self._options, card.class_name, for_actor=True)
+        pickled, inputs = pickle_arguments(session, card.class_name, args, kwargs)
+        arguments: Value
+        if not isinstance(pickled, Pickled):
+            arguments = pickled
+        elif card.detached and pickled.size <= _LARGEST_DETACHED_ARGUMENTS:
+            # What this process stores dies with it, and a detached actor may restart after that.
+            arguments = Packed(pickled.to_bytes(), pickled.contained)
+        else:
+            arguments = session.values.place(pickled, session.address)
+        code = definition.export(session, inline=card.detached)
+        blueprint = Blueprint(b"", b"", None, interface, definition.is_async, self._lanes())
+        return Draft(request, blueprint, code, arguments, inputs, card.max_restarts != 0)
+
+
+_NOT_OF_THE_CLASS = (
+    "__setstate__",
+    "__deepcopy__",
+    "__copy__",
+    "__getnewargs__",
+    "__getnewargs_ex__",
+)
+
+
+def _make_life(session: Session, actor_id: bytes) -> Record:
+    references = session.references
+    life = Record(references.origin, references.next_number(), 0, b"")
+    order = KillActor(0, actor_id, "All handles to it went out of scope.", gracefully=True)
+    life.farewell = Farewell(session.owner.farewells, CONTROL, order)
+    return life

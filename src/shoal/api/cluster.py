@@ -1,0 +1,97 @@
+"""The cluster's nodes and resources."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from shoal.api.lifecycle import existing_session
+from shoal.scheduling.labels import check_labels
+from shoal.scheduling.request import NodeView
+from shoal.scheduling.resources import STORE, UNIT, to_floats
+from shoal.session import session as sessions
+from shoal.wire.addresses import CONTROL, endpoint_of
+from shoal.wire.messages import ListNodes, NodeRecord, Relabel
+
+
+def nodes() -> list[dict[str, Any]]:
+    """Every node, the dead ones included."""
+    return [_describe(record) for record in node_records()]
+
+
+def cluster_resources() -> dict[str, float]:
+    return _sum([_total(view) for view in _live_views()])
+
+
+def available_resources() -> dict[str, float]:
+    """What is free now, give or take some hundredths of a second. What is used up is left out."""
+    return _sum([_free(view) for view in _live_views()])
+
+
+def available_resources_per_node() -> dict[str, dict[str, float]]:
+    return {view.node_id: to_floats(_free(view)) for view in _live_views()}
+
+
+def total_resources_per_node() -> dict[str, dict[str, float]]:
+    return {view.node_id: to_floats(_total(view)) for view in _live_views()}
+
+
+def update_node_labels(node_id: str, labels: Mapping[str, str | None]) -> None:
+    """Adds or changes labels of a live node. A value of None removes the label.
+
+    Waiting work is placed under the new labels. Work that is running stays where it is.
+    """
+    if isinstance(labels, Mapping):
+        check_labels({key: "" if value is None else value for key, value in labels.items()})
+    else:
+        check_labels(labels)
+    node_id = node_id.hex() if hasattr(node_id, "hex") else str(node_id)
+    if not existing_session().ask(CONTROL, Relabel(0, node_id, dict(labels))):
+        raise ValueError(f"The cluster has no live node with the id {node_id!r}. See nodes().")
+
+
+def get_node_ip_address() -> str:
+    return sessions.current.site.ip if sessions.current is not None else "127.0.0.1"
+
+
+def node_records() -> list[NodeRecord]:
+    return msgspec.convert(existing_session().ask(CONTROL, ListNodes(0)), list[NodeRecord])
+
+
+def _live_views() -> list[NodeView]:
+    return [record.view for record in node_records() if not record.death]
+
+
+def _total(view: NodeView) -> dict[str, int]:
+    return {} if view.is_guest else view.room.total.amounts
+
+
+def _free(view: NodeView) -> dict[str, int]:
+    free = {name: max(0, view.room.free.amounts[name]) for name in _total(view)}
+    if STORE in free:
+        free[STORE] -= view.store_used * UNIT
+    return free
+
+
+def _sum(amounts: list[dict[str, int]]) -> dict[str, float]:
+    total: Counter[str] = Counter()
+    for of_one_node in amounts:
+        total.update(of_one_node)
+    return to_floats(total)
+
+
+def _describe(record: NodeRecord) -> dict[str, Any]:
+    view, card = record.view, record.card
+    return {
+        "NodeID": view.node_id,
+        "Alive": not record.death,
+        "alive": not record.death,
+        "NodeManagerAddress": card.ip,
+        "NodeManagerHostname": card.hostname,
+        "NodeManagerPort": int(endpoint_of(view.address).rpartition(":")[2] or 0),
+        "NodeName": card.name,
+        "DeathReasonMessage": record.death,
+        "Resources": {} if record.death else to_floats(_total(view)),
+        "Labels": view.labels,
+    }

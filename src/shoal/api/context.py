@@ -1,0 +1,175 @@
+"""What code can learn of where it runs."""
+
+import json
+import os
+from typing import Any
+
+from shoal.api.handles import ActorHandle, make_handle
+from shoal.api.lifecycle import SCRIPT_MODE, WORKER_MODE, require_session
+from shoal.api.runtime_env import RuntimeEnv
+from shoal.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
+from shoal.scheduling.resources import to_floats
+from shoal.session.session import Session
+from shoal.wire.addresses import name_of
+from shoal.wire.messages import ActorCard, Assignment
+
+
+class _Process:
+    def __init__(self, session: Session) -> None:
+        self.mode = SCRIPT_MODE if session.role is None else WORKER_MODE
+        self.node_ip_address = session.site.ip
+
+
+class RuntimeContext:
+    """Always describes the caller, whichever thread or task made it."""
+
+    @property
+    def _session(self) -> Session:
+        return require_session()
+
+    @property
+    def _card(self) -> ActorCard | None:
+        role = self._session.role
+        return role.card if role else None
+
+    @property
+    def _assignment(self) -> Assignment | None:
+        role = self._session.role
+        return role.assignment if role else None
+
+    @property
+    def worker(self) -> _Process:
+        return _Process(self._session)
+
+    def get_job_id(self) -> str:
+        return self._session.job.job_id
+
+    def get_node_id(self) -> str:
+        return self._session.site.node_id
+
+    def get_worker_id(self) -> str:
+        return name_of(self._session.address).ljust(2 * WorkerID.size(), "0")
+
+    def get_task_id(self) -> str | None:
+        call, card = self._session.current_call(), self._card
+        if call is not None:
+            return f"{call.number:016x}{name_of(call.caller)}"
+        return card.actor_id.hex().rjust(2 * TaskID.size(), "f") if card else None
+
+    def get_task_name(self) -> str | None:
+        role, call = self._session.role, self._session.current_call()
+        return role.title(call) if role and call else None
+
+    def get_task_function_name(self) -> str | None:
+        role, call = self._session.role, self._session.current_call()
+        return role.qualified_name(call) if role and call else None
+
+    def get_actor_id(self) -> str | None:
+        return self._card.actor_id.hex() if self._card else None
+
+    def get_actor_name(self) -> str | None:
+        return self._card.name if self._card else None
+
+    def get_placement_group_id(self) -> str | None:
+        membership = self._assignment.request.membership if self._assignment else None
+        return membership.group if membership else None
+
+    def get_assigned_resources(self) -> dict[str, float]:
+        if self._assignment is None:
+            raise AssertionError("Only a task or an actor has assigned resources, not a driver")
+        return to_floats(self._assignment.request.shape)
+
+    def get_accelerator_ids(self) -> dict[str, list[str]]:
+        return {"GPU": [str(gpu) for gpu in get_gpu_ids()]}
+
+    def get_node_labels(self) -> dict[str, str]:
+        return dict(self._session.members()[self._session.agent].labels)
+
+    def get_runtime_env_string(self) -> str:
+        return self._session.scope.environment or "{}"
+
+    def get_session_name(self) -> str:
+        return f"session_{self._session.site.cluster_id}"
+
+    def get_temp_dir(self) -> str:
+        return os.path.dirname(self._session.site.folder)
+
+    def is_canceled(self) -> bool:
+        """Whether the running call has been cancelled. A plain actor's method can only ask."""
+        call = self._session.current_call()
+        if call is None:
+            raise RuntimeError(
+                "is_canceled() can be called only inside a task or an actor's method"
+            )
+        return call.cancelled
+
+    def get(self) -> dict[str, Any]:
+        ids = {"job_id": self.job_id, "node_id": self.node_id, "namespace": self.namespace}
+        optional = {"task_id": self.task_id, "actor_id": self.actor_id}
+        return ids | {key: value for key, value in optional.items() if value is not None}
+
+    @property
+    def job_id(self) -> JobID:
+        return JobID.from_hex(self.get_job_id())
+
+    @property
+    def node_id(self) -> NodeID:
+        return NodeID.from_hex(self.get_node_id())
+
+    @property
+    def task_id(self) -> TaskID | None:
+        text = self.get_task_id()
+        return TaskID.from_hex(text) if text else None
+
+    @property
+    def actor_id(self) -> ActorID | None:
+        return ActorID(self._card.actor_id) if self._card else None
+
+    @property
+    def current_placement_group_id(self) -> PlacementGroupID:
+        text = self.get_placement_group_id()
+        return PlacementGroupID.from_hex(text) if text else PlacementGroupID.nil()
+
+    @property
+    def namespace(self) -> str:
+        return self._session.job.namespace
+
+    @property
+    def gcs_address(self) -> str:
+        return self._session.site.cluster_address
+
+    @property
+    def runtime_env(self) -> RuntimeEnv:
+        environment = RuntimeEnv()
+        environment.update(json.loads(self.get_runtime_env_string()))
+        return environment
+
+    @property
+    def should_capture_child_tasks_in_placement_group(self) -> bool:
+        return self._session.scope.membership is not None
+
+    @property
+    def was_current_actor_reconstructed(self) -> bool:
+        role = self._session.role
+        if role is None or role.card is None:
+            raise AssertionError("was_current_actor_reconstructed is only for use inside an actor")
+        return role.restarts > 0
+
+    @property
+    def current_actor(self) -> ActorHandle[Any]:
+        """A handle to the calling actor. It does not keep the actor alive."""
+        role = self._session.role
+        if role is None or role.card is None:
+            raise RuntimeError("current_actor is only available inside an actor")
+        return make_handle(role.card.actor_id, role.creator, role.interface)
+
+
+def get_runtime_context() -> RuntimeContext:
+    require_session()
+    return RuntimeContext()
+
+
+def get_gpu_ids() -> list[int] | list[str]:
+    """The caller's GPUs: numbers, or entries of a preset CUDA_VISIBLE_DEVICES."""
+    role = require_session().role
+    return role.gpu_ids.copy() if role is not None else []

@@ -1,0 +1,181 @@
+"""Remote functions."""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
+
+from shoal.api.lifecycle import require_session
+from shoal.api.options import Options, check_options, option
+from shoal.api.refs import ObjectRef
+from shoal.api.requests import check_returns, make_plan, make_request
+from shoal.api.signatures import Signature, parameters_of
+from shoal.api.submission import make_task, pickle_definition
+from shoal.owner.records import Farewell
+from shoal.owner.tasks import Function, Plan
+from shoal.session.session import Session
+from shoal.spelling import suggestion
+from shoal.wire.messages import FunctionDropped
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+X = TypeVar("X")
+
+_DEFAULT_RETRIES = 3
+_MOST_REMEMBERED = 1024
+
+
+class _Definition:
+    """A function, shared by all of its variants with other options. It is pickled at first use."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        inner = getattr(function, "func", function)  # Of a partial.
+        self.name: str = getattr(inner, "__name__", type(inner).__name__)
+        body = function if hasattr(inner, "__name__") else type(function).__call__
+        if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
+            raise ValueError(
+                f"'async def' cannot be used for the remote task {self.name}. Call it through "
+                "asyncio.run() in a plain function, or make it a method of an actor."
+            )
+        self.is_generator = inspect.isgeneratorfunction(body)
+        self.signature = Signature(self.name, parameters_of(function))
+        self._exported: tuple[object, dict[int, Function]] = (None, {})
+
+    def export(self, session: Session, max_calls: int) -> Function:
+        if self._exported[0] is not session.references:
+            self._exported = (session.references, {})
+        variants = self._exported[1]
+        if max_calls not in variants:
+            variants[max_calls] = self._pickle(session, max_calls)
+        return variants[max_calls]
+
+    def _pickle(self, session: Session, max_calls: int) -> Function:
+        data, contained = pickle_definition(self.function, f"the function {self.name}")
+        code = session.values.pack_pickle(data, contained, session.address)
+        function = Function(session.references.next_number(), self.name, code, max_calls)
+        if not isinstance(code, bytes):
+            dropped = FunctionDropped(function.number)
+            function.farewell = Farewell(session.owner.farewells, session.address, dropped)
+            return function
+        if len(session.functions) >= _MOST_REMEMBERED:
+            session.functions.clear()
+        # Wrapping one function again and again must not define it again and again.
+        return session.functions.setdefault((code, self.name, max_calls), function)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_exported": (None, {})}
+
+
+class RemoteFunction(Generic[P, R]):
+    """`P` is what the function takes, and `R` what `.remote()` returns."""
+
+    def __init__(self, definition: _Definition, options: Options) -> None:
+        check_returns(definition.name, options, definition.is_generator)
+        self._definition = definition
+        self._options = options
+        self._planned: tuple[object, Plan] | None = None
+
+    @classmethod
+    def _wrap(
+        cls, function: Callable[..., Any], given: dict[str, Any]
+    ) -> "RemoteFunction[..., Any]":
+        wrapper: RemoteFunction[..., Any] = RemoteFunction(
+            _Definition(function), check_options(given, "a task")
+        )
+        wrapper.__doc__ = function.__doc__
+        return wrapper
+
+    def options(self, **options: Any) -> "RemoteFunction[P, R]":
+        """The same function with some options changed."""
+        if "max_calls" in options:
+            raise ValueError(
+                "Setting 'max_calls' is not supported in '.options()'. Give it to remote()."
+            )
+        return RemoteFunction(self._definition, self._options | check_options(options, "a task"))
+
+    # Any argument may be given as a reference. Python's types can say so only position by position.
+    @overload
+    def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    @overload
+    def remote(self: "RemoteFunction[[A], X]", a: A | ObjectRef[A], /) -> X: ...
+    @overload
+    def remote(
+        self: "RemoteFunction[[A, B], X]", a: A | ObjectRef[A], b: B | ObjectRef[B], /
+    ) -> X: ...
+    @overload
+    def remote(
+        self: "RemoteFunction[[A, B, C], X]",
+        a: A | ObjectRef[A],
+        b: B | ObjectRef[B],
+        c: C | ObjectRef[C],
+        /,
+    ) -> X: ...
+    @overload
+    def remote(
+        self: "RemoteFunction[[A, B, C, D], X]",
+        a: A | ObjectRef[A],
+        b: B | ObjectRef[B],
+        c: C | ObjectRef[C],
+        d: D | ObjectRef[D],
+        /,
+    ) -> X: ...
+    @overload
+    def remote(self, a: Any, b: Any, c: Any, d: Any, e: Any, /, *args: Any, **kwargs: Any) -> R: ...
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Submits a call, and returns at once."""
+        session = require_session()
+        signature = self._definition.signature
+        if kwargs or len(args) not in signature.counts:
+            signature.check(args, kwargs)
+        planned = self._planned
+        if planned is None or planned[0] is not session.scope:
+            planned = self._planned = (session.scope, self._plan(session))
+        owner, reactor = session.owner, session.reactor
+        task, result = make_task(session, planned[1], owner.leases, args, kwargs)
+        reactor.step(reactor.submit, owner.tasks.submit, task, False)
+        return result
+
+    def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> R:
+        return self.options(**options).remote(*(args or ()), **(kwargs or {}))
+
+    @property
+    def _function(self) -> Callable[P, Any]:
+        return self._definition.function
+
+    @property
+    def _num_returns(self) -> int | None:
+        return self._options.get("num_returns")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._definition.name
+        raise TypeError(
+            f"Remote functions cannot be called directly. Write {name}.remote(), not {name}()."
+        )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            if name in ("__name__", "__qualname__"):
+                return self._definition.name
+            hint = "" if name.startswith("_") else suggestion(name, ("remote", "options"))
+            raise AttributeError(f"A remote function has no attribute {name!r}.{hint}")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_planned": None}
+
+    def __repr__(self) -> str:
+        return f"RemoteFunction({self._definition.name})"
+
+    def _plan(self, session: Session) -> Plan:
+        definition, options = self._definition, self._options
+        retries = option(options, "max_retries", _DEFAULT_RETRIES)
+        plan = make_plan(definition.name, options, definition.is_generator, retries)
+        plan.request = make_request(session, options, definition.name, for_actor=False)
+        # GPU libraries seldom give memory back, so by default the process ends with its task.
+        max_calls = option(options, "max_calls", 1 if options.get("num_gpus") else 0)
+        plan.function = definition.export(session, max_calls)
+        return plan

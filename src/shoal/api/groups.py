@@ -1,0 +1,279 @@
+"""Placement groups: resources reserved together, on one node or several, all or nothing."""
+
+import functools
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from shoal.api.lifecycle import require_session
+from shoal.api.options import check_fallbacks
+from shoal.api.refs import ObjectRef, make_ref
+from shoal.exceptions import RayError, RaySystemError, TaskPlacementGroupRemoved
+from shoal.ids import PlacementGroupID
+from shoal.owner.records import Record, failure_of
+from shoal.scheduling.bundles import STRATEGIES
+from shoal.scheduling.labels import NODE_ID, check_key, parse_selector
+from shoal.scheduling.resources import Shape, amount_in, make_shape, to_floats, to_units
+from shoal.session import session as sessions
+from shoal.session.session import Session
+from shoal.spelling import unknown
+from shoal.wire.addresses import CONTROL
+from shoal.wire.messages import (
+    AwaitGroup,
+    CreateGroup,
+    GroupRecord,
+    GroupSpec,
+    Layout,
+    ListGroups,
+    RemoveGroup,
+)
+from shoal.wire.questions import Inquiry
+
+MOST_BUNDLES = 10_000
+
+_BUNDLES_EXAMPLE = '[{"CPU": 2}, {"CPU": 1, "GPU": 1}]'
+
+
+class PlacementGroup:
+    def __init__(self, id: PlacementGroupID, _shapes: list[list[Shape]] | None = None) -> None:
+        self.id = id
+        self._known_shapes = _shapes  # Those of each layout.
+
+    @staticmethod
+    def empty() -> "PlacementGroup":
+        return PlacementGroup(PlacementGroupID.nil(), [[]])
+
+    @property
+    def is_empty(self) -> bool:
+        return self.id.is_nil()
+
+    @property
+    def bundle_specs(self) -> list[dict[str, float]]:
+        """The bundles; those of the first choice while a group with fallbacks is pending."""
+        layouts = self._shapes()
+        chosen = _record_of(self).layout if len(layouts) > 1 else 0
+        return [to_floats(shape) for shape in layouts[chosen]]
+
+    @property
+    def bundle_count(self) -> int:
+        return len(self.bundle_specs)
+
+    def ready(self) -> ObjectRef["PlacementGroup"]:
+        """A reference that is ready once every bundle is reserved."""
+        session = require_session()
+        references = session.references
+        record = Record(references.origin, references.next_number(), 0)
+        pickled, name = pickle.dumps(self, 5), self.id.hex()
+
+        def settle(inquiry: Inquiry) -> None:
+            error: RayError = TaskPlacementGroupRemoved(f"Placement group {name} was removed.")
+            if not inquiry.answered:
+                error = RaySystemError("The runtime was shut down, or its control service lost.")
+            references.settle(record, pickled if inquiry.body else failure_of(error))
+
+        session.reactor.step(session.owner.questions.ask, CONTROL, AwaitGroup(0, name), settle)
+        return make_ref(record)
+
+    def wait(self, timeout_seconds: float | None = 30) -> bool:
+        """Whether every bundle was reserved within the time."""
+        session, record = require_session(), self.ready()._record
+        if not session.block(lambda: record.value is not None, timeout_seconds):
+            return timeout_seconds == 0 and _record_of(self).state == "CREATED"
+        return isinstance(record.value, bytes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PlacementGroup) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"PlacementGroup({self.id.hex()})"
+
+    @staticmethod
+    @functools.lru_cache(maxsize=16)
+    def _named_by(name: str) -> "PlacementGroup":
+        return PlacementGroup(PlacementGroupID.from_hex(name))
+
+    def _shapes(self) -> list[list[Shape]]:
+        if self._known_shapes is None:
+            self._known_shapes = [layout.shapes for layout in _record_of(self).spec.layouts]
+        return self._known_shapes
+
+    def _check_fits(self, shape: Shape, index: int, name: str) -> None:
+        layouts = self._shapes()
+        count = min(map(len, layouts))
+        if isinstance(index, bool) or not hasattr(index, "__index__") or not -1 <= index < count:
+            raise ValueError(
+                f"The placement group bundle index {index!r} is invalid: the group has {count} "
+                "bundles, counted from 0, and -1 means any"
+            )
+        for shapes in layouts:
+            bundles = shapes if index == -1 else [shapes[index]]
+            if not any(all(amount_in(b, key) >= n for key, n in shape) for b in bundles):
+                where = "any bundle" if index == -1 else f"bundle {index}"
+                raise ValueError(
+                    f"Cannot schedule {name} with the placement group because its request, "
+                    f"{to_floats(shape)}, cannot fit into {where}: "
+                    f"{list(map(to_floats, bundles[:20]))}"
+                )
+
+
+def placement_group(
+    bundles: Sequence[Mapping[str, float]],
+    strategy: str | None = None,
+    name: str = "",
+    lifetime: str | None = None,
+    bundle_label_selector: Sequence[Mapping[str, str]] | None = None,
+    topology_strategy: Mapping[str, str] | None = None,
+    fallback_strategy: Sequence[Mapping[str, Any]] | None = None,
+) -> PlacementGroup:
+    """Asks for bundles of resources. It returns at once; see `PlacementGroup.ready`.
+
+    Each entry of `fallback_strategy` gives other `bundles`, another `bundle_label_selector`, or
+    both. They are tried in order whenever the earlier choices have no room.
+    """
+    layouts = [_layout(bundles, bundle_label_selector)]
+    keys = ("bundle_label_selector", "bundles")
+    for entry in check_fallbacks("fallback_strategy", fallback_strategy or [], keys):
+        layouts.append(_layout(entry.get("bundles", bundles), entry.get("bundle_label_selector")))
+    strategy, domain_label = _strategy(strategy, topology_strategy)
+    if lifetime not in (None, "detached"):
+        raise ValueError(f"A placement group's lifetime is None or 'detached', not {lifetime!r}")
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"A placement group's name must be a string, not {name!r}")
+    session = require_session()
+    group_id = PlacementGroupID(os.urandom(14) + bytes.fromhex(session.job.job_id))
+    spec = GroupSpec(
+        *(group_id.hex(), name or "", session.job.namespace, lifetime == "detached"),
+        *(strategy, domain_label, layouts, _keeper(session)),
+    )
+    if not session.ask(CONTROL, CreateGroup(0, spec)):
+        raise GroupNameTakenError(f"A placement group named {name!r} already exists.")
+    return PlacementGroup(group_id, [layout.shapes for layout in layouts])
+
+
+def _keeper(session: Session) -> str:
+    """A group lasts as long as its job, or as the detached actor that made it."""
+    card = session.role.card if session.role else None
+    return session.address if card and card.detached else session.job.driver
+
+
+class GroupNameTakenError(RaySystemError, ValueError):
+    """Ray raises the first for a group's name, and the second for an actor's."""
+
+
+def remove_placement_group(placement_group: PlacementGroup) -> None:
+    """Ends the group's tasks and actors, and frees its resources."""
+    if not isinstance(placement_group, PlacementGroup):
+        raise TypeError(f"Expected a PlacementGroup, not {placement_group!r}")
+    require_session().ask(CONTROL, RemoveGroup(0, placement_group.id.hex()))
+
+
+def get_placement_group(placement_group_name: str) -> PlacementGroup:
+    if not placement_group_name or not isinstance(placement_group_name, str):
+        raise ValueError("Please supply a non-empty name to get_placement_group")
+    namespace = require_session().job.namespace
+    for record in _list(ListGroups(0, name=(namespace, placement_group_name))):
+        shapes = [layout.shapes for layout in record.spec.layouts]
+        return PlacementGroup(PlacementGroupID.from_hex(record.spec.group), shapes)
+    raise ValueError(f"Failed to look up placement group with name: {placement_group_name}")
+
+
+def get_current_placement_group() -> PlacementGroup | None:
+    """The group that the calling task or actor runs in."""
+    role = sessions.current.role if sessions.current is not None else None
+    membership = role.assignment.request.membership if role and role.assignment else None
+    return PlacementGroup._named_by(membership.group) if membership else None
+
+
+def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
+    """One group's description or, by id, that of every group."""
+    if placement_group is not None:
+        return _describe(_record_of(placement_group))
+    return {record.spec.group: _describe(record) for record in _list(ListGroups(0))}
+
+
+def _list(question: ListGroups) -> list[GroupRecord]:
+    return msgspec.convert(require_session().ask(CONTROL, question), list[GroupRecord])
+
+
+def _record_of(group: PlacementGroup) -> GroupRecord:
+    for record in _list(ListGroups(0, group.id.hex())):
+        return record
+    raise ValueError(f"The cluster has no record of placement group {group.id.hex()}")
+
+
+def _describe(record: GroupRecord) -> dict[str, Any]:
+    spec = record.spec
+    return {
+        "placement_group_id": spec.group,
+        "name": spec.name,
+        "bundles": dict(enumerate(map(to_floats, spec.layouts[record.layout].shapes))),
+        "bundles_to_node_id": dict(enumerate(record.homes)),
+        "strategy": spec.strategy,
+        "state": record.state,
+    }
+
+
+def _layout(bundles: object, selectors: object) -> Layout:
+    if not isinstance(bundles, list | tuple) or not bundles:
+        raise ValueError(
+            f"Bundles must be a non-empty list, such as {_BUNDLES_EXAMPLE}, not {bundles!r:.200}"
+        )
+    if len(bundles) > MOST_BUNDLES:
+        raise ValueError(f"A group has at most {MOST_BUNDLES} bundles, not {len(bundles)}")
+    shapes = [_shape(bundle) for bundle in bundles]
+    if selectors is None or selectors == []:
+        return Layout(shapes, [()] * len(shapes))
+    if not isinstance(selectors, list | tuple) or len(selectors) != len(shapes):
+        raise ValueError(
+            f"bundle_label_selector must be a list with one selector for each of the {len(shapes)} "
+            f'bundles, such as [{{"zone": "a"}}, ...], not {selectors!r:.200}'
+        )
+    try:
+        return Layout(shapes, [parse_selector(selector) for selector in selectors])
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _shape(bundle: object) -> Shape:
+    if not isinstance(bundle, Mapping) or not all(isinstance(key, str) and key for key in bundle):
+        raise ValueError(
+            f"Bundles are dicts of resources, as in {_BUNDLES_EXAMPLE}, not {bundle!r}"
+        )
+    try:
+        shape = make_shape({k: to_units(f"A bundle's {k!r}", n) for k, n in bundle.items()})
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    if not shape:
+        raise ValueError(f"Bundles cannot be empty or have only amounts of 0, as {bundle!r} does")
+    return shape
+
+
+def _strategy(strategy: str | None, topology: object) -> tuple[str, str]:
+    """The strategy among nodes, and the label on which all of those nodes must agree."""
+    domain_label = ""
+    if topology is not None:
+        example = f'{{"ray.io/gpu-domain": "STRICT_PACK", "{NODE_ID}": "SPREAD"}}'
+        if strategy is not None:
+            raise ValueError("`strategy` and `topology_strategy` cannot both be specified")
+        if not isinstance(topology, Mapping) or len(topology.keys() - {NODE_ID}) > 1:
+            raise ValueError(
+                f"`topology_strategy` is a dict with at most one label besides {NODE_ID}, "
+                f"such as {example}, not {topology!r}"
+            )
+        strategy = topology.get(NODE_ID)
+        for label in topology.keys() - {NODE_ID}:
+            domain_label = check_key(label)
+            if topology[label] != "STRICT_PACK":
+                raise ValueError(
+                    f"Invalid topology strategy {topology[label]!r} for label {label!r}: only "
+                    f"{NODE_ID} takes another than 'STRICT_PACK', as in {example}"
+                )
+    if strategy is not None and strategy not in STRATEGIES:
+        raise ValueError(unknown("placement group strategy", str(strategy), STRATEGIES))
+    return strategy or "PACK", domain_label

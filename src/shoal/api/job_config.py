@@ -1,0 +1,38 @@
+"""Settings of a whole job, as `init(job_config=...)` takes them."""
+
+from typing import Any
+
+from shoal.spelling import unknown
+
+_LIFETIMES = ("detached", "non_detached")
+
+
+class JobConfig:
+    def __init__(
+        self,
+        *,
+        code_search_path: list[str] | None = None,
+        runtime_env: dict[str, Any] | None = None,
+        metadata: dict[str, str] | None = None,
+        ray_namespace: str | None = None,
+        default_actor_lifetime: str = "non_detached",
+    ) -> None:
+        self.code_search_path = list(code_search_path or ())
+        self.runtime_env = runtime_env
+        self.metadata = dict(metadata or {})
+        self.ray_namespace = ray_namespace
+        self.set_default_actor_lifetime(default_actor_lifetime)
+
+    def set_metadata(self, key: str, value: str) -> None:
+        self.metadata[key] = value
+
+    def set_runtime_env(self, runtime_env: dict[str, Any] | None) -> None:
+        self.runtime_env = runtime_env
+
+    def set_ray_namespace(self, ray_namespace: str) -> None:
+        self.ray_namespace = ray_namespace
+
+    def set_default_actor_lifetime(self, default_actor_lifetime: str) -> None:
+        if default_actor_lifetime not in _LIFETIMES:
+            raise ValueError(unknown("actor lifetime", str(default_actor_lifetime), _LIFETIMES))
+        self.default_actor_lifetime = default_actor_lifetime

@@ -1,0 +1,314 @@
+"""Starting, joining and leaving a runtime."""
+
+import atexit
+import contextlib
+import inspect
+import os
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from shoal import compat
+from shoal.api import discovery, logs
+from shoal.api import runtime_env as environments
+from shoal.api.job_config import JobConfig
+from shoal.api.node_options import node_config
+from shoal.exceptions import RayError, RaySystemError
+from shoal.node.config import NodeConfig
+from shoal.node.hardware import allow_many_files
+from shoal.node.launch import NodeProcess
+from shoal.session import session as sessions
+from shoal.session.session import Scope, Session
+from shoal.spelling import unknown
+from shoal.version import RAY_VERSION
+from shoal.wire.folder import Note
+from shoal.wire.messages import Attach, Job, Ping
+
+SCRIPT_MODE, WORKER_MODE = 0, 1
+
+# These tune parts that Ray has and Shoal does not, so there is nothing for them to change.
+_MEANINGLESS = frozenset(
+    {
+        *("dashboard_host", "dashboard_port", "_redis_username", "_redis_password"),
+        *("_plasma_directory", "_driver_object_store_memory", "_skip_env_hook"),
+    }
+)
+# These ask for something that would not happen, so the user is told.
+_UNSUPPORTED = frozenset(
+    {
+        *("include_dashboard", "_system_config", "_metrics_export_port", "_tracing_startup_hook"),
+        *("_enable_object_reconstruction", "proxy_server_url"),
+    }
+)
+_REFUSED = frozenset(
+    {
+        *("local_mode", "enable_resource_isolation", "cgroup_path"),
+        *("system_reserved_cpu", "system_reserved_memory"),
+    }
+)
+RAY_ONLY_ARGUMENTS = _MEANINGLESS | _UNSUPPORTED | _REFUSED
+_FAREWELL_S = 2.0
+
+_lock = threading.RLock()
+_own_node: NodeProcess | None = None
+_driver_pid = 0
+
+
+class RayContext(Mapping[str, Any]):
+    """What `init` returns. As a context manager it shuts the runtime down."""
+
+    def __init__(self, session: Session) -> None:
+        site = session.site
+        self.dashboard_url = None
+        self.python_version = ".".join(map(str, sys.version_info[:3]))
+        self.ray_version = RAY_VERSION
+        self.address_info: dict[str, Any] = {
+            "address": site.cluster_address,
+            "gcs_address": site.cluster_address,
+            "node_id": site.node_id,
+            "node_ip_address": site.ip,
+            "session_dir": site.folder,
+            "webui_url": None,
+        }
+
+    def disconnect(self) -> None:
+        shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutdown()
+
+    def __getitem__(self, key: str) -> Any:
+        return self.address_info[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.address_info)
+
+    def __len__(self) -> int:
+        return len(self.address_info)
+
+    def __repr__(self) -> str:
+        return f"RayContext(address={self['address']!r}, python_version={self.python_version!r})"
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    object_store_memory: float | None = None,
+    ignore_reinit_error: bool | None = False,
+    job_config: JobConfig | None = None,
+    configure_logging: bool | None = True,
+    logging_level: int | str | None = None,
+    logging_format: str | None = None,
+    logging_config: logs.LoggingConfig | None = None,
+    log_to_driver: bool | None = None,
+    namespace: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    object_spilling_directory: str | None = None,
+    _memory: float | None = None,
+    _temp_dir: str | None = None,
+    _node_ip_address: str | None = None,
+    _node_name: str | None = None,
+    **others: Any,
+) -> RayContext:
+    """Starts a runtime on this machine, or connects to a cluster.
+
+    `address` is "local" for a new runtime, "auto" for the one running here, or "host:port". Without
+    it, SHOAL_ADDRESS is used, then a cluster from `shoal start`, and otherwise a new runtime.
+    """
+    global _own_node, _driver_pid
+    check_ray_only(others)
+    with _lock:
+        current = sessions.current
+        if current is not None and current.role is None and current.reactor.failure is not None:
+            shutdown()
+        elif current is not None and ignore_reinit_error:
+            return RayContext(current)
+        elif current is not None:
+            raise RuntimeError(
+                "Maybe you called ray.init twice by accident? The runtime is running already: pass "
+                "ignore_reinit_error=True, or call shutdown() first."
+            )
+        sizes: dict[str, Any] = {
+            "num_cpus": num_cpus,
+            "num_gpus": num_gpus,
+            "memory": _memory,
+            "resources": resources,
+            "labels": labels,
+            "object_store_memory": object_store_memory,
+        }
+        config = node_config(
+            "init",
+            **sizes,
+            node_ip_address=_node_ip_address,
+            node_name=_node_name,
+            temp_dir=_temp_dir,
+            object_spilling_directory=object_spilling_directory,
+        )
+        job_config = job_config or JobConfig()
+        job = _describe_job(job_config, namespace, log_to_driver, logging_config)
+        environment = environments.check("runtime_env", runtime_env or job_config.runtime_env or {})
+        cluster = _find_cluster(address, [k for k, v in sizes.items() if v not in (None, {})])
+        if configure_logging is not False:
+            logs.configure_own(logging_level, logging_format)
+        if job.log_format is not None:
+            logs.configure(*job.log_format)
+        allow_many_files()
+        _driver_pid = os.getpid()
+        try:
+            note = _node_for(cluster, config)
+            session = Session(note.site, note.agent, job, os.urandom(12).hex() + job.job_id, "")
+            session.activate()
+            session.tell(session.agent, Attach())
+            session.members()
+            session.scope = Scope(0, environments.resolve(session, "", environment), None)
+            session.is_ready = True
+        except BaseException:
+            shutdown()
+            raise
+        logs.logger.info("Connected to the runtime at %s", note.site.cluster_address)
+        return RayContext(session)
+
+
+def shutdown(*, wait_for_processes: bool = True, _exiting_interpreter: bool = False) -> None:
+    """Leaves the cluster, and ends the runtime if this program started it. It always waits."""
+    global _own_node
+    with _lock:
+        session = sessions.current
+        if session is not None and session.role is not None:
+            return
+        if os.getpid() != _driver_pid:  # A forked child: the runtime is its parent's.
+            sessions.current = _own_node = None
+            return
+        node, _own_node = _own_node, None
+        try:
+            if session is not None:
+                try:
+                    _say_goodbye(session, cluster_goes_on=node is None or session.site.networked)
+                finally:
+                    session.close()
+        finally:
+            if node is not None:
+                node.stop()
+
+
+def is_initialized() -> bool:
+    return sessions.current is not None
+
+
+def require_session() -> Session:
+    """The running session. The first call that needs one starts it."""
+    session = sessions.current
+    if session is not None and session.is_ready:
+        return session
+    init(ignore_reinit_error=True)
+    assert sessions.current is not None
+    return sessions.current
+
+
+def existing_session() -> Session:
+    if sessions.current is None:
+        raise RaySystemError("Ray has not been started yet. Call init() first.")
+    return sessions.current
+
+
+def check_ray_only(others: dict[str, Any]) -> None:
+    for name, value in others.items():
+        if name in _REFUSED and value:
+            raise ValueError(f"Shoal does not support {name}")
+        if name in _UNSUPPORTED and value:
+            logs.logger.warning("The argument %s has no effect in Shoal.", name)
+        if name not in RAY_ONLY_ARGUMENTS:
+            valid = {*inspect.signature(init).parameters, "include_dashboard"} - {"others"}
+            raise UnknownArgumentError(unknown("keyword argument of init()", name, valid))
+
+
+class UnknownArgumentError(RuntimeError, TypeError, ValueError):
+    """Ray raises the first of these for a wrong keyword, and Python programs expect the others."""
+
+
+def _describe_job(
+    config: JobConfig,
+    namespace: str | None,
+    log_to_driver: bool | None,
+    logging_config: logs.LoggingConfig | None,
+) -> Job:
+    namespace = config.ray_namespace if namespace is None else namespace
+    if namespace is not None and not isinstance(namespace, str):
+        raise TypeError(f"namespace must be a string, not {namespace!r}")
+    if namespace == "":
+        raise ValueError('"" is not a valid namespace. Pass None for an anonymous one.')
+    log_format = None
+    if logging_config is not None:
+        attributes = tuple(logging_config.additional_log_standard_attrs)
+        log_format = (logging_config.encoding, logging_config.log_level, attributes)
+    paths = [*config.code_search_path, *(path for path in sys.path if isinstance(path, str))]
+    return Job(
+        job_id=os.urandom(4).hex(),
+        driver="",
+        namespace=namespace or str(uuid.uuid4()),
+        sys_path=tuple(dict.fromkeys(map(os.path.abspath, paths))),
+        cwd=os.getcwd(),
+        log_to_driver=log_to_driver is not False,
+        as_ray=compat._is_active(),
+        detach_actors=config.default_actor_lifetime == "detached",
+        log_format=log_format,
+    )
+
+
+def _find_cluster(address: str | None, sizes_given: list[str]) -> str | None:
+    """The address to connect to, or None to start a runtime."""
+    if address is None or address == "auto":
+        address = discovery.address_from_environment() or address
+    if address is None:
+        return None if sizes_given else discovery.newest_cluster(only_started=True)
+    if address == "local":
+        return None
+    address = discovery.explicit_address(address)
+    if sizes_given:
+        raise ValueError(
+            f"When connecting to an existing cluster, {' and '.join(sizes_given)} must not be "
+            "provided: its nodes have their own."
+        )
+    return address
+
+
+def _node_for(cluster: str | None, config: NodeConfig) -> Note:
+    global _own_node
+    if cluster is not None:
+        for note in discovery.nodes_of(cluster, discovery.local_nodes()):
+            discovery.check_may_attach(note)
+            return note
+        if cluster.startswith("/"):
+            raise ConnectionError(f"No runtime is running at {cluster}")
+        config.started_by, config.head = "driver", cluster
+        config.resources = {"CPU": 0, "GPU": 0, "memory": 0}
+        config.token_file, config.tls = discovery.credentials_for(cluster)
+    _own_node = NodeProcess(config)
+    return _own_node.wait_until_started()
+
+
+def _say_goodbye(session: Session, cluster_goes_on: bool) -> None:
+    """Prints what workers have written, and sends what detached actors were asked to do."""
+    with contextlib.suppress(RayError, TimeoutError):
+        session.ask(session.agent, Ping(0), _FAREWELL_S)
+        if cluster_goes_on:
+            deadline = time.monotonic() + _FAREWELL_S
+            session.reactor.step(session.owner.journal.ship)
+            session.reactor.wait_until(session.owner.links.has_handed_over, _FAREWELL_S)
+            session.reactor.wait_until(
+                lambda: not session.station.has_backlog(), max(0.1, deadline - time.monotonic())
+            )
+    session.printer.drain()
+
+
+atexit.register(shutdown)

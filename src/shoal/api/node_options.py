@@ -1,0 +1,72 @@
+"""Checks what a user asks of a new node, from `init`, the command line or a test cluster."""
+
+import os
+from collections.abc import Mapping
+
+from shoal.api.options import check_resources
+from shoal.node.config import NodeConfig
+from shoal.node.hardware import visible_gpus
+from shoal.scheduling.labels import check_labels
+from shoal.scheduling.resources import CPU, GPU, UNIT, to_units
+
+_SMALLEST_STORE = 2**20
+_LARGEST_STORE = 2**45
+_MOST_GPUS = 4096
+
+
+def node_config(
+    started_by: str,
+    *,
+    num_cpus: float | None = None,
+    num_gpus: float | None = None,
+    memory: float | None = None,
+    resources: Mapping[str, float] | None = None,
+    labels: Mapping[str, str] | None = None,
+    object_store_memory: float | None = None,
+    node_ip_address: str | None = None,
+    node_name: str | None = None,
+    temp_dir: str | os.PathLike[str] | None = None,
+    object_spilling_directory: str | os.PathLike[str] | None = None,
+) -> NodeConfig:
+    amounts = check_resources("resources", {} if resources is None else resources)
+    given = {CPU: ("num_cpus", num_cpus), GPU: ("num_gpus", num_gpus), "memory": ("memory", memory)}
+    for name, (label, amount) in given.items():
+        if amount is not None:
+            amounts[name] = to_units(label, amount)
+    _check_gpus(amounts.get(GPU, 0))
+    if node_ip_address in ("0.0.0.0", "::"):
+        raise ValueError(
+            f"The node's address cannot be {node_ip_address}: give the one that other nodes "
+            "should use to reach it"
+        )
+    return NodeConfig(
+        started_by,
+        ip="127.0.0.1" if node_ip_address == "localhost" else node_ip_address or "",
+        name=node_name or "",
+        resources=amounts,
+        labels=check_labels({} if labels is None else labels),
+        store_bytes=None if object_store_memory is None else _store_bytes(object_store_memory),
+        temp_dir=(temp_dir and os.path.abspath(temp_dir)) or None,
+        overflow_dir=(object_spilling_directory and os.path.abspath(object_spilling_directory))
+        or None,
+    )
+
+
+def _check_gpus(units: int) -> None:
+    count, visible = units // UNIT, visible_gpus()
+    if units % UNIT or count > _MOST_GPUS:
+        raise ValueError(
+            f"A node's num_gpus must be a whole number up to {_MOST_GPUS}, not {units / UNIT:g}"
+        )
+    if visible is not None and count > len(visible):
+        raise ValueError(f"num_gpus is {count}, but CUDA_VISIBLE_DEVICES allows only {visible}")
+
+
+def _store_bytes(amount: float) -> int:
+    size = to_units("object_store_memory", amount) // UNIT
+    if not _SMALLEST_STORE <= size <= _LARGEST_STORE:
+        raise ValueError(
+            f"object_store_memory is in bytes, from {_SMALLEST_STORE} to {_LARGEST_STORE}, "
+            f"and cannot be {amount!r}"
+        )
+    return size

@@ -1,0 +1,233 @@
+"""Checks the options of tasks, actors and methods where they are written.
+
+Each check returns the value in the form that the runtime uses. None always means the default.
+"""
+
+import operator
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from shoal.api import runtime_env
+from shoal.api.strategies import SchedulingStrategyT
+from shoal.scheduling.labels import Selector, parse_selector
+from shoal.scheduling.resources import CPU, GPU, make_shape, to_units
+from shoal.spelling import suggestion, unknown
+from shoal.store.serialization import dumps_whole
+from shoal.wire.messages import DYNAMIC, STREAMING
+
+Options = dict[str, Any]
+Check = Callable[[str, Any], Any]
+
+MOST_RETURNS = 1_000_000
+_LARGEST_COUNT = 2**62
+
+
+def _integer(least: int, name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= value <= _LARGEST_COUNT:
+        allowed = "-1 (no limit), 0 or more" if least == -1 else f"at least {least}"
+        raise ValueError(f"{name} must be {allowed}, not {value!r}")
+    return operator.index(value)
+
+
+def _limit(name: str, value: Any) -> int:
+    if _integer(-1, name, value) == 0:
+        raise ValueError(f"{name} must be -1 (no limit) or at least 1, not 0")
+    return operator.index(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def _text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid text: {error}") from None
+    return str(value)
+
+
+def _word(name: str, value: Any) -> str:
+    if not _text(name, value):
+        raise ValueError(f"{name} cannot be an empty string")
+    return str(value)
+
+
+def _one_of(choices: tuple[str, ...], name: str, value: Any) -> str:
+    if _text(name, value) not in choices:
+        raise ValueError(unknown(name, value, choices))
+    return str(value)
+
+
+def _gpus(name: str, value: Any) -> int:
+    units = to_units(name, value)
+    make_shape({GPU: units})
+    return units
+
+
+def check_resources(name: str, value: Any) -> dict[str, int]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f'{name} must be a dict, such as {{"Custom": 2}}, not {value!r}')
+    amounts = {}
+    for key, amount in value.items():
+        if key in (CPU, GPU):
+            raise ValueError(f"Use the 'num_cpus' and 'num_gpus' options, not {key!r} in {name}")
+        if key in ("memory", "object_store_memory"):
+            raise ValueError(f"Use the {key!r} option, not {key!r} in {name}")
+        amounts[_word("A resource's name", key)] = to_units(f"{name}[{key!r}]", amount)
+    return amounts
+
+
+def _num_returns(name: str, value: Any) -> int:
+    if isinstance(value, str):
+        return (
+            STREAMING if _one_of(("streaming", "dynamic"), name, value) == "streaming" else DYNAMIC
+        )
+    if _integer(0, name, value) > MOST_RETURNS:
+        raise ValueError(f"{name} must be at most {MOST_RETURNS}; a generator can stream more")
+    return operator.index(value)
+
+
+def _retry_exceptions(name: str, value: Any) -> bool | bytes:
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, list | tuple) or not all(
+        isinstance(kind, type) and issubclass(kind, BaseException) for kind in value
+    ):
+        raise TypeError(f"{name} must be True, False or a list of exception classes, not {value!r}")
+    return dumps_whole(tuple(value))[0] if value else False
+
+
+def _strategy(name: str, value: Any) -> Any:
+    if isinstance(value, str):
+        return _one_of(("DEFAULT", "SPREAD"), name, value)
+    if not isinstance(value, SchedulingStrategyT):
+        raise TypeError(
+            f"{name} must be 'DEFAULT', 'SPREAD' or a strategy from util.scheduling_strategies, "
+            f"not {value!r}"
+        )
+    return value
+
+
+def _group(name: str, value: Any) -> Any:
+    from shoal.api.groups import PlacementGroup
+
+    if value != "default" and not isinstance(value, PlacementGroup):
+        raise TypeError(f"{name} must be a PlacementGroup, None or 'default', not {value!r}")
+    return value
+
+
+def check_fallbacks(name: str, value: Any, keys: tuple[str, ...]) -> list[Mapping[str, Any]]:
+    example = f'[{{"{keys[0]}": ...}}, ...]'
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} must be a list, as in {example}, not {value!r}")
+    for entry in value:
+        if not isinstance(entry, Mapping) or not entry:
+            raise ValueError(f"Each entry of {name} is a dict, as in {example}, not {entry!r}")
+        for key in entry.keys() - set(keys):
+            raise ValueError(f"{unknown(f'key in {name}', str(key), keys)} Write {example}")
+    return list(value)
+
+
+def _fallbacks(name: str, value: Any) -> tuple[Selector, ...]:
+    entries = check_fallbacks(name, value, ("label_selector",))
+    return tuple(parse_selector(entry["label_selector"] or {}) for entry in entries)
+
+
+def _concurrency_groups(name: str, value: Any) -> dict[str, int]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f'{name} must be a dict, such as {{"io": 2}}, not {value!r}')
+    return {
+        _word("A concurrency group's name", group): _integer(1, f"{name}[{group!r}]", limit)
+        for group, limit in value.items()
+    }
+
+
+_PLACEMENT: dict[str, Check] = {
+    "num_cpus": to_units,
+    "num_gpus": _gpus,
+    "memory": to_units,
+    "resources": check_resources,
+    "accelerator_type": _word,
+    "label_selector": lambda _, value: parse_selector(value),
+    "fallback_strategy": _fallbacks,
+    "scheduling_strategy": _strategy,
+    "placement_group": _group,
+    "placement_group_bundle_index": partial(_integer, -1),
+    "placement_group_capture_child_tasks": _flag,
+    "runtime_env": runtime_env.check,
+    "enable_task_events": _flag,
+}
+_CALL: dict[str, Check] = {
+    "name": _text,
+    "num_returns": _num_returns,
+    "retry_exceptions": _retry_exceptions,
+    "enable_task_events": _flag,
+    "_generator_backpressure_num_objects": _limit,
+}
+TASK: dict[str, Check] = {
+    **_PLACEMENT,
+    **_CALL,
+    "max_retries": partial(_integer, -1),
+    "max_calls": partial(_integer, 0),
+}
+METHOD: dict[str, Check] = {
+    **_CALL,
+    "max_task_retries": partial(_integer, -1),
+    "concurrency_group": _word,
+}
+ACTOR: dict[str, Check] = {
+    **_PLACEMENT,
+    "name": lambda _, value: _word("Actor name", value),
+    "namespace": _word,
+    "lifetime": partial(_one_of, ("detached", "non_detached")),
+    "get_if_exists": _flag,
+    "max_concurrency": partial(_integer, 1),
+    "concurrency_groups": _concurrency_groups,
+    "allow_out_of_order_execution": _flag,
+    "max_restarts": partial(_integer, -1),
+    "max_task_retries": partial(_integer, -1),
+    "max_pending_calls": _limit,
+}
+
+_KINDS = {"a task": TASK, "an actor": ACTOR, "an actor's method": METHOD}
+_UNSUPPORTED = frozenset(
+    {
+        *("object_store_memory", "tensor_transport", "enable_tensor_transport", "_labels"),
+        *("_num_objects_per_yield", "_actor_generator_backpressure_num_objects"),
+    }
+)
+
+
+def check_options(given: Mapping[str, Any], kind: str) -> Options:
+    checks, options = _KINDS[kind], {}
+    for name, value in given.items():
+        check = checks.get(name)
+        if check is not None:
+            options[name] = None if value is None else check(name, value)
+        elif name not in _UNSUPPORTED:
+            raise ValueError(_not_an_option(name, kind))
+        elif value is not None:
+            raise ValueError(f"Shoal does not support the option {name!r}")
+    return options
+
+
+def option(options: Options, name: str, default: Any) -> Any:
+    value = options.get(name)
+    return default if value is None else value
+
+
+def _not_an_option(name: str, kind: str) -> str:
+    checks = _KINDS[kind]
+    owners = [other for other, table in _KINDS.items() if name in table]
+    belongs = f" It is an option of {' or '.join(owners)}." if owners else ""
+    listed = ", ".join(sorted(option for option in checks if not option.startswith("_")))
+    hint = belongs + suggestion(name, checks)
+    return f"Invalid option keyword {name!r} for {kind}.{hint} Valid: {listed}."

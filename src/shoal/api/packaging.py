@@ -1,0 +1,144 @@
+"""Packs the local code of a runtime environment, and gives it to the control service once."""
+
+import hashlib
+import io
+import os
+import re
+import zipfile
+from collections.abc import Iterator
+
+from pathspec import GitIgnoreSpec
+
+from shoal.api.runtime_env import PACKAGE_SCHEME
+from shoal.session.session import Session
+from shoal.textfiles import read_text
+from shoal.wire.addresses import CONTROL
+from shoal.wire.messages import PutPackage
+
+LARGEST_PACKAGE = 500 * 2**20
+
+_ALWAYS_EXCLUDED = (".git", "__pycache__/", ".venv/", "venv/")
+_IGNORE_FILES = (".gitignore", ".rayignore")
+_LARGEST_TEXT = 2**20
+
+_Rules = list[tuple[str, GitIgnoreSpec]]
+"""Patterns, each set with the folder that it is relative to, outermost first."""
+
+
+def upload(session: Session, path: str, excludes: tuple[str, ...], as_module: bool) -> str:
+    """Returns the package's URI. A folder is read once in a program's life."""
+    if path.startswith(PACKAGE_SCHEME):
+        return path
+    key = (path, excludes, as_module)
+    if key not in session.packages:
+        data = pack(path, excludes, as_module)
+        digest = hashlib.sha256(data).hexdigest()[:32]
+        if not session.ask(CONTROL, PutPackage(0, digest, None)):
+            session.ask(CONTROL, PutPackage(0, digest, data))
+        session.packages[key] = PACKAGE_SCHEME + digest
+    return session.packages[key]
+
+
+def pack(path: str, excludes: tuple[str, ...], as_module: bool) -> bytes:
+    """A zip file whose bytes depend only on the names and contents within."""
+    name = os.path.basename(path)
+    found: Iterator[tuple[str, str]]
+    if os.path.isdir(path):
+        own = GitIgnoreSpec.from_lines([*_ALWAYS_EXCLUDED, *excludes])
+        prefix = f"{name}/" if as_module else ""
+        found = (
+            (prefix + entry, os.path.join(path, entry)) for entry in _walk(path, "", own, [], ())
+        )
+    else:
+        found = iter([(name, path)])
+    files = _within_limit(path, found)
+    if os.path.isfile(path) and not path.endswith(".py"):
+        if not zipfile.is_zipfile(path):
+            raise ValueError(f"{path} is not a zip file")
+        with open(path, "rb") as file:
+            return file.read()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for entry, source in files:
+            info = zipfile.ZipInfo(entry)
+            info.external_attr = (0o755 if os.stat(source).st_mode & 0o100 else 0o644) << 16
+            if entry.endswith("/"):
+                archive.writestr(info, b"")
+            else:
+                with open(source, "rb") as file:
+                    archive.writestr(info, file.read())
+    return buffer.getvalue()
+
+
+def read_requirements(path: str, _including: tuple[str, ...] = ()) -> list[str]:
+    """The lines of a requirements file, with those that it includes written out."""
+    path = os.path.abspath(os.path.expanduser(path))
+    if not os.path.isfile(path):
+        raise ValueError(
+            f"The requirements file {path} does not exist. To name packages, give a list."
+        )
+    if path in _including:
+        raise ValueError(f"The requirements file {path} includes itself")
+    lines = []
+    for written in read_text(path, _LARGEST_TEXT).replace("\\\n", " ").split("\n"):
+        line = re.sub(r"(^|\s)#.*", "", written).strip()
+        if included := re.fullmatch(r"(?:-r|--requirement)[\s=]*([^$]+)", line):
+            other = os.path.join(os.path.dirname(path), included[1])
+            lines += read_requirements(other, (*_including, path))
+        elif line:
+            lines.append(line)
+    return lines
+
+
+def _walk(
+    root: str, folder: str, own: GitIgnoreSpec, rules: _Rules, ancestors: tuple[str, ...]
+) -> Iterator[str]:
+    place = os.path.join(root, folder)
+    real = os.path.realpath(place)
+    if real in ancestors:  # A link that leads back up.
+        return
+    for ignore_file in (os.path.join(place, name) for name in _IGNORE_FILES):
+        if os.path.isfile(ignore_file):
+            lines = read_text(ignore_file, _LARGEST_TEXT).split("\n")
+            rules = [*rules, (folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
+    for entry in sorted(os.scandir(place), key=lambda entry: entry.name):
+        relative = folder + entry.name + ("/" if entry.is_dir() else "")
+        if _is_ignored(relative, [*rules, ("", own)]) or not (entry.is_dir() or entry.is_file()):
+            continue
+        yield relative
+        if entry.is_dir():
+            yield from _walk(root, relative, own, rules, (*ancestors, real))
+
+
+def _is_pattern(line: str) -> bool:
+    """Git passes over a line that it cannot make sense of."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (ValueError, re.error):
+        return False
+    return True
+
+
+def _is_ignored(relative: str, rules: _Rules) -> bool:
+    for folder, spec in reversed(rules):
+        verdict = spec.check_file(relative.removeprefix(folder)).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _within_limit(path: str, found: Iterator[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Stops at the limit, before anything is read."""
+    files, sizes, total = [], {}, 0
+    for entry, source in found:
+        files.append((entry, source))
+        sizes[entry] = 0 if entry.endswith("/") else os.path.getsize(source)
+        total += sizes[entry] + 2 * len(entry) + 100
+        if total > LARGEST_PACKAGE:
+            largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
+            listed = ", ".join(f"{name} ({sizes[name] >> 20} MiB)" for name in largest)
+            raise ValueError(
+                f"{path} is over the limit of {LARGEST_PACKAGE >> 20} MiB for a package. "
+                f"Among its largest files: {listed}. Leave them out with 'excludes' or .gitignore."
+            )
+    return files

@@ -1,0 +1,195 @@
+"""`ObjectRef`: a program's handle on a value that may not exist yet."""
+
+import contextlib
+import os
+from collections.abc import Callable, Generator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from shoal.api.lifecycle import require_session
+from shoal.ids import JobID, TaskID
+from shoal.owner.records import Packed, Record, make_record, published
+from shoal.session.session import Session
+
+if TYPE_CHECKING:
+    import asyncio
+    import concurrent.futures
+
+T_co = TypeVar("T_co", covariant=True)
+
+_SIZE = 28
+
+
+class ObjectRef(Generic[T_co]):
+    __slots__ = ("_record", "__weakref__")
+    _record: Record
+
+    def __init__(self, id: bytes) -> None:
+        if not isinstance(id, bytes) or len(id) != _SIZE:
+            raise ValueError(f"An object's id is {_SIZE} bytes, not {id!r}")
+        self._record = published.get(id) or make_record(id, "", None)
+
+    @classmethod
+    def from_binary(cls, id: bytes) -> "ObjectRef[Any]":
+        return cls(id)
+
+    @classmethod
+    def from_hex(cls, text: str) -> "ObjectRef[Any]":
+        return cls(bytes.fromhex(text))
+
+    @classmethod
+    def from_random(cls) -> "ObjectRef[Any]":
+        return cls(os.urandom(_SIZE))
+
+    @classmethod
+    def nil(cls) -> "ObjectRef[Any]":
+        return cls(b"\xff" * _SIZE)
+
+    @classmethod
+    def size(cls) -> int:
+        return _SIZE
+
+    def binary(self) -> bytes:
+        return self._record.publish()
+
+    def hex(self) -> str:
+        return self.binary().hex()
+
+    def is_nil(self) -> bool:
+        return self._record.object_id == b"\xff" * _SIZE
+
+    def task_id(self) -> TaskID:
+        return TaskID(self._record.object_id[: TaskID.size()])
+
+    def job_id(self) -> JobID:
+        return self.task_id().job_id()
+
+    def future(self) -> "concurrent.futures.Future[T_co]":
+        import concurrent.futures
+
+        future: concurrent.futures.Future[T_co] = concurrent.futures.Future()
+        future.object_ref = self  # type: ignore[attr-defined]
+
+        def deliver(value: Any, error: BaseException | None) -> None:
+            with contextlib.suppress(concurrent.futures.InvalidStateError):  # It was cancelled.
+                future.set_exception(error) if error else future.set_result(value)
+
+        _deliver_later(self._record, deliver)
+        return future
+
+    def as_future(self) -> "asyncio.Future[T_co]":
+        import asyncio
+
+        return asyncio.wrap_future(self.future())
+
+    def _on_completed(self, callback: Callable[[Any], object]) -> "ObjectRef[T_co]":
+        """Calls back, in another thread, with the value or with the exception."""
+        _deliver_later(self._record, lambda value, error: callback(error or value))
+        return self
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        record = self._record
+        session = session_of(record)
+        if record.value is None or not session.values.is_here(record.value):
+            yield from awaken(session, lambda wake: _when_here(session, record, wake))
+        value: T_co = value_of(session, record)
+        return value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ObjectRef):
+            return NotImplemented
+        ours, theirs = self._record, other._record
+        return ours is theirs or (
+            ours.number == theirs.number and ours.object_id == theirs.object_id
+        )
+
+    def __hash__(self) -> int:
+        record = self._record
+        return hash((record.number, record.index, record.origin.process_id))
+
+    def __repr__(self) -> str:
+        return f"ObjectRef({self._record.object_id.hex()})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_ref, (self._record,)
+
+    def __copy__(self) -> "ObjectRef[T_co]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "ObjectRef[T_co]":
+        return self
+
+
+ObjectID = ObjectRef
+
+_new = object.__new__
+
+
+def make_ref(record: Record) -> ObjectRef[Any]:
+    ref: ObjectRef[Any] = _new(ObjectRef)
+    ref._record = record
+    return ref
+
+
+def session_of(record: Record) -> Session:
+    session = require_session()
+    if record.origin.reader is not session.references:
+        raise foreign(record)
+    return session
+
+
+def foreign(record: Record) -> ValueError:
+    return ValueError(
+        f"The owner of ObjectRef({record.object_id.hex()}) is unknown. It was made before the "
+        "last shutdown(), or from an id that this process has no reference to."
+    )
+
+
+def value_of(session: Session, record: Record, timeout_s: float | None = None) -> Any:
+    assert record.value is not None
+    return session.values.unpack([record.value], [record], timeout_s)[0]
+
+
+def awaken(
+    session: Session, subscribe: Callable[[Callable[[], None]], None]
+) -> Generator[Any, None, None]:
+    """Suspends a coroutine until a callback, which `subscribe` registers in a step, is called."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[None] = loop.create_future()
+
+    def resolve() -> None:
+        if not future.done():
+            future.set_result(None)
+
+    def wake() -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(resolve)
+
+    session.reactor.step(subscribe, wake)
+    yield from future
+
+
+def _when_here(session: Session, record: Record, then: Callable[[], None]) -> None:
+    def settled(_: Record) -> None:
+        value = record.value
+        if isinstance(value, Packed) and not session.values.is_here(value):
+            session.values.prefetch(value, then)
+        else:
+            then()
+
+    session.references.when_settled(record, settled)
+
+
+def _deliver_later(record: Record, deliver: Callable[[Any, BaseException | None], object]) -> None:
+    session = session_of(record)
+
+    def run() -> None:
+        try:
+            value = value_of(session, record)
+        except Exception as error:
+            deliver(None, error)
+        else:
+            deliver(value, None)
+
+    session.reactor.step(_when_here, session, record, lambda: session.call_back(run))

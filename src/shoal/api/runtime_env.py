@@ -1,0 +1,212 @@
+"""Runtime environments: checked where they are written, then uploaded and merged when first used.
+
+What travels with a request is canonical JSON, in which local folders have become `shoal://` URIs
+that name their content.
+"""
+
+import base64
+import importlib
+import json
+import os
+import pickle
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from shoal.session.session import Session
+from shoal.spelling import unknown
+from shoal.store.serialization import dumps_whole
+
+LARGEST_DESCRIPTION = 64 * 1024
+PACKAGE_SCHEME = "shoal://"
+
+_PICKLED_HOOK = "pickled:"
+_UNSUPPORTED = ("conda", "container", "image_uri", "java_jars", "py_executable", "nsight")
+_INSTALLER_KEYS = {
+    "pip": ("packages", "pip_check", "pip_install_options"),
+    "uv": ("packages", "uv_check", "uv_pip_install_options"),
+}
+
+
+class RuntimeEnv(dict[str, Any]):
+    def __init__(self, **fields: Any) -> None:
+        check("RuntimeEnv", fields)
+        super().__init__({key: value for key, value in fields.items() if value is not None})
+
+    def env_vars(self) -> dict[str, str]:
+        return dict(self.get("env_vars", {}))
+
+    def working_dir(self) -> str:
+        return str(self.get("working_dir", ""))
+
+    def py_modules(self) -> list[Any]:
+        return list(self.get("py_modules", ()))
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self)
+
+
+def check(name: str, given: object) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f'{name} must be a dict, such as {{"env_vars": {{"A": "1"}}}}, not {given!r}'
+        )
+    spec = {}
+    for key, value in given.items():
+        if key in _UNSUPPORTED and value is not None:
+            raise ValueError(f"Shoal does not support {key!r} in a runtime_env; it has pip and uv")
+        if key not in _CHECKS and key not in _UNSUPPORTED:
+            raise ValueError(unknown("runtime_env field", str(key), _CHECKS))
+        if value is not None:
+            spec[key] = _CHECKS[key](key, value)
+    if spec.get("pip") and spec.get("uv"):
+        raise ValueError("A runtime_env takes 'pip' or 'uv', not both")
+    _encode(spec)
+    return spec
+
+
+def resolve(session: Session, inherited: str, spec: dict[str, Any]) -> str:
+    """The description of `spec` on top of what is inherited. Variables merge one by one."""
+    if not spec:
+        return inherited
+    own = dict(spec)
+    excludes = tuple(own.pop("excludes", ()))
+    if "working_dir" in own or "py_modules" in own:
+        from shoal.api.packaging import upload
+
+        if "working_dir" in own:
+            own["working_dir"] = upload(session, own["working_dir"], excludes, as_module=False)
+        if "py_modules" in own:
+            own["py_modules"] = [upload(session, p, excludes, True) for p in own["py_modules"]]
+    merged = json.loads(inherited or "{}")
+    if "pip" in own or "uv" in own:
+        merged = {key: value for key, value in merged.items() if key not in _INSTALLER_KEYS}
+    own["env_vars"] = merged.get("env_vars", {}) | own.get("env_vars", {})
+    merged = {key: value for key, value in (merged | own).items() if value}
+    return _encode(merged) if merged else ""
+
+
+def run_setup_hook(description: str) -> None:
+    hook = json.loads(description or "{}").get("worker_process_setup_hook")
+    if hook is None:
+        return
+    if hook.startswith(_PICKLED_HOOK):
+        pickle.loads(base64.b64decode(hook.removeprefix(_PICKLED_HOOK)))()
+    else:
+        module, _, function = hook.rpartition(".")
+        getattr(importlib.import_module(module), function)()
+
+
+def _encode(spec: dict[str, Any]) -> str:
+    text = json.dumps(spec, sort_keys=True)
+    if len(text) > LARGEST_DESCRIPTION:
+        raise ValueError(
+            f"A runtime_env may take {LARGEST_DESCRIPTION} bytes to describe, not {len(text)}. "
+            "Put large settings in a file in its working_dir."
+        )
+    return text
+
+
+def _strings(key: str, value: object) -> list[str]:
+    if not isinstance(value, list | tuple) or not all(isinstance(item, str) for item in value):
+        raise TypeError(f"runtime_env[{key!r}] must be a list of strings, not {value!r}")
+    return list(value)
+
+
+def _variables(key: str, value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"runtime_env[{key!r}] must be a dict of strings, not {value!r}")
+    for name, text in value.items():
+        if not isinstance(name, str) or not isinstance(text, str):
+            raise TypeError(
+                f"runtime_env[{key!r}] must be a dict of strings, but has {name!r}: {text!r}"
+            )
+        if not name or "=" in name or "\0" in name + text:
+            raise ValueError(f"{name!r} cannot be set: a name has no '=', and neither has a NUL")
+        (name + text).encode()
+    return dict(value)
+
+
+def _path(key: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"runtime_env[{key!r}] takes the path of a folder, not {value!r}")
+    path = os.fsdecode(value)
+    if path.startswith(PACKAGE_SCHEME):
+        return path
+    if "://" in path:
+        raise ValueError(f"runtime_env[{key!r}] takes a local path; download {path} first")
+    path = os.path.abspath(os.path.expanduser(path))
+    files = (".zip",) if key == "working_dir" else (".zip", ".whl", ".py")
+    if not os.path.exists(path):
+        raise ValueError(f"runtime_env[{key!r}] names {path}, which does not exist")
+    if not os.path.isdir(path) and not path.endswith(files):
+        raise ValueError(
+            f"runtime_env[{key!r}] takes a folder or a {' or '.join(files)}, not {path}"
+        )
+    return path
+
+
+def _modules(key: str, value: object) -> list[str]:
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"runtime_env[{key!r}] must be a list of paths or modules, not {value!r}")
+    return [
+        _path(key, _home(item) if isinstance(item, types.ModuleType) else item) for item in value
+    ]
+
+
+def _home(module: types.ModuleType) -> str:
+    places = list(
+        getattr(module, "__path__", None) or filter(None, [getattr(module, "__file__", "")])
+    )
+    if len(places) != 1:
+        raise ValueError(f"The module {module.__name__} is not in one folder or file: {places}")
+    return str(places[0])
+
+
+def _packages(key: str, value: object) -> dict[str, Any]:
+    settings = dict(value) if isinstance(value, Mapping) else {"packages": value}
+    for name, setting in settings.items():
+        if name not in _INSTALLER_KEYS[key]:
+            raise ValueError(unknown(f"key of runtime_env[{key!r}]", name, _INSTALLER_KEYS[key]))
+        if name.endswith("options"):
+            settings[name] = _strings(name, setting)
+    packages = settings.get("packages")
+    if isinstance(packages, str | os.PathLike):
+        from shoal.api.packaging import read_requirements
+
+        packages = read_requirements(os.fsdecode(packages))
+    lines = [line.strip() for line in _strings(key, packages) if line.strip()]
+    return settings | {"packages": lines} if lines else {}
+
+
+def _hook(key: str, value: object) -> str:
+    if callable(value):
+        return _PICKLED_HOOK + base64.b64encode(dumps_whole(value)[0]).decode()
+    if not isinstance(value, str) or not ("." in value or value.startswith(_PICKLED_HOOK)):
+        raise TypeError(f"runtime_env[{key!r}] is a function or 'module.function', not {value!r}")
+    return value
+
+
+def _config(key: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"runtime_env[{key!r}] must be a dict, not {value!r}")
+    for name, setting in value.items():
+        if name == "eager_install" and not setting:  # Environments are always built on demand.
+            continue
+        if name != "setup_timeout_seconds":
+            raise ValueError(unknown("runtime_env setting", str(name), ["setup_timeout_seconds"]))
+        if not isinstance(setting, int | float) or not (setting > 0 or setting == -1):
+            raise ValueError(f"{name} must be a positive number, or -1 for none, not {setting!r}")
+    return dict(value)
+
+
+_CHECKS: dict[str, Any] = {
+    "env_vars": _variables,
+    "working_dir": _path,
+    "py_modules": _modules,
+    "excludes": _strings,
+    "pip": _packages,
+    "uv": _packages,
+    "worker_process_setup_hook": _hook,
+    "config": _config,
+}

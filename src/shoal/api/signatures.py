@@ -1,0 +1,67 @@
+"""Checks a call against its function's signature before it is sent."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from shoal.spelling import suggestion
+
+Parameters = list[tuple[str, int, bool]]
+"""Each parameter's name and kind, and whether it has a default. Cheap to send."""
+
+_ANYTHING: Parameters = [("args", 2, False), ("kwargs", 4, False)]
+_MOST_FORMS = 64
+
+
+def parameters_of(function: Callable[..., Any], has_self: bool = False) -> Parameters:
+    """A decorator's wrapper has the last word, unless it passes all of its arguments on."""
+    try:
+        found = list(inspect.signature(function, follow_wrapped=False).parameters.values())
+        if hasattr(function, "__wrapped__") and _passes_everything_on(found[has_self:] or found):
+            found = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # A built-in function that does not say.
+        return _ANYTHING
+    if has_self and found and found[0].kind is not inspect.Parameter.VAR_POSITIONAL:
+        del found[0]
+    return [(p.name, int(p.kind), p.default is not p.empty) for p in found]
+
+
+def _passes_everything_on(parameters: list[inspect.Parameter]) -> bool:
+    return all(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+
+
+class Signature:
+    def __init__(self, name: str, parameters: Parameters) -> None:
+        self.counts: set[int] = set()  # Of positional arguments, known to be right on their own.
+        self._name = name
+        self._parameters = parameters
+        self._forms: set[tuple[object, ...]] = set()
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        form = (len(args), *kwargs)
+        if form in self._forms:
+            return
+        parameters = [
+            inspect.Parameter(name, kind, default=... if optional else inspect.Parameter.empty)  # type: ignore[arg-type]
+            for name, kind, optional in self._parameters
+        ]
+        signature = inspect.Signature(parameters)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(self._explain(signature, error, kwargs)) from None
+        if len(self._forms) < _MOST_FORMS:
+            self._forms.add(form)
+            if not kwargs:
+                self.counts.add(len(args))
+
+    def _explain(
+        self, signature: inspect.Signature, error: TypeError, kwargs: dict[str, Any]
+    ) -> str:
+        written = f"{self._name}{signature}".replace("=Ellipsis", "=...")
+        names = signature.parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in names.values())
+        for keyword in () if takes_any else [key for key in kwargs if key not in names]:
+            hint = suggestion(keyword, names)
+            return f"{written} got an unexpected keyword argument {keyword!r}.{hint}"
+        return f"{written}: {error}"

@@ -1,0 +1,102 @@
+"""The commands and their flags."""
+
+from typing import Any
+
+import click
+
+from shoal.cli.run import run_python
+from shoal.version import __version__
+
+_ADDRESS = click.option(
+    "--address", help="The head's host:port. By default, the cluster running on this machine."
+)
+
+
+class _Group(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        from shoal.exceptions import RayError
+
+        try:
+            return super().invoke(context)
+        except BrokenPipeError:
+            raise
+        except (ValueError, TypeError, OSError, RayError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Group)
+@click.version_option(__version__)
+def shoal() -> None:
+    """Shoal: a distributed runtime for Python with Ray's API."""
+
+
+@shoal.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, required=True, metavar="PROGRAM...")
+def run(arguments: tuple[str, ...]) -> None:
+    """Run a Ray program on Shoal.
+
+    Takes what `python` takes: `shoal run app.py --flag`, or `shoal run -m module`.
+    """
+    run_python(list(arguments))
+
+
+@shoal.command()
+@click.option("--head", is_flag=True, help="Start a new cluster.")
+@click.option("--address", help="Join the cluster whose head is at this host:port.")
+@click.option("--port", type=click.IntRange(0, 65535), help="The head's port: 6379, or 0 for any.")
+@click.option("--node-ip-address", help="Where this node listens. A head's default is loopback.")
+@click.option("--node-name", help="A name to show for this node.")
+@click.option("--num-cpus", type=float, help="Default: what affinity and cgroups allow.")
+@click.option("--num-gpus", type=int, help="Default: the NVIDIA GPUs found.")
+@click.option("--memory", type=float, help="Bytes that tasks and actors may reserve.")
+@click.option("--object-store-memory", type=float, help="In bytes. Default: 30% of memory.")
+@click.option("--resources", help="Custom resources as JSON: '{\"Custom\": 6}'.")
+@click.option("--labels", help="Labels: zone=a,market-type=spot.")
+@click.option("--labels-file", help="A YAML file of labels. --labels overrides it.")
+@click.option("--temp-dir", help="Where the node's private folder goes.")
+@click.option("--object-spilling-directory", help="Where objects go when the store is full.")
+@click.option(
+    "--block", is_flag=True, help="Stay in the foreground; the node ends with this command."
+)
+@click.option("--include-dashboard", type=bool, hidden=True)
+@click.option("--disable-usage-stats", is_flag=True, hidden=True, expose_value=False)
+def start(**flags: Any) -> None:
+    """Start a node: the head of a new cluster, or a member of one."""
+    from shoal.cli.start import start_node
+
+    start_node(**flags)
+
+
+@shoal.command()
+@_ADDRESS
+@click.option("--force", "-f", is_flag=True, help="Kill the nodes instead of asking them to stop.")
+def stop(address: str | None, force: bool) -> None:
+    """Stop this machine's nodes of one cluster. Stopping the head ends the cluster."""
+    from shoal.cli.stop import stop_nodes
+
+    stop_nodes(address, force)
+
+
+@shoal.command()
+@_ADDRESS
+def status(address: str | None) -> None:
+    """Show a cluster's nodes and what is in use."""
+    from shoal.cli.status import show_status
+
+    show_status(address)
+
+
+@shoal.group()
+def node() -> None:
+    """Change a live node."""
+
+
+@node.command()
+@_ADDRESS
+@click.argument("node_id")
+@click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE|KEY-...")
+def label(address: str | None, node_id: str, changes: tuple[str, ...]) -> None:
+    """Set labels (zone=b) or remove them (zone-). NODE_ID may be any unique prefix."""
+    from shoal.cli.status import relabel
+
+    relabel(address, node_id, changes)

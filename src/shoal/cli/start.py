@@ -1,0 +1,81 @@
+"""`shoal start`."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from shoal.api import discovery
+from shoal.api.node_options import node_config
+from shoal.cli.parsing import parse_labels, parse_resources, read_labels_file
+from shoal.node.launch import NodeProcess
+from shoal.wire.folder import Note
+from shoal.wire.tokens import TOKEN_FILE_VARIABLE
+
+_DEFAULT_PORT = 6379
+
+
+def start_node(
+    head: bool,
+    address: str | None,
+    port: int | None,
+    resources: str | None,
+    labels: str | None,
+    labels_file: str | None,
+    block: bool,
+    include_dashboard: bool | None,
+    **settings: Any,
+) -> None:
+    if head == (address is not None):
+        raise click.UsageError("Give either --head, or --address=HOST:PORT to join a cluster.")
+    if port is not None and not head:
+        raise click.UsageError("--port is the head's. To join a cluster, put it in --address.")
+    if include_dashboard:
+        click.echo("Shoal has no dashboard, so --include-dashboard has no effect.", err=True)
+    from_file = read_labels_file(labels_file) if labels_file else {}
+    config = node_config(
+        "start",
+        resources=parse_resources(resources) if resources is not None else None,
+        labels=from_file | parse_labels(labels or ""),
+        **settings,
+    )
+    config.outlives_launcher = not block
+    if address is None:
+        config.port, config.any_port_will_do = _DEFAULT_PORT if port is None else port, port is None
+        given = os.environ.get(TOKEN_FILE_VARIABLE)
+        config.token_file = os.path.abspath(given) if given else ""
+        config.tls = discovery.tls_from_environment()
+    else:
+        config.head = discovery.explicit_address(address)
+        if config.head.startswith("/"):
+            raise ValueError("That runtime is one program's own. Use `shoal start --head`.")
+        config.token_file, config.tls = discovery.credentials_for(config.head)
+    node = NodeProcess(config)
+    _announce(node.wait_until_started())
+    if not block:
+        node.detach()
+        return
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, lambda *_: os.kill(node.pid, signal.SIGTERM))
+    status = node.wait()
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _announce(note: Note) -> None:
+    site = note.site
+    if not note.is_head:
+        click.echo(f"Node {site.node_id[:12]} has joined the cluster at {site.control}.")
+        return
+    click.echo(
+        f"Started a cluster at {site.control}\n\n"
+        f"  Add a node:  shoal start --address={site.control}\n"
+        f"  Connect:     shoal.init(address={site.control!r})\n"
+        f"  Stop:        shoal stop --address={site.control}\n"
+        f"  Token file:  {site.token_file}\n"
+    )
+    if site.ip.startswith("127."):
+        click.echo("It listens on loopback. For other machines to join, give --node-ip-address.")
+    else:
+        click.echo(f"On other machines, set {TOKEN_FILE_VARIABLE} to a copy of the token file.")

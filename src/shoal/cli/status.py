@@ -1,0 +1,63 @@
+"""`shoal status` and `shoal node label`."""
+
+import click
+
+from shoal.api import cluster
+from shoal.api.lifecycle import init
+from shoal.cli.parsing import split_pair
+from shoal.scheduling.labels import NODE_ID
+from shoal.scheduling.resources import STORE
+from shoal.util import placement_group_table
+
+
+def show_status(address: str | None) -> None:
+    with init(address or "auto") as context:
+        records = [record for record in cluster.node_records() if not record.view.is_guest]
+        totals, free = cluster.total_resources_per_node(), cluster.available_resources_per_node()
+        overall = _usage(cluster.cluster_resources(), cluster.available_resources())
+        groups = [g for g in placement_group_table().values() if g["state"] != "REMOVED"]
+    alive = [record for record in records if not record.death]
+    dead = f", {len(records) - len(alive)} dead" if len(records) > len(alive) else ""
+    click.echo(f"Cluster at {context['address']}: {len(alive)} node{'s' * (len(alive) != 1)}{dead}")
+    click.echo(f"In use: {overall}")
+    if groups:
+        pending = sum(group["state"] != "CREATED" for group in groups)
+        click.echo(f"Placement groups: {len(groups) - pending} placed, {pending} waiting")
+    for record in records:
+        view, card = record.view, record.card
+        is_head = "node:__internal_head__" in view.room.total.amounts
+        name = "" if card.name == card.ip else f" {card.name}"
+        state = f"dead. {record.death}" if record.death else "head" if is_head else "alive"
+        click.echo(f"\n{view.node_id[:12]}{name} at {card.ip}: {state}")
+        if view.node_id in totals:
+            click.echo(f"  {_usage(totals[view.node_id], free.get(view.node_id, {}))}")
+        if labels := [f"{k}={v}" for k, v in sorted(view.labels.items()) if v and k != NODE_ID]:
+            click.echo(f"  labels: {', '.join(labels)}")
+
+
+def relabel(address: str | None, prefix: str, changes: tuple[str, ...]) -> None:
+    labels: dict[str, str | None] = {}
+    for change in (part for argument in changes for part in argument.split(",")):
+        if change.endswith("-") and "=" not in change:
+            labels[change[:-1]] = None
+        else:
+            labels.update([split_pair(change)])
+    with init(address or "auto"):
+        ids = [
+            n["NodeID"] for n in cluster.nodes() if n["Alive"] and n["NodeID"].startswith(prefix)
+        ]
+        if len(ids) != 1:
+            raise ValueError(f"{len(ids)} live nodes have an id that starts with {prefix!r}.")
+        cluster.update_node_labels(ids[0], labels)
+    click.echo(f"Relabelled node {ids[0][:12]}.")
+
+
+def _usage(total: dict[str, float], free: dict[str, float]) -> str:
+    parts = []
+    for name in sorted(total, key=lambda name: (name not in ("CPU", "GPU"), name)):
+        used = round(total[name] - free.get(name, 0), 4)
+        if name in ("memory", STORE):
+            parts.append(f"{name} {used / 2**30:.1f}/{total[name] / 2**30:.1f} GiB")
+        elif not name.startswith("node:"):
+            parts.append(f"{name} {used:.12g}/{total[name]:.12g}")
+    return ", ".join(parts)

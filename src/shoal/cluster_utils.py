@@ -1,0 +1,150 @@
+"""A cluster of real node processes on this machine, for tests."""
+
+import atexit
+import os
+import time
+from typing import Any
+
+import msgspec
+
+from shoal.api import discovery, lifecycle
+from shoal.api.node_options import node_config
+from shoal.node.launch import NodeProcess
+from shoal.session import session as sessions
+from shoal.spelling import unknown
+from shoal.wire.client import ask_control
+from shoal.wire.messages import ListNodes, NodeRecord
+from shoal.wire.tokens import TOKEN_FILE_VARIABLE
+
+__all__ = ["Cluster", "Node"]
+
+_DEFAULTS = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 * 2**20}
+_NODE_ARGUMENTS = (
+    *("num_cpus", "num_gpus", "memory", "resources", "labels", "object_store_memory"),
+    *("node_ip_address", "node_name", "temp_dir", "object_spilling_directory"),
+)
+
+
+class Node:
+    def __init__(self, process: NodeProcess) -> None:
+        self._process = process
+        site = process.note.site
+        self.node_id = self.unique_id = site.node_id
+        self.node_ip_address = site.ip
+        self.address = self.gcs_address = site.control
+        self.pid = process.pid
+
+    def __repr__(self) -> str:
+        return f"Node({self.node_id[:12]})"
+
+
+class Cluster:
+    """The first node added is the head. All nodes end when this process does."""
+
+    def __init__(
+        self,
+        initialize_head: bool = False,
+        connect: bool = False,
+        head_node_args: dict[str, Any] | None = None,
+        shutdown_at_exit: bool = True,
+    ) -> None:
+        if connect and not initialize_head:
+            raise RuntimeError(
+                "Cannot connect to a cluster without a head: pass initialize_head=True"
+            )
+        self.head_node: Node | None = None
+        self.worker_nodes: set[Node] = set()
+        self._outlives_us = not shutdown_at_exit
+        self._added: set[str] = set()
+        self._connected = False
+        if shutdown_at_exit:
+            atexit.register(self.shutdown)
+        if initialize_head:
+            self.add_node(**(head_node_args or {}))
+        if connect:
+            self.connect()
+
+    @property
+    def address(self) -> str | None:
+        return self.head_node.address if self.head_node else None
+
+    gcs_address = address
+
+    def connect(self, namespace: str | None = None) -> None:
+        if self.address is None:
+            raise RuntimeError("The cluster has no nodes yet")
+        lifecycle.init(self.address, namespace=namespace, ignore_reinit_error=True)
+        self._connected = True
+
+    def add_node(self, wait: bool = True, **node_args: Any) -> Node:
+        """Starts a node, by default with one CPU. It has joined on return, whatever `wait` says."""
+        settings: dict[str, Any] = {}
+        for name, value in (_DEFAULTS | node_args).items():
+            if name in _NODE_ARGUMENTS:
+                settings[name] = value
+            elif name in lifecycle.RAY_ONLY_ARGUMENTS:
+                lifecycle.check_ray_only({name: value})
+            else:
+                raise TypeError(unknown("argument of add_node()", name, _NODE_ARGUMENTS))
+        config = node_config("cluster", **settings)
+        config.outlives_launcher = self._outlives_us
+        if self.head_node is None:
+            config.port, config.tls = 0, discovery.tls_from_environment()
+            config.token_file = os.environ.get(TOKEN_FILE_VARIABLE, "")
+        else:
+            site = self.head_node._process.note.site
+            config.head, config.token_file, config.tls = site.control, site.token_file, site.tls
+        process = NodeProcess(config)
+        process.wait_until_started()
+        node = Node(process)
+        self._added.add(node.node_id)
+        if self.head_node is None:
+            self.head_node = node
+        else:
+            self.worker_nodes.add(node)
+        return node
+
+    def remove_node(self, node: Node, allow_graceful: bool = True) -> None:
+        """Ends a node. Without `allow_graceful` it is killed, as by a power cut."""
+        if node not in self.list_all_nodes():
+            raise ValueError(f"{node!r} is not in this cluster")
+        if sessions.current is not None and sessions.current.site.node_id == node.node_id:
+            raise ValueError("This program is connected to that node. Call shutdown() first.")
+        node._process.stop(allow_graceful)
+        self.worker_nodes.discard(node)
+        if node is self.head_node:
+            self.head_node = None
+        else:
+            self.wait_for_nodes()
+
+    def wait_for_nodes(self, timeout: float = 30) -> None:
+        """Returns once the control service knows which of the nodes are alive."""
+        deadline = time.monotonic() + timeout
+        while self.head_node is not None:
+            answer = ask_control(self.head_node._process.note.site, ListNodes(0))
+            records = msgspec.convert(answer, list[NodeRecord])
+            alive = {record.view.node_id for record in records if not record.death}
+            running = {n.node_id for n in self.list_all_nodes() if n._process.is_running()}
+            if alive & self._added == running:
+                return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Timed out waiting for nodes: {len(alive)} of {len(running)}")
+            time.sleep(0.005)
+
+    def list_all_nodes(self) -> list[Node]:
+        return [*filter(None, [self.head_node]), *self.worker_nodes]
+
+    def remaining_processes_alive(self) -> bool:
+        return all(node._process.is_running() for node in self.list_all_nodes())
+
+    def shutdown(self) -> None:
+        atexit.unregister(self.shutdown)
+        if self._connected:
+            self._connected = False
+            lifecycle.shutdown()
+        nodes = self.list_all_nodes()
+        self.head_node, self.worker_nodes = None, set()
+        for node in nodes:
+            node._process.ask_to_stop()
+        for node in nodes:
+            node._process.stop()

@@ -1,0 +1,15 @@
+from shoal.api.cluster import (
+    available_resources,
+    available_resources_per_node,
+    cluster_resources,
+    nodes,
+    total_resources_per_node,
+)
+
+__all__ = [
+    "available_resources",
+    "available_resources_per_node",
+    "cluster_resources",
+    "nodes",
+    "total_resources_per_node",
+]

@@ -1,0 +1,1 @@
+"""The control service: nodes, actors and placement groups. It is never on a task's path."""

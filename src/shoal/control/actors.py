@@ -1,0 +1,250 @@
+"""Every actor's name, place and state. The service holds an actor's lease, and restarts it."""
+
+import itertools
+import pickle
+from functools import partial
+
+from shoal.control.nodes import Nodes
+from shoal.exceptions import ActorDiedError
+from shoal.scheduling.request import NodeView
+from shoal.wire.addresses import CONTROL
+from shoal.wire.machine import Outbox
+from shoal.wire.messages import (
+    ActorCard,
+    ActorNews,
+    ActorState,
+    Answer,
+    Construct,
+    Constructed,
+    EndLease,
+    Fate,
+    FindActor,
+    FollowActor,
+    Granted,
+    KillActor,
+    ListActors,
+    Ping,
+    PlaceActor,
+    Refused,
+    RegisterActor,
+    Want,
+    Withdraw,
+)
+from shoal.wire.questions import Inquiry, Questions
+
+_DEAD_KEPT = 10_000
+
+
+class _Actor:
+    def __init__(self, card: ActorCard, creator: str) -> None:
+        self.card = card
+        self.creator = creator
+        self.news = ActorNews(card.actor_id, ActorState.PENDING, 0)
+        self.order: PlaceActor | None = None
+        self.followers: dict[str, None] = {}
+        self.asked: tuple[str, int] | None = None  # The agent and queue of its open `Want`.
+        self.lease: tuple[str, int, str] | None = None  # Agent, number and worker.
+
+    @property
+    def handle(self) -> tuple[bytes, str, bytes]:
+        return self.card.actor_id, self.creator, self.card.interface
+
+
+class Actors:
+    def __init__(self, outbox: Outbox, nodes: Nodes, questions: Questions) -> None:
+        self._outbox = outbox
+        self._nodes = nodes
+        self._questions = questions
+        self._live: dict[bytes, _Actor] = {}
+        self._dead: dict[bytes, ActorNews] = {}
+        self._names: dict[tuple[str, str], _Actor] = {}
+        self._by_queue: dict[int, _Actor] = {}
+        self._by_lease: dict[tuple[str, int], _Actor] = {}
+        self._by_worker: dict[str, _Actor] = {}
+        self._by_peer: dict[str, dict[bytes, _Actor]] = {}  # Those that it made or follows.
+        self._queues = itertools.count(1)
+        nodes.when_dead.append(self._on_node_dead)
+
+    def on_register_actor(self, peer: str, message: RegisterActor) -> None:
+        card = message.card
+        holder = self._names.get((card.namespace, card.name))
+        if holder is None:
+            actor = self._live[card.actor_id] = _Actor(card, peer)
+            self._by_peer.setdefault(peer, {})[card.actor_id] = actor
+            if card.name:
+                self._names[card.namespace, card.name] = actor
+        self._answer(peer, message.number, holder and holder.handle)
+
+    def on_place_actor(self, peer: str, message: PlaceActor) -> None:
+        actor = self._live.get(message.actor_id)
+        if actor is not None:
+            actor.order = message
+            self._ask(actor)
+
+    def on_follow_actor(self, peer: str, message: FollowActor) -> None:
+        if self._is_known(message.actor_id):
+            self._follow(peer, message.actor_id)
+        else:  # A handle can outrun its creator's registration, but not the creator's answer.
+            then = partial(self._follow, peer, message.actor_id)
+            self._questions.ask(message.creator, Ping(0), then)
+
+    def on_kill_actor(self, peer: str, message: KillActor) -> None:
+        if message.creator and not self._is_known(message.actor_id):
+            creator, message.creator = message.creator, ""
+            self._questions.ask(creator, Ping(0), lambda _: self.on_kill_actor(peer, message))
+            return
+        actor = self._live.get(message.actor_id)
+        if actor is not None and message.may_restart and self._may_restart(actor):
+            if actor.lease is not None:
+                self._restart(actor)
+        elif actor is not None:
+            self._bury(actor, message.reason, message.error, message.gracefully)
+        self._answer(peer, message.number, None)
+
+    def on_find_actor(self, peer: str, message: FindActor) -> None:
+        actor = self._names.get((message.namespace, message.name))
+        self._answer(peer, message.number, actor and actor.handle)
+
+    def on_list_actors(self, peer: str, message: ListActors) -> None:
+        self._answer(peer, message.number, list(self._names))
+
+    def on_granted(self, peer: str, message: Granted) -> None:
+        actor = self._by_queue.pop(message.queue, None)
+        if actor is None or actor.order is None:
+            self._outbox[peer].append(EndLease(message.lease, False))
+            return
+        actor.asked, actor.lease = None, (peer, message.lease, message.worker)
+        self._by_lease[peer, message.lease] = self._by_worker[message.worker] = actor
+        self._outbox[peer].append(
+            Construct(
+                *(message.lease, actor.card, actor.creator, actor.order.blueprint),
+                *(message.assignment, actor.news.restarts),
+            )
+        )
+
+    def on_refused(self, peer: str, message: Refused) -> None:
+        actor = self._by_queue.get(message.queue)
+        if actor is not None:
+            self._bury(actor, "", message.error)
+
+    def on_constructed(self, peer: str, message: Constructed) -> None:
+        actor = self._by_lease.get((peer, message.lease))
+        if actor is not None and actor.lease is not None:
+            if not self._may_restart(actor):
+                actor.order = None
+            actor_id, restarts = actor.card.actor_id, actor.news.restarts
+            self._tell(actor, ActorNews(actor_id, ActorState.ALIVE, restarts, actor.lease[2], peer))
+
+    def on_fate(self, peer: str, message: Fate) -> None:
+        actor = self._by_worker.get(message.worker)
+        if actor is not None and message.intended:
+            self._bury(actor, message.reason, message.error)
+        elif actor is not None:
+            self._lose(actor, f"Its process {message.reason}.")
+
+    def on_peer_lost(self, peer: str) -> None:
+        actors = self._by_peer.pop(peer, {}).values()
+        for actor in actors:
+            actor.followers.pop(peer, None)
+        for actor in actors:
+            if actor.creator != peer:
+                continue
+            if not actor.card.detached:
+                self._bury(actor, "Its owner, the process that created it, has died.")
+            elif actor.order is None and actor.news.state is ActorState.PENDING:
+                self._bury(actor, "Its creator died before its arguments were ready.")
+
+    def check(self) -> None:
+        for actor in self._live.values():
+            assert not (actor.asked and actor.lease)
+            assert actor.lease or actor.news.state is not ActorState.ALIVE
+        assert all(actor.card.actor_id in self._live for actor in self._names.values())
+
+    def _is_known(self, actor_id: bytes) -> bool:
+        return actor_id in self._live or actor_id in self._dead
+
+    def _answer(self, peer: str, number: int, body: object) -> None:
+        if number:
+            self._outbox[peer].append(Answer(number, body))
+
+    def _follow(self, peer: str, actor_id: bytes, _: Inquiry | None = None) -> None:
+        actor = self._live.get(actor_id)
+        if actor is None:
+            news = self._dead.get(actor_id)
+            if news is None:
+                error = ActorDiedError("The cluster has no record of it.", actor_id.hex())
+                news = ActorNews(actor_id, ActorState.DEAD, 0, error=pickle.dumps(error))
+            self._outbox[peer].append(news)
+            return
+        actor.followers[peer] = None
+        self._by_peer.setdefault(peer, {})[actor_id] = actor
+        if actor.news.state is not ActorState.PENDING:
+            self._outbox[peer].append(actor.news)
+
+    def _tell(self, actor: _Actor, news: ActorNews) -> None:
+        actor.news = news
+        for follower in actor.followers:
+            self._outbox[follower].append(news)
+
+    def _ask(self, actor: _Actor) -> None:
+        order = actor.order
+        assert order is not None
+        agent, queue = actor.asked = self._nodes.agent_or_any(order.agent), next(self._queues)
+        self._by_queue[queue] = actor
+        self._outbox[agent].append(
+            Want(CONTROL, queue, order.job, order.request, 1, order.anchored)
+        )
+
+    def _let_go(self, actor: _Actor, gracefully: bool = False) -> None:
+        if actor.asked is not None:
+            agent, queue = actor.asked
+            del self._by_queue[queue]
+            self._outbox[agent].append(Withdraw(CONTROL, queue))
+        if actor.lease is not None:
+            agent, lease, worker = actor.lease
+            del self._by_lease[agent, lease], self._by_worker[worker]
+            self._outbox[agent].append(EndLease(lease, gracefully))
+        actor.asked = actor.lease = None
+
+    def _may_restart(self, actor: _Actor) -> bool:
+        limit = actor.card.max_restarts
+        return limit < 0 or actor.news.restarts < limit
+
+    def _lose(self, actor: _Actor, reason: str) -> None:
+        if self._may_restart(actor):
+            self._restart(actor)
+        else:
+            limit = actor.card.max_restarts
+            self._bury(actor, f"{reason} It has no restarts left (max_restarts={limit}).")
+
+    def _restart(self, actor: _Actor) -> None:
+        self._let_go(actor)
+        restarts = actor.news.restarts + 1
+        self._tell(actor, ActorNews(actor.card.actor_id, ActorState.RESTARTING, restarts))
+        self._ask(actor)
+
+    def _bury(
+        self, actor: _Actor, reason: str, error: bytes = b"", gracefully: bool = False
+    ) -> None:
+        card = actor.card
+        self._let_go(actor, gracefully)
+        if not error:
+            text = f"Actor {card.class_name} ({card.name or card.actor_id.hex()}): {reason}"
+            error = pickle.dumps(ActorDiedError(text, card.actor_id.hex()))
+        news = ActorNews(card.actor_id, ActorState.DEAD, actor.news.restarts, error=error)
+        self._tell(actor, news)
+        del self._live[card.actor_id]
+        self._names.pop((card.namespace, card.name), None)
+        for peer in actor.creator, *actor.followers:
+            self._by_peer.get(peer, {}).pop(card.actor_id, None)
+        self._dead[card.actor_id] = news
+        if len(self._dead) > _DEAD_KEPT:
+            del self._dead[next(iter(self._dead))]
+
+    def _on_node_dead(self, node: NodeView) -> None:
+        for actor in list(self._live.values()):
+            if actor.lease is not None and actor.lease[0] == node.address:
+                self._lose(actor, f"Its node, {node.node_id}, died.")
+            elif actor.asked is not None:  # Its request may have been waiting there.
+                self._let_go(actor)
+                self._ask(actor)

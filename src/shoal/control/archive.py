@@ -1,0 +1,61 @@
+"""What the control service keeps for others: uploaded packages, and the history of tasks."""
+
+from collections import OrderedDict, deque
+
+from shoal.wire.machine import Outbox
+from shoal.wire.messages import Answer, GetPackage, History, ListHistory, PutPackage
+
+HISTORY_LIMIT = 100_000
+"""The most finished tasks remembered."""
+
+_SPARE_PACKAGE_BYTES = 2**30
+
+
+class Packages:
+    """A package is kept while a process that uploaded it lives, and then while there is room."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._data: OrderedDict[str, bytes] = OrderedDict()  # Least recently used first.
+        self._users: dict[str, set[str]] = {}
+
+    def on_put_package(self, peer: str, message: PutPackage) -> None:
+        if message.data is not None:
+            self._data[message.digest] = message.data
+        self._users.setdefault(peer, set()).add(message.digest)
+        self._outbox[peer].append(Answer(message.number, message.digest in self._data))
+
+    def on_get_package(self, peer: str, message: GetPackage) -> None:
+        if message.digest in self._data:
+            self._data.move_to_end(message.digest)
+        self._outbox[peer].append(Answer(message.number, self._data.get(message.digest)))
+
+    def on_peer_lost(self, peer: str) -> None:
+        if self._users.pop(peer, None):
+            in_use = set().union(*self._users.values())
+            spare = [digest for digest in self._data if digest not in in_use]
+            excess = sum(len(self._data[digest]) for digest in spare) - _SPARE_PACKAGE_BYTES
+            for digest in spare:
+                if excess > 0:
+                    excess -= len(self._data.pop(digest))
+
+
+class Chronicle:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._batches: deque[tuple[str, History]] = deque()
+        self._count = 0
+        self._dropped = 0
+
+    def on_history(self, peer: str, message: History) -> None:
+        self._batches.append((peer, message))
+        self._count += message.count
+        self._dropped += message.dropped
+        while self._count > HISTORY_LIMIT:
+            _, oldest = self._batches.popleft()
+            self._count -= oldest.count
+            self._dropped += oldest.count
+
+    def on_list_history(self, peer: str, message: ListHistory) -> None:
+        batches = [(owner, batch.entries) for owner, batch in self._batches]
+        self._outbox[peer].append(Answer(message.number, (batches, self._dropped)))

@@ -1,0 +1,225 @@
+"""Placement groups: planned here from the cluster's view, then reserved on all nodes or none.
+
+Each node is asked to prepare its bundles. If all can, they are committed. If one cannot, because
+the view was stale, the rest are aborted and the group is planned again from that node's answer.
+"""
+
+from shoal.control.nodes import Nodes
+from shoal.scheduling.bundles import Bundle, Spot, place
+from shoal.scheduling.request import NodeView
+from shoal.wire.machine import Clock, Debounce, Outbox
+from shoal.wire.messages import (
+    Abort,
+    Answer,
+    AwaitGroup,
+    Commit,
+    CreateGroup,
+    FollowGroup,
+    GroupRecord,
+    GroupRemoved,
+    GroupSpec,
+    ListGroups,
+    Ping,
+    Prepare,
+    Prepared,
+    RemoveGroup,
+)
+
+_REMOVED_KEPT = 1000
+
+
+class _Group:
+    def __init__(self, spec: GroupSpec) -> None:
+        self.spec = spec
+        self.record = GroupRecord(spec, "PENDING", 0, [""] * len(spec.layouts[0].shapes))
+        self.attempt = 0
+        self.planned: dict[int, Spot] = {}  # By bundle, while nodes are preparing.
+        self.planned_layout = 0
+        self.unprepared: set[str] = set()
+        self.waiters: list[tuple[str, int]] = []
+        self.followers: dict[str, None] = {}
+
+    @property
+    def demand(self) -> object:
+        """Equal for groups that are interchangeable."""
+        spec = self.spec
+        layouts = [(*layout.shapes, *layout.selectors) for layout in spec.layouts]
+        return spec.strategy, spec.domain_label, *layouts, *self.record.homes
+
+
+class Groups:
+    def __init__(self, outbox: Outbox, clock: Clock, nodes: Nodes) -> None:
+        self._outbox = outbox
+        self._nodes = nodes
+        self._live: dict[str, _Group] = {}
+        self._pending: dict[str, _Group] = {}
+        self._removed: dict[str, GroupRecord] = {}
+        self._names: dict[tuple[str, str], _Group] = {}
+        self._hopeless: set[object] = set()  # Demands that did not fit when the view was:
+        self._hopeless_view: list[object] = []
+        self._plan_soon = Debounce(clock, self._plan_pending)
+        nodes.when_changed.append(self._on_view_changed)
+        nodes.when_dead.append(self._on_node_dead)
+
+    def on_create_group(self, peer: str, message: CreateGroup) -> None:
+        spec = message.spec
+        is_free = (spec.namespace, spec.name) not in self._names
+        if is_free:
+            group = self._live[spec.group] = self._pending[spec.group] = _Group(spec)
+            if spec.name:
+                self._names[spec.namespace, spec.name] = group
+            if spec.creator != peer:
+                self._outbox[spec.creator].append(Ping(0))  # A connection tells of its death.
+            self._plan_soon()
+        self._outbox[peer].append(Answer(message.number, is_free))
+
+    def on_await_group(self, peer: str, message: AwaitGroup) -> None:
+        if message.group in self._pending:
+            self._pending[message.group].waiters.append((peer, message.number))
+        else:
+            self._outbox[peer].append(Answer(message.number, message.group in self._live))
+
+    def on_remove_group(self, peer: str, message: RemoveGroup) -> None:
+        if message.group in self._live:
+            self._remove(self._live[message.group])
+        self._outbox[peer].append(Answer(message.number))
+
+    def on_list_groups(self, peer: str, message: ListGroups) -> None:
+        if message.name is not None:
+            named = self._names.get(message.name)
+            records = [named.record] if named else []
+        elif message.group:
+            live = self._live.get(message.group)
+            record = live.record if live else self._removed.get(message.group)
+            records = [record] if record else []
+        else:
+            records = [*self._removed.values(), *(group.record for group in self._live.values())]
+        self._outbox[peer].append(Answer(message.number, records))
+
+    def on_follow_group(self, peer: str, message: FollowGroup) -> None:
+        if message.group in self._live:
+            self._live[message.group].followers[peer] = None
+        else:
+            self._outbox[peer].append(GroupRemoved(message.group))
+
+    def on_prepared(self, peer: str, message: Prepared) -> None:
+        self._nodes.update(message.view)
+        group = self._pending.get(message.group)
+        if group is None or not group.planned or group.attempt != message.attempt:
+            return
+        group.unprepared.discard(message.view.node_id)
+        if not message.succeeded:
+            self._abort(group)
+        elif not group.unprepared:
+            self._commit(group)
+
+    def on_peer_lost(self, peer: str) -> None:
+        for group in list(self._live.values()):
+            group.followers.pop(peer, None)
+            if group.spec.creator == peer and not group.spec.detached:
+                self._remove(group)
+
+    def check(self) -> None:
+        for name, group in self._live.items():
+            assert (name in self._pending) != all(group.record.homes)
+
+    def _on_view_changed(self) -> None:
+        if self._pending:
+            self._plan_soon()
+
+    def _plan_pending(self) -> None:
+        views = [record.view for record in self._nodes.alive.values()]
+        state: list[object] = [(v.node_id, v.labels, v.room.free.copy()) for v in views]
+        if state != self._hopeless_view:
+            self._hopeless, self._hopeless_view = set(), state
+        ahead: set[object] = set()  # Equal groups are granted in order.
+        for group in self._pending.values():
+            demand = group.demand
+            if not (group.planned or demand in ahead or demand in self._hopeless):
+                if not self._plan(group, views):
+                    self._hopeless.add(demand)
+                else:
+                    self._hopeless_view = []
+            ahead.add(demand)
+
+    def _plan(self, group: _Group, views: list[NodeView]) -> bool:
+        spec, record = group.spec, group.record
+        survivors = [self._nodes.alive[home].view for home in record.homes if home]
+        is_new = record.state == "PENDING"
+        for number in range(len(spec.layouts)) if is_new else [record.layout]:
+            layout = spec.layouts[number]
+            missing = [i for i in range(len(layout.shapes)) if is_new or not record.homes[i]]
+            bundles = [Bundle(layout.shapes[i], layout.selectors[i]) for i in missing]
+            if spots := place(bundles, spec.strategy, views, spec.domain_label, survivors):
+                self._prepare(group, number, dict(zip(missing, spots, strict=True)))
+                return True
+        return False
+
+    def _prepare(self, group: _Group, number: int, spots: dict[int, Spot]) -> None:
+        layout = group.spec.layouts[number]
+        group.attempt += 1
+        group.planned, group.planned_layout = spots, number
+        group.unprepared = {spot.node_id for spot in spots.values()}
+        orders = {node: Prepare(group.spec.group, group.attempt, []) for node in group.unprepared}
+        for position, (node_id, devices) in spots.items():
+            shape = layout.shapes[position]
+            self._nodes.alive[node_id].view.room.free.take(shape, devices)
+            orders[node_id].bundles.append((position, shape, devices, layout.selectors[position]))
+        for node_id in sorted(orders):
+            self._outbox[self._nodes.alive[node_id].view.address].append(orders[node_id])
+
+    def _commit(self, group: _Group) -> None:
+        record = group.record
+        if record.state == "PENDING":
+            record.layout, record.homes = group.planned_layout, [""] * len(group.planned)
+        for position, spot in group.planned.items():
+            record.homes[position] = spot.node_id
+        for agent in self._agents_of([spot.node_id for spot in group.planned.values()]):
+            self._outbox[agent].append(Commit(group.spec.group))
+        group.planned = {}
+        if all(record.homes):
+            record.state = "CREATED"
+            del self._pending[group.spec.group]
+            self._answer_waiters(group, True)
+        self._on_view_changed()
+
+    def _abort(self, group: _Group) -> None:
+        for agent in self._agents_of([spot.node_id for spot in group.planned.values()]):
+            self._outbox[agent].append(Abort(group.spec.group))
+        group.planned = {}
+        self._plan_soon()
+
+    def _remove(self, group: _Group) -> None:
+        spec, record = group.spec, group.record
+        homes = [*record.homes, *(spot.node_id for spot in group.planned.values())]
+        for agent in dict.fromkeys([*self._agents_of(homes), *group.followers]):
+            self._outbox[agent].append(GroupRemoved(spec.group))
+        self._answer_waiters(group, False)
+        record.state = "REMOVED"
+        del self._live[spec.group]
+        self._pending.pop(spec.group, None)
+        self._names.pop((spec.namespace, spec.name), None)
+        self._removed[spec.group] = record
+        if len(self._removed) > _REMOVED_KEPT:
+            del self._removed[next(iter(self._removed))]
+        self._on_view_changed()
+
+    def _answer_waiters(self, group: _Group, is_placed: bool) -> None:
+        for peer, number in group.waiters:
+            self._outbox[peer].append(Answer(number, is_placed))
+        group.waiters.clear()
+
+    def _agents_of(self, node_ids: list[str]) -> list[str]:
+        alive = self._nodes.alive
+        return [alive[node].view.address for node in dict.fromkeys(node_ids) if node in alive]
+
+    def _on_node_dead(self, node: NodeView) -> None:
+        for name, group in self._live.items():
+            record = group.record
+            if any(spot.node_id == node.node_id for spot in group.planned.values()):
+                self._abort(group)
+            if node.node_id in record.homes:
+                record.homes = ["" if home == node.node_id else home for home in record.homes]
+                record.state = "RESCHEDULING"
+                self._pending[name] = group
+                self._plan_soon()

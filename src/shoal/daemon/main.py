@@ -1,0 +1,38 @@
+"""Where a node's process, or a template's, begins. Its standard input leads to its launcher."""
+
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from shoal.node.hardware import allow_many_files
+from shoal.worker.template import Template
+
+
+def main(role: str) -> NoReturn:
+    channel = socket.socket(fileno=os.dup(0))
+    _close_inherited(keep=channel.fileno())
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    sys.argv[:] = [role]
+    allow_many_files()
+    if role == "shoal-template":
+        Template(channel).serve()
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    pid = os.fork()  # Before the agent has threads, sockets or a GPU library.
+    if pid == 0:
+        channel.close()
+        ours.close()
+        Template(theirs).serve()
+    theirs.close()
+
+    from shoal.daemon.node import run_node
+
+    run_node(channel, ours, pid)
+
+
+def _close_inherited(keep: int) -> None:
+    """A pipe that the launcher had inherited would otherwise stay open for as long as the node."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd > 2 and fd != keep:
+            os.closerange(fd, fd + 1)

@@ -1,0 +1,70 @@
+"""The memory, files and transfers behind a node's catalog."""
+
+import contextlib
+import itertools
+import os
+import socket
+from typing import TYPE_CHECKING
+
+from shoal.session.values import ARENA_SOCKET
+from shoal.store.arena import Arena, create_arena
+from shoal.store.catalog import Catalog
+from shoal.wire.folder import listen_local, make_folder, remove_folder
+from shoal.wire.loop import Loop
+from shoal.wire.messages import Block, Stored
+from shoal.wire.station import Station
+
+if TYPE_CHECKING:
+    from shoal.store.transfer import Transfers
+
+
+class NodeStorage:
+    catalog: Catalog
+
+    def __init__(self, loop: Loop, station: Station, size: int, overflow_root: str | None) -> None:
+        self._loop = loop
+        self._station = station
+        self._fd = create_arena(size)
+        self._arena = Arena(self._fd)
+        self.overflow = make_folder(overflow_root) if overflow_root else station.site.folder
+        self._files = itertools.count()
+        self._transfers: Transfers | None = None
+        self._listener = listen_local(station.site.folder, ARENA_SOCKET)
+        loop.watch(self._listener.fileno(), self._hand_out_arena)
+
+    def serve(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        station = self._station
+        if station.port is not None:
+            from shoal.store.transfer import Transfers
+
+            self._transfers = Transfers(
+                station.address, self._loop, station.port, self._arena, catalog
+            )
+            station.port.serve_bulk = self._transfers.serve
+            station.router.add(self._transfers)
+
+    def overflow_path(self, key: bytes) -> str:
+        return os.path.join(self.overflow, f"object-{next(self._files)}")
+
+    def remove_file(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+
+    def discard_pages(self, start: int, end: int) -> None:
+        with contextlib.suppress(OSError):  # Some sandboxes lack it; the pages then stay warm.
+            self._arena.discard_pages(start, end)
+
+    def pull(self, stored: Stored, block: Block) -> None:
+        if self._transfers is not None:
+            self._transfers.pull(stored, block)
+        else:
+            problem = "It belongs to another runtime."
+            self._loop.post(self.catalog.on_pulled, stored.key, block, problem)
+
+    def close(self) -> None:
+        remove_folder(self.overflow)
+
+    def _hand_out_arena(self, _: int) -> None:
+        with contextlib.suppress(OSError), self._listener.accept()[0] as sock:
+            socket.send_fds(sock, [b"!"], [self._fd])

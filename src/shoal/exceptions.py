@@ -1,0 +1,304 @@
+"""The errors of Ray's API, under Ray's names."""
+
+import pickle
+import types
+from typing import Any
+
+from shoal.ids import TaskID
+
+
+def _revive(cls: type["RayError"], args: tuple[Any, ...], state: dict[str, Any]) -> "RayError":
+    error = cls.__new__(cls)
+    error.args = args
+    error.__dict__.update(state)
+    return error
+
+
+class RayError(Exception):
+    """The base of every error that the runtime raises."""
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Subclasses take other arguments than they pass on, so their constructors are skipped.
+        return _revive, (type(self), self.args, self.__dict__)
+
+
+class RayTaskError(RayError):
+    """User code raised. What `get` raises is also an instance of the original's class."""
+
+    def __init__(
+        self,
+        function_name: str,
+        traceback_str: str,
+        cause: BaseException,
+        proctitle: str | None = None,
+        pid: int | None = None,
+        ip: str | None = None,
+        actor_repr: str | None = None,
+        actor_id: str | None = None,
+    ) -> None:
+        self.function_name = function_name
+        self.traceback_str = traceback_str
+        self.cause = cause
+        self.proctitle = proctitle
+        self.pid = pid
+        self.ip = ip
+        self.actor_repr = actor_repr
+        self._actor_id = actor_id
+        self.args = (cause,)
+
+    def as_instanceof_cause(self) -> "RayTaskError":
+        """This error as an instance of its cause's class too, where Python allows it."""
+        cause = self.cause
+        if isinstance(self, type(cause)) or not isinstance(cause, Exception):
+            return self
+        try:
+            dual_class = _dual_class(type(cause))
+            if isinstance(cause, ExceptionGroup):
+                dual = ExceptionGroup.__new__(dual_class, cause.message, cause.exceptions)
+            else:
+                dual = _builtin_base(type(cause)).__new__(dual_class)
+            _copy_slots(cause, dual)
+            dual.__dict__.update({**cause.__dict__, **self.__dict__})
+            BaseException.__init__(dual, cause)
+        except (TypeError, AttributeError):  # A final class, or one with its own layout.
+            return self
+        assert isinstance(dual, RayTaskError)
+        return dual
+
+    def __str__(self) -> str:
+        place = {"pid": self.pid, "ip": self.ip, "actor_id": self._actor_id}
+        details = ", ".join(f"{key}={value}" for key, value in place.items() if value)
+        where = f" ({details})" if details else ""
+        return f"{self.function_name}(){where}\n{self.traceback_str.rstrip()}"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        fields = (self.function_name, self.traceback_str, self.cause, self.proctitle)
+        origin = (self.pid, self.ip, self.actor_repr, self._actor_id)
+        return _revive_task_error, (*fields, *origin)
+
+
+def _revive_task_error(*fields: Any) -> RayTaskError:
+    return RayTaskError(*fields).as_instanceof_cause()
+
+
+_dual_classes: dict[type, type[Any]] = {}
+
+
+def _dual_class(cause_class: type) -> type[Any]:
+    if cause_class not in _dual_classes:
+        name = f"RayTaskError({cause_class.__name__})"
+        body: dict[str, Any] = {"__module__": __name__}
+        # The cause's own properties would hide the fields of the wrapper.
+        body.update(dict.fromkeys(("cause", "function_name", "traceback_str", "pid", "ip")))
+        _dual_classes[cause_class] = type(name, (RayTaskError, cause_class), body)
+    return _dual_classes[cause_class]
+
+
+def _builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if base.__module__ == "builtins")
+
+
+def _copy_slots(source: BaseException, target: BaseException) -> None:
+    """Copies what is kept outside `__dict__`, such as the `errno` of an `OSError`."""
+    for base in type(source).__mro__:
+        for name, slot in vars(base).items():
+            if isinstance(slot, types.MemberDescriptorType) and not name.startswith("__"):
+                try:
+                    slot.__set__(target, slot.__get__(source))
+                except (AttributeError, TypeError):  # Unset, or read-only.
+                    continue
+
+
+class _WithMessage(RayError):
+    def __init__(self, error_message: str | None = None) -> None:
+        super().__init__(error_message or type(self).__doc__)
+        self.error_message = error_message
+
+
+class TaskCancelledError(RayError):
+    """The task was cancelled."""
+
+    def __init__(self, task_id: TaskID | None = None, error_message: str | None = None) -> None:
+        subject = f"Task {task_id.hex()}" if task_id else "The task"
+        super().__init__(f"{subject} was cancelled. {error_message or ''}".rstrip())
+        self.task_id = task_id
+        self.error_message = error_message
+
+
+class WorkerCrashedError(_WithMessage):
+    """The worker died unexpectedly while executing this task."""
+
+
+class RayActorError(RayError):
+    """The base of the errors about an actor's process."""
+
+    def __init__(
+        self,
+        actor_id: str | None = None,
+        error_msg: str = "The actor failed before it finished this call.",
+        actor_init_failed: bool = False,
+        preempted: bool = False,
+    ) -> None:
+        super().__init__(error_msg)
+        self.actor_id = actor_id
+        self.error_msg = error_msg
+        self.actor_init_failed = actor_init_failed
+        self.preempted = preempted
+
+
+class ActorDiedError(RayActorError):
+    """The actor is dead and will not be restarted."""
+
+    def __init__(
+        self, cause: RayTaskError | str | None = None, actor_id: str | None = None
+    ) -> None:
+        if isinstance(cause, RayTaskError):
+            text = f"The actor died because of an error raised in its creation task, {cause}"
+        else:
+            text = f"The actor died before finishing this task. {cause or ''}".rstrip()
+        super().__init__(actor_id, text, isinstance(cause, RayTaskError))
+        self.cause = cause if isinstance(cause, RayTaskError) else None
+
+
+class ActorUnavailableError(RayActorError):
+    """The actor cannot be reached now, and may come back."""
+
+    def __init__(self, error_message: str, actor_id: bytes | None = None) -> None:
+        name = actor_id.hex() if actor_id else None
+        super().__init__(name, f"The actor {name} is unavailable: {error_message}")
+
+
+class ActorUnschedulableError(_WithMessage):
+    """The actor can never be placed."""
+
+
+class TaskUnschedulableError(_WithMessage):
+    """The task can never be placed."""
+
+
+class TaskPlacementGroupRemoved(_WithMessage):
+    """The task's placement group was removed."""
+
+
+class ActorPlacementGroupRemoved(_WithMessage):
+    """The actor's placement group was removed."""
+
+
+class RuntimeEnvSetupError(_WithMessage):
+    """The runtime environment could not be set up."""
+
+
+class ActorAlreadyExistsError(ValueError, _WithMessage):
+    """The actor's name is taken."""
+
+
+class ActorHandleNotFoundError(ValueError, _WithMessage):
+    """The handle belongs to a runtime that has been shut down."""
+
+
+class PendingCallsLimitExceeded(RayError):
+    """The handle already has `max_pending_calls` calls that have not finished."""
+
+
+class GetTimeoutError(RayError, TimeoutError):
+    """`get` waited for as long as it was allowed to."""
+
+
+class RaySystemError(RayError):
+    """The runtime itself failed, or is gone."""
+
+    def __init__(self, client_exc: object, traceback_str: str | None = None) -> None:
+        super().__init__(f"{client_exc}\n{traceback_str or ''}".rstrip())
+        self.client_exc = client_exc
+        self.traceback_str = traceback_str
+
+
+class AuthenticationError(RayError, ConnectionError):
+    """The cluster's token is missing or wrong."""
+
+
+class LocalRayletDiedError(_WithMessage):
+    """The agent of this process's node died."""
+
+
+class NodeDiedError(_WithMessage):
+    """The node that ran the task died."""
+
+
+class OutOfMemoryError(_WithMessage):
+    """The task was ended because its node ran out of memory."""
+
+
+class ObjectStoreFullError(_WithMessage):
+    """The object store has no room."""
+
+
+class OutOfDiskError(ObjectStoreFullError):
+    """The object store is full, and so is the disk that it overflows to."""
+
+
+class ObjectLostError(RayError):
+    """The object's only copy is gone."""
+
+    def __init__(
+        self,
+        object_ref_hex: str,
+        owner_address: object = None,
+        call_site: str = "",
+        *,
+        detail: str = "",
+    ) -> None:
+        super().__init__(f"Object {object_ref_hex} is lost. {detail or type(self).__doc__}")
+        self.object_ref_hex = object_ref_hex
+        self.owner_address = owner_address
+        self.call_site = call_site
+
+
+class OwnerDiedError(ObjectLostError):
+    """Its owner, the process that made the reference with put() or .remote(), has exited."""
+
+
+class ObjectFreedError(ObjectLostError):
+    """Its owner no longer has it."""
+
+
+class ObjectFetchTimedOutError(ObjectLostError):
+    """Its node did not send it in time."""
+
+
+class ObjectReconstructionFailedError(ObjectLostError):
+    """It could not be made again."""
+
+
+class ReferenceCountingAssertionError(ObjectLostError, AssertionError):
+    """It was freed although a reference to it existed."""
+
+
+class UnserializableException(RayError):
+    """Stands in for an exception whose class does not exist where it was received."""
+
+
+class ObjectRefStreamEndOfStreamError(RayError):
+    """The generator has no more items."""
+
+
+class AsyncioActorExit(RayError):
+    """Kept for programs that name it. `exit_actor` raises `SystemExit` in every kind of actor."""
+
+
+def _unpickle_cause(pickled: bytes, description: str) -> BaseException:
+    try:
+        cause: BaseException = pickle.loads(pickled)
+    except Exception as error:
+        return UnserializableException(f"{description} (it could not be unpickled: {error!r})")
+    return cause
+
+
+class _PickledCause:
+    """Unpickles as the exception within, or as a stand-in if that fails at the receiver."""
+
+    def __init__(self, pickled: bytes, description: str) -> None:
+        self.parts = (pickled, description)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_cause, self.parts

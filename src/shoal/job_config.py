@@ -1,0 +1,5 @@
+"""A job's settings, under Ray's import path."""
+
+from shoal.api.job_config import JobConfig
+
+__all__ = ["JobConfig"]

@@ -1,0 +1,1 @@
+"""The agent of one node: its resources, leases, workers and store."""

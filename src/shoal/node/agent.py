@@ -1,0 +1,63 @@
+"""The machines of one agent, wired together."""
+
+from shoal.node.bundles import Bundles
+from shoal.node.cluster import ClusterView
+from shoal.node.leases import Leases
+from shoal.node.pool import Host, Pool
+from shoal.node.scheduler import Scheduler
+from shoal.scheduling.request import NodeView
+from shoal.scheduling.resources import CPU, STORE, UNIT
+from shoal.store.catalog import Catalog, Storage
+from shoal.wire.addresses import CONTROL
+from shoal.wire.machine import Clock, Debounce, Outbox, Router
+from shoal.wire.messages import Answer, NodeCard, RegisterNode, Relabel
+from shoal.wire.questions import Questions
+
+_STORE_REPORT_INTERVAL_S = 0.05
+
+
+class Agent:
+    def __init__(
+        self, view: NodeView, outbox: Outbox, clock: Clock, host: Host, storage: Storage
+    ) -> None:
+        amounts = view.room.total.amounts
+        self._outbox = outbox
+        self.questions = Questions(outbox)
+        self.cluster = ClusterView(view, outbox, clock)
+        self.pool = Pool(outbox, clock, host, max(1, amounts.get(CPU, 0) // UNIT))
+        self.leases = Leases(view, outbox, clock, self.pool)
+        self.scheduler = Scheduler(self.cluster, self.leases, outbox, clock)
+        self.bundles = Bundles(self.cluster, self.leases, self.scheduler, outbox)
+        store_changed = Debounce(clock, self._report_store, _STORE_REPORT_INTERVAL_S)
+        capacity = amounts.get(STORE, 0) // UNIT
+        self.catalog = Catalog(view.address, outbox, clock, storage, capacity, store_changed)
+        self.cluster.when_changed = self.scheduler.soon
+        self.leases.when_changed = self._on_resources_changed
+        self.leases.when_blocked = self.scheduler.run  # Before an `Unblocked` right behind it.
+
+    def join(self, router: Router, card: NodeCard) -> None:
+        # The scheduler forgets a dead holder's wants before its leases are freed for others.
+        router.add(self, self.questions, self.cluster, self.scheduler, self.leases, self.pool)
+        router.add(self.bundles, self.catalog)
+        self._outbox[CONTROL].append(RegisterNode(self.cluster.snapshot(), card))
+
+    def on_relabel(self, peer: str, message: Relabel) -> None:
+        merged = {**self.cluster.here.labels, **message.labels}
+        self.cluster.relabel({key: value for key, value in merged.items() if value is not None})
+        for lease in list(self.leases.table.values()):
+            if not lease.request.for_actor and lease.granted_at is not None:
+                self.leases.revoke(lease)  # It was chosen under the old labels.
+        self.scheduler.soon()
+        self._outbox[peer].append(Answer(message.number))
+
+    def check(self) -> None:
+        for machine in self.pool, self.leases, self.scheduler, self.bundles, self.catalog:
+            machine.check()
+
+    def _on_resources_changed(self) -> None:
+        self.scheduler.soon()
+        self.cluster.report_soon()
+
+    def _report_store(self) -> None:
+        self.cluster.here.store_used = self.catalog.allocator.used
+        self.cluster.report_soon()

@@ -1,0 +1,62 @@
+"""What a node is told when it starts, and what it tells its templates."""
+
+from msgspec import Struct
+
+from shoal.wire.folder import Note, Site, Tls
+from shoal.wire.messages import Job
+
+LARGEST_ORDER = 200_000
+
+
+class NodeConfig(Struct):
+    """None stands for what the machine has."""
+
+    started_by: str
+    head: str = ""  # The host:port to join, or empty to be the head.
+    port: int | None = None  # Of a head. None: no TCP at all. 0: any free port.
+    any_port_will_do: bool = False  # If that one is taken.
+    ip: str = ""
+    name: str = ""
+    resources: dict[str, int] = {}  # Without CPU, GPU or memory: what the machine has.
+    labels: dict[str, str] = {}
+    store_bytes: int | None = None
+    temp_dir: str | None = None
+    overflow_dir: str | None = None
+    token_file: str = ""
+    tls: Tls | None = None
+    outlives_launcher: bool = False
+
+
+class Started(Struct, tag=True):
+    note: Note
+
+
+class NotStarted(Struct, tag=True):
+    error: bytes
+
+
+class TemplateSetup(Struct):
+    site: Site
+    agent: str
+    folders_to_remove: list[str] = []  # When the agent has gone.
+    log_file: str = ""
+    is_isolated: bool = False  # It runs in a virtual environment of its own.
+
+
+class WorkerSetup(Struct, tag=True):
+    name: str
+    job: Job
+    environment: str
+    variables: dict[str, str] = {}
+    working_dir: str = ""
+    modules: list[str] = []
+
+
+class KillWorker(Struct, tag=True):
+    name: str
+
+
+class WorkerEvent(Struct):
+    name: str
+    pid: int
+    ending: str = ""  # How it ended, to follow "it". Empty when it has just been forked.

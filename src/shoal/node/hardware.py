@@ -1,0 +1,109 @@
+"""What this machine offers, within the limits that this process runs under."""
+
+import contextlib
+import os
+import re
+import resource
+from collections.abc import Iterator
+
+_MANY_FILES = 65_536
+
+
+def usable_cpus(cgroup_root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
+    limits = [len(os.sched_getaffinity(0))]
+    for folder in _cgroup_folders(cgroup_root, membership, "cpu"):
+        words = _read(folder, "cpu.max") or [
+            *_read(folder, "cpu.cfs_quota_us"),
+            *_read(folder, "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdecimal():
+            limits.append(max(1, int(words[0]) // int(words[1])))
+    return min(limits)
+
+
+def usable_memory(
+    cgroup_root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup"
+) -> int:
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for folder in _cgroup_folders(cgroup_root, membership, "memory"):
+        words = _read(folder, "memory.max") or _read(folder, "memory.limit_in_bytes")
+        if words and words[0].isdecimal():
+            limits.append(int(words[0]))
+    return min(limits)
+
+
+def allow_many_files() -> None:
+    """Each actor and worker costs its callers and its agent a few descriptors."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MANY_FILES if hard == resource.RLIM_INFINITY else min(hard, _MANY_FILES)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def visible_gpus() -> list[str] | None:
+    """The devices that CUDA_VISIBLE_DEVICES allows, or None if it is not set."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return None
+    devices = []
+    for device in map(str.strip, listed.split(",")):
+        if not (device.isdecimal() or device.startswith(("GPU-", "MIG-"))):
+            break  # As CUDA does: "-1" and the like end the list.
+        devices.append(device)
+    return devices
+
+
+def find_gpus() -> tuple[int, str]:
+    """How many NVIDIA GPUs this process may use, and their model, such as "H100"."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:  # No driver.
+        return 0, ""
+    try:
+        count, visible = pynvml.nvmlDeviceGetCount(), visible_gpus()
+        first = 0
+        if visible is not None:
+            real = [device for device in visible if not device.isdecimal() or int(device) < count]
+            first = int(real[0]) if real and real[0].isdecimal() else 0
+            count = len(real) if count else 0
+        if not count:
+            return 0, ""
+        name = pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(first))
+        return count, model_of(name.decode() if isinstance(name, bytes) else name)
+    except pynvml.NVMLError:
+        return 0, ""
+    finally:
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
+
+
+def model_of(name: str) -> str:
+    """ "NVIDIA A100-SXM4-40GB" is an A100, and "NVIDIA GeForce RTX 4090" an RTX-4090."""
+    found = re.search(r"\b((?:[RG]TX )?(?:PRO )?[A-Z]*\d+[A-Z]*)\b", name)
+    return re.sub(r"[^A-Za-z0-9]+", "-", found[1] if found else name).strip("-")[:63]
+
+
+def _cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str]:
+    """This process's cgroup and all above it: a limit may be set on any of them."""
+    try:
+        with open(membership) as file:
+            entries = [line.rstrip("\n").split(":", 2) for line in file]
+    except OSError:
+        return
+    for _, controllers, path in entries:
+        if not controllers or controller in controllers.split(","):
+            base = os.path.join(root, controller if controllers else "")
+            parts = [part for part in path.split("/") if part]
+            for depth in range(len(parts) + 1):
+                yield os.path.join(base, *parts[:depth])
+
+
+def _read(folder: str, name: str) -> list[str]:
+    try:
+        with open(os.path.join(folder, name)) as file:
+            return file.read().split()
+    except OSError:
+        return []

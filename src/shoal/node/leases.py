@@ -1,0 +1,358 @@
+"""Leases: a worker and some resources, lent to one holder.
+
+A task lease is ended by cutting its worker's gate, after which no more of its tasks can begin. Its
+resources come back when the last task that did begin has finished, which the agent learns from the
+holder (`Park`) or from the worker (`Idle`), whichever speaks first. So nothing here waits on a
+holder. An actor's lease lasts as long as its process.
+
+A parked lease shows as free, yet its holder may start a task on it at any moment. So before the
+same resources are given to anyone else, `make_way` takes the parked lease back.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
+
+from shoal.node.pool import Pool, PoolKey, Seat
+from shoal.scheduling.request import NodeView, Request, Room
+from shoal.scheduling.resources import CPU, GPU, Devices, Shape, amount_in
+from shoal.wire.machine import Clock, Outbox
+from shoal.wire.messages import (
+    Assignment,
+    Blocked,
+    Construct,
+    Constructed,
+    EndLease,
+    Exhausted,
+    Fate,
+    Granted,
+    Idle,
+    Park,
+    Recall,
+    Recalled,
+    Refused,
+    Resume,
+    Unblocked,
+    Want,
+    Watch,
+)
+
+SLICE_S = 0.05
+"""How long a lease that is in use is safe from being taken for others."""
+
+_PARKED_LIFE_S = 10.0
+_LONGEST_UNUSED_S = 5.0
+
+
+class Lease:
+    def __init__(
+        self, number: int, want: Want, seat: Seat, room: Room, devices: Devices, second_choice: bool
+    ) -> None:
+        self.number = number
+        self.holder = want.holder
+        self.queue = want.queue
+        self.request: Request = want.request
+        self.seat = seat
+        self.room = room
+        self.devices = devices
+        self.second_choice = second_choice
+        self.held: Shape = ()  # What it has taken from the room right now.
+        self.granted_at: float | None = None  # None while its worker is starting.
+        self.parked_at: float | None = None
+        self.first_ticket = 0
+        self.begun = 0  # The last ticket known to have begun,
+        self.finished = 0  # and the last known to have finished.
+        self.is_cut = False
+        self.is_watched = False
+
+    @property
+    def claimant(self) -> tuple[str, int]:
+        return self.holder, self.queue
+
+
+class Leases:
+    def __init__(self, view: NodeView, outbox: Outbox, clock: Clock, pool: Pool) -> None:
+        self.table: dict[int, Lease] = {}
+        self.parked: dict[int, Lease] = {}  # Oldest first.
+        self.counts: Counter[tuple[str, int]] = Counter()  # Task leases not cut, by claimant.
+        self.when_changed: Callable[[], None] = lambda: None
+        self.when_blocked: Callable[[], None] = lambda: None
+        self.when_released: Callable[[Lease], None] = lambda lease: None
+        self._view = view
+        self._outbox = outbox
+        self._clock = clock
+        self._pool = pool
+        self._numbers = itertools.count(1)
+        self._unused_grace_s: dict[str, float] = {}
+        self._will_expire = False
+        pool.when_ready = self._on_seat_ready
+        pool.when_gone = self._on_seat_gone
+
+    def make_way(self, room: Room, shape: Shape) -> bool:
+        """Takes back one parked lease that is in the way. False if none is."""
+        parked = [lease for lease in self.parked.values() if lease.room is room]
+        if not parked:
+            return False
+        spare = room.free.copy()
+        for lease in parked:
+            spare.take(lease.request.shape, lease.devices)
+        short = GPU if amount_in(shape, GPU) and any(p.devices for p in parked) else None
+        short = short or spare.lacks(shape)
+        for lease in parked:
+            if short and amount_in(lease.request.shape, short):
+                self.revoke(lease)
+                return True
+        return False
+
+    def grant(self, want: Want, room: Room, second_choice: bool) -> None:
+        request = want.request
+        devices = room.free.devices_for(request.shape)
+        key = (want.job, request.environment, devices)
+        if not request.for_actor and not self._pool.has_idle(key):
+            self._free_a_warm_worker(key)
+        seat = self._pool.take(key, fresh=request.for_actor)
+        lease = seat.lease = Lease(next(self._numbers), want, seat, room, devices, second_choice)
+        self.table[lease.number] = lease
+        self._hold(lease, request.shape)
+        if request.for_actor:
+            room.unpinned.take(request.shape, devices)
+            self._view.actors += 1
+        else:
+            self.counts[lease.claimant] += 1
+        if seat.address:
+            self._announce(lease)
+
+    def revoke(self, lease: Lease, error: bytes = b"") -> None:
+        """Ends a task lease at its next task boundary or, given an error, at once."""
+        if lease.granted_at is None:
+            self._outbox[lease.holder].append(Refused(lease.queue, error))
+            self._release(lease)
+            return
+        if not lease.is_cut or error:
+            self._cut(lease)
+            self._close(lease)
+            is_running = lease.begun > lease.finished
+            self._outbox[lease.holder].append(
+                Recalled(lease.number, lease.begun, 0, error if is_running else b"")
+            )
+            if is_running and error:
+                self._pool.kill(lease.seat)
+            elif is_running and not lease.seat.is_leaving:
+                self._outbox[lease.seat.address].append(Watch(lease.begun))
+        if lease.begun <= lease.finished:
+            self._release(lease)
+        elif lease.parked_at is not None:  # Its holder had just resumed it.
+            self._unpark(lease)
+
+    def revoke_when_idle(self, lease: Lease) -> None:
+        if not lease.is_watched and not lease.is_cut and lease.granted_at is not None:
+            lease.is_watched = True
+            ticket = max(lease.first_ticket, lease.seat.gate.peek())
+            self._outbox[lease.seat.address].append(Watch(ticket))
+
+    def revoke_if_due(self, lease: Lease) -> None:
+        """Revokes a lease that has had its slice."""
+        if lease.granted_at is None:
+            return
+        age_s = self._clock.now() - lease.granted_at
+        if lease.begun or lease.seat.gate.peek():
+            self._unused_grace_s.pop(lease.holder, None)
+            if age_s >= SLICE_S:
+                self.revoke(lease)
+        elif age_s >= (grace_s := self._unused_grace_s.get(lease.holder, 2 * SLICE_S)):
+            # A distant or busy holder gets longer each time, or it might never start a task.
+            self._unused_grace_s[lease.holder] = min(2 * grace_s, _LONGEST_UNUSED_S)
+            self.revoke(lease)
+
+    def end_actor(self, lease: Lease, gracefully: bool, error: bytes = b"") -> None:
+        if lease.granted_at is None:
+            self.revoke(lease, error)
+        elif gracefully:
+            self._pool.retire(lease.seat, is_urgent=True)
+        else:
+            self._pool.kill(lease.seat, error=error)
+
+    def on_park(self, peer: str, message: Park) -> None:
+        lease = self.table.get(message.lease)
+        if lease is None:
+            return
+        if lease.seat.is_leaving:  # Its GPU's memory is not free before it has exited.
+            self.revoke(lease)
+            return
+        lease.finished = max(lease.finished, message.ticket)
+        if message.for_good or lease.is_cut:
+            self.revoke(lease)
+        elif lease.parked_at is None:
+            lease.parked_at = self._clock.now()
+            self.parked[lease.number] = lease
+            self._hold(lease, ())
+            self._expire_later()
+
+    def on_resume(self, peer: str, message: Resume) -> None:
+        if message.lease in self.parked:
+            self._unpark(self.parked[message.lease])
+
+    def on_recall(self, peer: str, message: Recall) -> None:
+        lease = self.table.get(message.lease)
+        if lease is None:
+            return
+        if not lease.is_cut:
+            self._cut(lease)
+            next_ticket = lease.seat.gate.first_ticket
+            self._outbox[peer].append(Recalled(lease.number, lease.begun, next_ticket))
+        if message.kill_ticket and message.kill_ticket == lease.begun > lease.finished:
+            self._pool.kill(lease.seat, "was killed to cancel its task")
+
+    def on_idle(self, peer: str, message: Idle) -> None:
+        lease = self._lease_of(peer)
+        if lease is not None and lease.granted_at is not None:
+            if message.ticket >= lease.first_ticket:
+                lease.finished = max(lease.finished, message.ticket)
+                self.revoke(lease)
+
+    def on_blocked(self, peer: str, message: Blocked) -> None:
+        lease = self._lease_of(peer)
+        if lease is None or not lease.finished < message.ticket >= lease.first_ticket:
+            return
+        self.revoke(lease)
+        self._hold(lease, tuple(item for item in lease.request.shape if item[0] != CPU))
+        self.when_blocked()
+
+    def on_unblocked(self, peer: str, message: Unblocked) -> None:
+        lease = self._lease_of(peer)
+        if lease is not None and lease.is_cut:
+            self._hold(lease, lease.request.shape)
+
+    def on_exhausted(self, peer: str, message: Exhausted) -> None:
+        seat = self._pool.seat_of(peer)
+        if seat is None:
+            return
+        self._pool.write_off(seat)
+        lease = seat.lease
+        if lease is not None:
+            self.revoke(lease)
+            if message.lingers and seat.lease is lease:
+                self._release(lease)
+
+    def on_construct(self, peer: str, message: Construct) -> None:
+        lease = self.table.get(message.lease)
+        if lease is not None:
+            self._outbox[lease.seat.address].append(message)
+
+    def on_constructed(self, peer: str, message: Constructed) -> None:
+        lease = self.table.get(message.lease)
+        if lease is not None:
+            self._outbox[lease.holder].append(message)
+
+    def on_end_lease(self, peer: str, message: EndLease) -> None:
+        lease = self.table.get(message.lease)
+        if lease is not None:
+            self.end_actor(lease, message.gracefully)
+
+    def on_peer_lost(self, peer: str) -> None:
+        self._unused_grace_s.pop(peer, None)
+        for lease in [lease for lease in self.table.values() if lease.holder == peer]:
+            if lease.granted_at is not None and not lease.request.for_actor:
+                self._cut(lease)
+                self._close(lease)
+            if lease.begun > lease.finished or lease.request.for_actor:
+                self._pool.kill(lease.seat, "was killed because its caller had died")
+            else:
+                self._release(lease)
+
+    def check(self) -> None:
+        bundles = [room for rooms in self._view.bundles.values() for room in rooms.values()]
+        for room in bundles:
+            expected = room.total.copy()
+            for lease in self.table.values():
+                if lease.room is room:
+                    expected.take(lease.held, lease.devices)
+            assert room.free == expected, "a bundle's resources have leaked"
+        for room in self._view.room, *bundles:
+            assert all(n >= 0 for name, n in room.free.amounts.items() if name != CPU)
+            assert all(free >= 0 for free in room.free.gpus), "a GPU is oversubscribed"
+        assert all(lease.seat.lease is lease for lease in self.table.values())
+
+    def _lease_of(self, worker: str) -> Lease | None:
+        seat = self._pool.seat_of(worker)
+        return seat.lease if seat is not None else None
+
+    def _free_a_warm_worker(self, key: PoolKey) -> None:
+        """A worker that has imported the job's modules beats a new one, if it is truly spare."""
+        long_ago = self._clock.now() - SLICE_S
+        for lease in self.parked.values():
+            if lease.seat.key == key and (lease.parked_at or 0) <= long_ago:
+                self.revoke(lease)
+                return
+
+    def _announce(self, lease: Lease) -> None:
+        lease.granted_at = self._clock.now()
+        lease.first_ticket = ticket = lease.seat.gate.first_ticket
+        worker = lease.seat.address
+        assignment = Assignment(lease.request, lease.devices)
+        self._outbox[lease.holder].append(
+            Granted(lease.queue, lease.number, worker, ticket, assignment, lease.second_choice)
+        )
+        self.when_changed()
+
+    def _hold(self, lease: Lease, shape: Shape) -> None:
+        lease.room.free.give(lease.held, lease.devices)
+        lease.room.free.take(shape, lease.devices)
+        lease.held = shape
+        self.when_changed()
+
+    def _unpark(self, lease: Lease) -> None:
+        del self.parked[lease.number]
+        lease.parked_at = None
+        self._hold(lease, lease.request.shape)
+
+    def _cut(self, lease: Lease) -> None:
+        lease.begun = max(lease.begun, lease.seat.gate.cut())
+
+    def _close(self, lease: Lease) -> None:
+        if not lease.is_cut and not lease.request.for_actor:
+            lease.is_cut = True
+            self.counts[lease.claimant] -= 1
+            if not self.counts[lease.claimant]:
+                del self.counts[lease.claimant]
+
+    def _release(self, lease: Lease) -> None:
+        if self.table.pop(lease.number, None) is None:
+            return
+        self._close(lease)
+        self.parked.pop(lease.number, None)
+        self._hold(lease, ())
+        if lease.request.for_actor:
+            lease.room.unpinned.give(lease.request.shape, lease.devices)
+            self._view.actors -= 1
+        self._pool.put_back(lease.seat)
+        self.when_released(lease)
+
+    def _on_seat_ready(self, seat: Seat) -> None:
+        if seat.lease is None:
+            self._pool.put_back(seat)
+        else:
+            self._announce(seat.lease)
+
+    def _on_seat_gone(self, seat: Seat, fate: Fate) -> None:
+        lease = seat.lease
+        if lease is None:
+            return
+        if lease.request.for_actor and lease.granted_at is not None:
+            self._outbox[lease.holder].append(fate)
+        else:
+            self.revoke(lease, fate.error if lease.granted_at is None else b"")
+        self._release(lease)
+
+    def _expire_later(self) -> None:
+        if not self._will_expire:
+            self._will_expire = True
+            self._clock.after(_PARKED_LIFE_S, self._expire)
+
+    def _expire(self) -> None:
+        self._will_expire = False
+        long_ago = self._clock.now() - _PARKED_LIFE_S
+        for lease in [p for p in self.parked.values() if (p.parked_at or 0) <= long_ago]:
+            self.revoke(lease)
+        if self.parked:
+            self._expire_later()

@@ -1,0 +1,246 @@
+"""The agent's side of starting and ending workers: templates, gates and output pipes."""
+
+import codecs
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from shoal.exceptions import RuntimeEnvSetupError
+from shoal.node.config import LARGEST_ORDER, KillWorker, TemplateSetup, WorkerEvent, WorkerSetup
+from shoal.node.launch import spawn_daemon
+from shoal.node.pool import Pool
+from shoal.wire.gate import AgentGate, shared_word
+from shoal.wire.loop import WRITE, Loop
+from shoal.wire.messages import Job, Output
+from shoal.wire.questions import Questions
+from shoal.wire.station import Station
+
+if TYPE_CHECKING:
+    from shoal.node.environments import Environment, Environments
+
+_TemplateKey = tuple[str, tuple[tuple[str, str], ...]]
+
+# These are read once, when an interpreter starts, so they need a template of their own.
+_STARTUP_VARIABLES = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ")
+_BASE: _TemplateKey = ("", ())
+_PIPE_BYTES = 2**16
+
+
+class _Template:
+    def __init__(
+        self,
+        loop: Loop,
+        channel: socket.socket,
+        pid: int,
+        on_event: Callable[["_Template", WorkerEvent | None], None],
+    ) -> None:
+        self.pid = pid
+        self.workers: set[str] = set()
+        self._loop = loop
+        self._channel = channel
+        self._on_event = on_event
+        self._backlog: deque[tuple[bytes, list[int]]] = deque()
+        channel.setblocking(False)
+        loop.watch(channel.fileno(), self._on_ready)
+
+    def send(self, order: msgspec.Struct, fds: list[int] | None = None) -> None:
+        """Takes the descriptors over."""
+        self._backlog.append((msgspec.msgpack.encode(order), fds or []))
+        self._flush()
+
+    def close(self) -> None:
+        """Returns when the template has ended its workers and itself."""
+        self._loop.unwatch(self._channel.fileno())
+        self._channel.close()
+        for _, fds in self._backlog:
+            _close_all(fds)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self.pid, 0)
+
+    def _flush(self) -> None:
+        while self._backlog:
+            data, fds = self._backlog[0]
+            try:
+                socket.send_fds(self._channel, [data], fds)
+            except BlockingIOError:
+                break
+            except ConnectionError:  # Reading will tell.
+                pass
+            _close_all(self._backlog.popleft()[1])
+        self._loop.want_writable(self._channel.fileno(), bool(self._backlog))
+
+    def _on_ready(self, mask: int) -> None:
+        if mask & WRITE:
+            self._flush()
+        try:
+            data = self._channel.recv(4096)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        self._on_event(self, msgspec.msgpack.decode(data, type=WorkerEvent) if data else None)
+
+
+class _Pipe:
+    """One of a worker's standard streams."""
+
+    def __init__(self, fd: int, is_stderr: bool) -> None:
+        self.fd = fd
+        self.is_stderr = is_stderr
+        self.decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        os.set_blocking(fd, False)
+
+
+class _Process:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.gate_fd = os.memfd_create("shoal-gate")
+        self.pid = 0
+        self.pipes: list[_Pipe] = []
+        self.template: _Template | None = None
+
+
+class Processes:
+    pool: Pool
+    questions: Questions
+
+    def __init__(
+        self, loop: Loop, station: Station, channel: socket.socket, pid: int, setup: TemplateSetup
+    ) -> None:
+        self._loop = loop
+        self._station = station
+        self._processes: dict[str, _Process] = {}
+        self._environments: Environments | None = None
+        base = _Template(loop, channel, pid, self._on_event)
+        base.send(setup)
+        self._templates = {_BASE: base}
+
+    def spawn(self, job: Job, environment: str) -> tuple[str, AgentGate]:
+        name = os.urandom(12).hex() + job.job_id
+        process = self._processes[name] = _Process(job)
+        if environment:
+            self._prepare(environment, partial(self._fork, name, environment))
+        else:
+            self._loop.clock.after(0, self._fork, name, "", None)
+        return name, AgentGate(shared_word(process.gate_fd))
+
+    def kill(self, name: str) -> None:
+        template = self._processes[name].template
+        if template is not None:
+            template.send(KillWorker(name))
+        else:
+            self._loop.clock.after(0, self._end, name, "was not needed any more")
+
+    def close(self) -> None:
+        if self._environments is not None:
+            self._environments.close()
+        for template in reversed(self._templates.values()):
+            template.close()
+
+    def _prepare(self, environment: str, then: Callable[["Environment | str"], None]) -> None:
+        if self._environments is None:
+            from shoal.node.environments import Environments
+
+            self._environments = Environments(self._loop, self.questions, self._station.site.folder)
+        self._environments.prepare(environment, then)
+
+    def _fork(self, name: str, environment: str, prepared: "Environment | str | None") -> None:
+        process = self._processes.get(name)
+        if process is None:
+            return
+        setup = WorkerSetup(name, process.job, environment)
+        if prepared is not None and not isinstance(prepared, str):
+            setup.variables, setup.modules = prepared.variables, prepared.modules
+            setup.working_dir = prepared.working_dir
+        if len(msgspec.msgpack.encode(setup)) > LARGEST_ORDER:
+            prepared = f"It and the driver's sys.path take more than {LARGEST_ORDER} bytes."
+        if isinstance(prepared, str):
+            text = f"Failed to set up the runtime environment. {prepared}"
+            self._end(name, "could not be started", pickle.dumps(RuntimeEnvSetupError(text)))
+            return
+        process.template = self._template_for(prepared)
+        process.template.workers.add(name)
+        fds = [os.dup(process.gate_fd)]
+        for is_stderr in False, True:
+            reading, writing = os.pipe()
+            pipe = _Pipe(reading, is_stderr)
+            process.pipes.append(pipe)
+            self._loop.watch(reading, partial(self._on_output, process, pipe))
+            fds.append(writing)
+        process.template.send(setup, fds)
+
+    def _template_for(self, environment: "Environment | None") -> _Template:
+        python, variables = "", {}
+        if environment is not None:
+            python = environment.python
+            variables = {
+                name: value
+                for name, value in environment.variables.items()
+                if name.startswith(_STARTUP_VARIABLES) and os.environ.get(name) != value
+            }
+        key = (python, tuple(sorted(variables.items())))
+        if key not in self._templates:
+            channel, pid = spawn_daemon("template", python or sys.executable, variables)
+            template = self._templates[key] = _Template(self._loop, channel, pid, self._on_event)
+            station = self._station
+            template.send(TemplateSetup(station.site, station.address, is_isolated=bool(python)))
+        return self._templates[key]
+
+    def _on_event(self, template: _Template, event: WorkerEvent | None) -> None:
+        if event is not None and not event.ending:
+            self._processes[event.name].pid = event.pid
+            return
+        for name in [event.name] if event else list(template.workers):
+            template.workers.remove(name)
+            if event is None and (pid := self._processes[name].pid):
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+            self._end(name, event.ending if event else "ended with the process that forked it")
+        if event is None or not (template.workers or template is self._templates.get(_BASE)):
+            self._templates = {k: t for k, t in self._templates.items() if t is not template}
+            template.close()
+
+    def _on_output(self, process: _Process, pipe: _Pipe, _: int) -> None:
+        try:
+            data = os.read(pipe.fd, _PIPE_BYTES)
+        except BlockingIOError:
+            return
+        driver = process.job.driver
+        if not data:
+            self._close_pipe(process, pipe)
+        elif process.job.log_to_driver and self._station.backlog(driver) < 256 * _PIPE_BYTES:
+            output = Output(pipe.decoder.decode(data), pipe.is_stderr, f"pid={process.pid}")
+            self._station.outbox[driver].append(output)
+
+    def _close_pipe(self, process: _Process, pipe: _Pipe) -> None:
+        process.pipes.remove(pipe)
+        self._loop.unwatch(pipe.fd)
+        os.close(pipe.fd)
+
+    def _end(self, name: str, ending: str, error: bytes = b"") -> None:
+        process = self._processes.pop(name, None)
+        if process is None:
+            return
+        for pipe in list(process.pipes):
+            self._on_output(process, pipe, 0)
+            if pipe in process.pipes:
+                self._close_pipe(process, pipe)
+        self._station.hang_up_named(name)  # Its last words count.
+        self.pool.on_exit(name, ending, error)
+        os.close(process.gate_fd)
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self._station.site.folder, name))
+
+
+def _close_all(fds: list[int]) -> None:
+    for fd in fds:
+        os.close(fd)

@@ -1,0 +1,290 @@
+"""Gets calls to actors, in order, and follows each actor through its restarts and death.
+
+Two things tell of an actor's end: the control service's news, and its connection closing. Calls
+in flight are judged only after both, because results may still be on their way.
+"""
+
+from collections import OrderedDict
+from functools import partial
+
+from shoal.exceptions import ActorUnavailableError
+from shoal.owner.members import Membership
+from shoal.owner.records import Packed, Record, Value, failure_of
+from shoal.owner.references import References
+from shoal.owner.tasks import Task, Tasks
+from shoal.scheduling.request import Request
+from shoal.store.failures import as_actor_death
+from shoal.wire.addresses import CONTROL
+from shoal.wire.machine import Clock, Outbox
+from shoal.wire.messages import (
+    ActorNews,
+    ActorState,
+    Blueprint,
+    Call,
+    Failure,
+    FollowActor,
+    Job,
+    KillActor,
+    PlaceActor,
+    WireValue,
+)
+
+_RESTART_GRACE_S = 0.25  # Most restarts take less, so calls wait this long before they fail.
+_SILENCE_S = 5.0  # For news of an actor whose connection has closed.
+
+
+class Draft:
+    """An actor that this process has asked for, and what its constructor needs."""
+
+    def __init__(
+        self,
+        request: Request,
+        blueprint: Blueprint,
+        code: Value,
+        arguments: Value,
+        inputs: list[tuple[int | str, Record]] | None,
+        may_restart: bool,
+    ) -> None:
+        self.request = request
+        self.blueprint = blueprint
+        self.code = code
+        self.arguments = arguments
+        self.inputs = inputs or []
+        self.may_restart = may_restart
+        self.missing = len(self.inputs)
+
+
+class Link:
+    """This process's way to one actor."""
+
+    def __init__(self, links: "Links", actor_id: bytes, is_ordered: bool) -> None:
+        self._links = links
+        self._tasks = links.tasks
+        self._outbox = links.outbox
+        self.actor_id = actor_id
+        self.is_ordered = is_ordered
+        self.news = ActorNews(actor_id, ActorState.PENDING, 0)
+        self.worker = ""  # Whom `flight` was sent to. Empty once its connection has closed.
+        self.agent = ""
+        self.is_open = False
+        self.is_overdue = False  # It has been restarting for longer than calls wait.
+        self.waiting: OrderedDict[int, Task] = OrderedDict()
+        self.flight: dict[int, Task] = {}
+        self.draft: Draft | None = None
+        self.is_own = False
+
+    @property
+    def pending_calls(self) -> int:
+        return len(self.waiting) + len(self.flight)
+
+    def submit(self, task: Task) -> None:
+        if task.inputs:  # It holds its place while it waits for them.
+            self.waiting[task.number] = task
+        self._tasks.submit(task)
+
+    def enqueue(self, task: Task) -> None:
+        if self.is_open and not self.waiting:
+            self._send(task)
+        elif self.news.state is ActorState.DEAD:
+            self._tasks.fail(task, self._death())
+        elif self.is_overdue and not task.plan.max_retries:
+            self._tasks.fail(task, failure_of(self._unavailable("it is restarting")))
+        elif self.is_open and (not self.is_ordered or task.attempts):
+            self.waiting.pop(task.number, None)
+            self._send(task)
+        else:
+            self.waiting[task.number] = task
+            self._send_ready()
+
+    def withdraw(self, task: Task) -> None:
+        if self.waiting.pop(task.number, None) is not None:
+            self._send_ready()
+
+    def on_answered(self, task: Task, took_s: float) -> None:
+        del self.flight[task.number]
+        if not self.is_open:
+            self._follow_news()
+
+    def interrupt(self, task: Task, force: bool) -> None:
+        """The worker hears of a cancellation; there is nothing more to take back."""
+
+    def hear(self, news: ActorNews) -> None:
+        self.news = news
+        self.is_overdue = False
+        if news.state is ActorState.RESTARTING:
+            self._links.clock.after(_RESTART_GRACE_S, self._lose_patience, news)
+        elif self.draft and (news.state is ActorState.DEAD or not self.draft.may_restart):
+            self.draft = None
+        if news.worker != self.worker:
+            self.is_open = False
+        self._follow_news()
+
+    def disconnect(self) -> None:
+        lost, self.worker, self.is_open = self.worker, "", False
+        if self.news.worker == lost:
+            self._links.clock.after(_SILENCE_S, self._reconnect, self.news)
+        else:
+            self._follow_news()
+
+    def _follow_news(self) -> None:
+        news = self.news
+        if self.is_open or (self.worker and self.flight):
+            return
+        self.worker = ""
+        flight, self.flight = self.flight, {}
+        if news.state is ActorState.DEAD:
+            waiting, self.waiting = self.waiting, OrderedDict()
+            for task in (*flight.values(), *waiting.values()):
+                self._tasks.fail(task, self._death())
+            self._links.forget(self)
+            return
+        for task in flight.values():
+            self._tasks.retry_or_fail(task, lambda _: self._unavailable("its process was lost"))
+        self.waiting = OrderedDict(sorted(self.waiting.items()))
+        if news.state is ActorState.ALIVE:
+            self.worker, self.agent, self.is_open = news.worker, news.agent, True
+            self._links.by_worker[news.worker] = self
+            self._send_ready()
+
+    def _reconnect(self, news: ActorNews) -> None:
+        if self.news is news:
+            self._follow_news()
+
+    def _lose_patience(self, news: ActorNews) -> None:
+        if self.news is news:
+            self.is_overdue = True
+            failure = failure_of(self._unavailable("it is restarting"))
+            for task in [task for task in self.waiting.values() if not task.plan.max_retries]:
+                self._tasks.fail(task, failure)
+
+    def _send_ready(self) -> None:
+        waiting = self.waiting
+        if not self.is_open:
+            return
+        if not self.is_ordered:
+            for task in [task for task in waiting.values() if not task.missing]:
+                self._send(waiting.pop(task.number))
+        while waiting and not next(iter(waiting.values())).missing:
+            self._send(waiting.popitem(last=False)[1])
+
+    def _send(self, task: Task) -> None:
+        worker, plan, arguments = self.worker, task.plan, task.arguments
+        task.carrier = self
+        self.flight[task.number] = task
+        self._outbox[worker].append(
+            Call(
+                task.number,
+                plan.method,
+                arguments
+                if type(arguments) is bytes
+                else self._links.references.lend(worker, arguments),
+                self._tasks.lend_inputs(task, worker) if task.inputs else None,
+                plan.terms,
+            )
+        )
+
+    def _death(self) -> Packed:
+        return Packed(self.news.error, [], Failure.SYSTEM)
+
+    def _unavailable(self, why: str) -> ActorUnavailableError:
+        advice = "Set max_task_retries to have calls wait for it and run again."
+        return ActorUnavailableError(f"{why}. {advice}", self.actor_id)
+
+
+class Links:
+    def __init__(
+        self,
+        job: Job,
+        outbox: Outbox,
+        clock: Clock,
+        references: References,
+        tasks: Tasks,
+        members: Membership,
+    ) -> None:
+        self.outbox = outbox
+        self.clock = clock
+        self.references = references
+        self.tasks = tasks
+        self.by_actor: dict[bytes, Link] = {}
+        self.by_worker: dict[str, Link] = {}
+        self.job = job
+        self._members = members
+
+    @property
+    def has_dependants(self) -> bool:
+        """Whether some actor would die, or never start, if this process ended."""
+        return any(
+            link.is_own or (link.draft and link.news.state is ActorState.PENDING)
+            for link in self.by_actor.values()
+        )
+
+    def has_handed_over(self) -> bool:
+        """Whether all that detached actors need from this process has been sent."""
+        return not any(
+            link.draft.missing if link.draft else link.waiting
+            for link in list(self.by_actor.values())
+            if not link.is_own
+        )
+
+    def link_to(self, actor_id: bytes, creator: str, is_ordered: bool) -> Link:
+        link = self.by_actor.get(actor_id)
+        if link is None:
+            link = self.by_actor[actor_id] = Link(self, actor_id, is_ordered)
+            self.outbox[CONTROL].append(FollowActor(actor_id, creator))
+        return link
+
+    def create(self, actor_id: bytes, draft: Draft, is_ordered: bool, detached: bool) -> None:
+        """Has an actor placed once its arguments are ready. It must have been registered."""
+        link = self.link_to(actor_id, self.references.address, is_ordered)
+        link.draft, link.is_own = draft, not detached
+        if not draft.inputs:
+            self._place(actor_id, draft)
+        for _, record in draft.inputs:
+            self.references.when_settled(record, partial(self._on_input, actor_id, draft))
+
+    def forget(self, link: Link) -> None:
+        if self.by_actor.get(link.actor_id) is link:
+            del self.by_actor[link.actor_id]
+
+    def on_actor_news(self, peer: str, message: ActorNews) -> None:
+        link = self.by_actor.get(message.actor_id)
+        if link is not None:
+            if not link.flight and link.worker != message.worker:
+                self.by_worker.pop(link.worker, None)
+            link.hear(message)
+
+    def on_peer_lost(self, peer: str) -> None:
+        link = self.by_worker.pop(peer, None)
+        if link is not None and link.worker == peer:
+            link.disconnect()
+
+    def check(self) -> None:
+        for link in self.by_actor.values():
+            assert all(task.carrier is link for task in link.flight.values())
+            assert not any(task.ended or task.carrier for task in link.waiting.values())
+            if link.is_open and link.waiting:
+                assert next(iter(link.waiting.values())).missing, "a ready call was not sent"
+
+    def _on_input(self, actor_id: bytes, draft: Draft, record: Record) -> None:
+        value = record.value
+        if isinstance(value, Packed) and value.failure and isinstance(value.data, bytes):
+            value.mark_seen()
+            error = as_actor_death(value.data, actor_id.hex())
+            self.outbox[CONTROL].append(KillActor(0, actor_id, "", error=error))
+            return
+        draft.missing -= 1
+        if not draft.missing:
+            self._place(actor_id, draft)
+
+    def _place(self, actor_id: bytes, draft: Draft) -> None:
+        def show(value: Value) -> WireValue:
+            return self.references.show(value) if isinstance(value, Packed) else value
+
+        blueprint = draft.blueprint
+        blueprint.code, blueprint.arguments = show(draft.code), show(draft.arguments)
+        blueprint.inputs = [(slot, show(record.value or b"")) for slot, record in draft.inputs]
+        anchor = self._members.anchor(draft.request, draft.inputs)
+        agent = anchor or self._members.agent
+        self.outbox[CONTROL].append(
+            PlaceActor(actor_id, self.job, draft.request, blueprint, agent, bool(anchor))
+        )

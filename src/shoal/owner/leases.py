@@ -1,0 +1,437 @@
+"""Gets tasks to workers: asks for leases, keeps them fed, and takes back what is stuck.
+
+Tasks with equal requests share a queue and its leases. An idle lease gets a task at once. A busy
+one is topped up, as its results arrive, to about `_WINDOW_S` of work, and the rest stay here. A
+review, which runs only while something needs it, recalls tasks that are stuck behind a slow one
+and parks leases that have gone quiet. A parked lease counts as free at its agent, and can be used
+again without asking until the agent takes it back.
+"""
+
+import heapq
+import itertools
+from collections import deque
+
+from shoal.exceptions import WorkerCrashedError
+from shoal.owner.members import Membership
+from shoal.owner.records import Packed
+from shoal.owner.references import References
+from shoal.owner.tasks import Function, Task, Tasks
+from shoal.scheduling.request import Request
+from shoal.scheduling.resources import CPU, UNIT, amount_in
+from shoal.wire.gate import LAST_COUNT
+from shoal.wire.machine import Clock, Outbox
+from shoal.wire.messages import (
+    AskFate,
+    Begin,
+    Define,
+    Failure,
+    Fate,
+    Forget,
+    FunctionDropped,
+    Granted,
+    Job,
+    Park,
+    Recall,
+    Recalled,
+    Refused,
+    Resume,
+    Run,
+    Want,
+    Withdraw,
+)
+
+_WINDOW_S = 0.002
+_WIDEST_WINDOW = 64
+_REVIEW_S = 0.01
+_FIRST_ASK = 4  # Leases asked for at once. It doubles as they are granted.
+_MOST_FUNCTIONS = 1024  # Defined at one worker.
+
+
+class _Queue:
+    __slots__ = (
+        *("number", "key", "request", "anchor", "fresh", "late", "leases", "idle"),
+        *("wanted", "mean_s", "window", "is_light", "is_moving"),
+    )
+
+    def __init__(self, number: int, key: object, request: Request, anchor: str) -> None:
+        self.number = number
+        self.key = key
+        self.request = request
+        self.anchor = anchor
+        self.fresh: deque[Task] = deque()
+        self.late: list[tuple[int, int, Task]] = []  # A heap of those that come out of turn.
+        self.leases: list[Lease] = []  # Those that can take tasks, now or after a recall.
+        self.idle: list[Lease] = []
+        self.wanted = 0
+        self.mean_s = 0.0
+        self.window = 1
+        self.is_light = amount_in(request.shape, CPU) < UNIT
+        self.is_moving = False  # Whether a task has finished since the last review.
+
+    def pop(self) -> Task | None:
+        """The earliest task that has not been cancelled."""
+        fresh, late = self.fresh, self.late
+        while fresh or late:
+            if late and (not fresh or late[0][0] < fresh[0].number):
+                task = heapq.heappop(late)[2]
+            else:
+                task = fresh.popleft()
+            if not task.ended:
+                return task
+        return None
+
+    def backlog(self) -> int:
+        return len(self.fresh) + len(self.late)
+
+
+class Lease:
+    __slots__ = (
+        *("_leases", "number", "agent", "worker", "queue", "defined", "flight", "ticket"),
+        *("reviewed_ticket", "is_open", "is_over", "is_parked", "is_second_choice"),
+    )
+
+    def __init__(
+        self, leases: "Leases", agent: str, grant: Granted, queue: _Queue, defined: set[int]
+    ) -> None:
+        self._leases = leases
+        self.number = grant.lease
+        self.agent = agent
+        self.worker = grant.worker
+        self.queue = queue
+        self.defined = defined
+        self.flight: dict[int, Task] = {}  # In the order sent.
+        self.ticket = grant.ticket  # The next one.
+        self.reviewed_ticket = 0
+        self.is_open = True  # Not while a recall is under way, nor once it is over.
+        self.is_over = False
+        self.is_parked = False
+        self.is_second_choice = grant.second_choice or queue.anchor not in ("", agent)
+
+    def on_answered(self, task: Task, took_s: float) -> None:
+        flight, queue = self.flight, self.queue
+        del flight[task.number]
+        queue.is_moving = True
+        queue.mean_s = mean_s = queue.mean_s * 0.75 + took_s * 0.25
+        window = queue.window
+        if mean_s * window > _WINDOW_S:
+            queue.window = max(1, int(_WINDOW_S / mean_s))
+        elif window < _WIDEST_WINDOW and mean_s * (window + 1) <= _WINDOW_S:
+            queue.window = window + 1
+        if len(flight) * 2 <= window:
+            self._leases.feed(self)
+
+    def interrupt(self, task: Task, force: bool) -> None:
+        if force or task.number != next(iter(self.flight)):
+            self._leases.recall(self, task.ticket if force else 0)
+
+
+class Leases:
+    def __init__(
+        self,
+        job: Job,
+        outbox: Outbox,
+        clock: Clock,
+        references: References,
+        tasks: Tasks,
+        members: Membership,
+    ) -> None:
+        self.job = job
+        self._outbox = outbox
+        self._clock = clock
+        self._references = references
+        self._tasks = tasks
+        self._members = members
+        self._numbers = itertools.count(1)
+        self._queues: dict[object, _Queue] = {}
+        self._queues_by_number: dict[int, _Queue] = {}
+        self._unsettled: dict[_Queue, None] = {}  # Those that the next review must look at.
+        self._leases: dict[tuple[str, int], Lease] = {}
+        self._defined: dict[str, set[int]] = {}  # The functions that each worker holds.
+        members.on_change.append(self._on_nodes_changed)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some task is waiting for a lease."""
+        return any(queue.backlog() and not queue.leases for queue in list(self._queues.values()))
+
+    def enqueue(self, task: Task) -> None:
+        key: object
+        key = request = task.plan.request
+        anchor = ""
+        if (task.inputs or request.spread) and len(self._members.nodes) > 1:
+            anchor = self._members.anchor(request, task.inputs)
+            key = (request, anchor) if anchor else request
+        queue = self._queues.get(key)
+        if queue is None:
+            queue = self._queues[key] = _Queue(next(self._numbers), key, request, anchor)
+            self._queues_by_number[queue.number] = queue
+        if queue.idle:
+            lease = queue.idle.pop()
+            self._send(lease, task)
+            if lease.is_parked:
+                lease.is_parked = False
+                self._outbox[lease.agent].append(Resume(lease.number))
+            return
+        fresh = queue.fresh
+        if task.inputs or task.ticket or (fresh and fresh[-1].number > task.number):
+            heapq.heappush(queue.late, (task.number, next(self._numbers), task))
+        else:
+            fresh.append(task)
+        if queue.wanted < _FIRST_ASK:
+            self._ask(queue)
+
+    def withdraw(self, task: Task) -> None:
+        """A task that has ended is skipped when its turn comes; a review sweeps up the rest."""
+        if task.cancelled:
+            for queue in self._queues.values():
+                if queue.request == task.plan.request:
+                    self._unsettle(queue)
+
+    def feed(self, lease: Lease) -> None:
+        queue, flight = lease.queue, lease.flight
+        if not lease.is_open:
+            if lease.is_over and not flight:
+                self._leases.pop((lease.agent, lease.number), None)
+            return
+        if queue.fresh or queue.late:
+            # Near the end of the queue, leave the other leases their share.
+            share = queue.backlog() // len(queue.leases) + 1
+            for _ in range(min(queue.window - len(flight), share)):
+                task = queue.pop()
+                if task is None:
+                    break
+                self._send(lease, task)
+        if not flight:
+            if lease.is_second_choice or lease.ticket & LAST_COUNT > LAST_COUNT // 2:
+                self._give_up(lease)
+            else:
+                queue.idle.append(lease)
+        if queue not in self._unsettled:
+            self._unsettle(queue)
+
+    def recall(self, lease: Lease, kill_ticket: int = 0) -> None:
+        if lease.is_open or kill_ticket:
+            lease.is_open = False
+            self._outbox[lease.agent].append(Recall(lease.number, kill_ticket))
+
+    def park_idle(self) -> None:
+        """Frees at once what a review would free soon."""
+        for queue in self._unsettled:
+            for lease in queue.idle:
+                self._park(lease)
+
+    def give_up_idle(self) -> None:
+        for lease in [lease for queue in self._queues.values() for lease in queue.idle]:
+            self._give_up(lease)
+
+    def on_granted(self, peer: str, message: Granted) -> None:
+        queue = self._queues_by_number.get(message.queue)
+        if queue is None:
+            self._outbox[peer].append(Park(message.lease, message.ticket - 1, True))
+            return
+        defined = self._defined.setdefault(message.worker, set())
+        lease = self._leases[peer, message.lease] = Lease(self, peer, message, queue, defined)
+        queue.leases.append(lease)
+        queue.wanted = max(0, queue.wanted - 1)
+        self._outbox[lease.worker].append(Begin(message.assignment))
+        self.feed(lease)
+        if lease.flight:
+            self._ask(queue)
+        elif lease.is_open:
+            self._park(lease)
+
+    def on_refused(self, peer: str, message: Refused) -> None:
+        queue = self._queues_by_number.get(message.queue)
+        if queue is not None:
+            self._withdraw_ask(queue)
+            failure = Packed(message.error, [], Failure.SYSTEM)
+            for task in list(iter(queue.pop, None)):
+                self._tasks.fail(task, failure)
+            self._unsettle(queue)
+
+    def on_recalled(self, peer: str, message: Recalled) -> None:
+        lease = self._leases.get((peer, message.lease))
+        if lease is None:
+            return
+        queue = lease.queue
+        returned = [task for task in lease.flight.values() if task.ticket > message.begun]
+        for task in returned:
+            del lease.flight[task.number]
+        if message.next_ticket and not lease.is_over:
+            lease.ticket, lease.is_open = message.next_ticket, True
+        else:
+            self._close(lease)
+        if message.error:
+            failure = Packed(message.error, [], Failure.SYSTEM)
+            while lease.flight:
+                self._tasks.fail(lease.flight.popitem()[1], failure)
+        for task in returned:
+            self._tasks.requeue(task)
+        if not lease.flight and lease not in queue.idle:
+            self.feed(lease)
+        self._ask(queue)
+
+    def on_fate(self, peer: str, message: Fate) -> None:
+        for lease in [lease for lease in self._leases.values() if lease.worker == message.worker]:
+            self._lose(lease, message.reason)
+
+    def on_function_dropped(self, peer: str, message: FunctionDropped) -> None:
+        for worker, defined in self._defined.items():
+            if message.function in defined:
+                defined.remove(message.function)
+                self._outbox[worker].append(Forget([message.function]))
+
+    def on_peer_lost(self, peer: str) -> None:
+        self._defined.pop(peer, None)
+        for lease in list(self._leases.values()):
+            if lease.agent == peer:
+                self._lose(lease, "was lost with its node")
+            elif lease.worker == peer and lease.flight:
+                self._close(lease)  # Only the agent knows which of its tasks had begun.
+                self._outbox[lease.agent].append(AskFate(peer))
+            elif lease.worker == peer:
+                self._give_up(lease)
+
+    def check(self) -> None:
+        for queue in self._queues.values():
+            assert all(lease.is_open and not lease.flight for lease in queue.idle)
+            assert not (queue.idle and queue.backlog()), "a task waits beside an idle lease"
+            waits = any(not task.ended for task in (*queue.fresh, *(t for *_, t in queue.late)))
+            assert not waits or queue.leases or queue.wanted, "nobody has asked for a lease"
+        for lease in self._leases.values():
+            assert all(task.carrier is lease for task in lease.flight.values())
+            assert lease.is_over != (lease in lease.queue.leases)
+
+    def _send(self, lease: Lease, task: Task) -> None:
+        worker, plan = lease.worker, task.plan
+        function = plan.function
+        if function.number not in lease.defined:
+            self._define(lease, function)
+        task.carrier = lease
+        task.ticket = ticket = lease.ticket
+        lease.ticket = ticket + 1
+        lease.flight[task.number] = task
+        arguments = task.arguments
+        self._outbox[worker].append(
+            Run(
+                ticket,
+                task.number,
+                function.number,
+                arguments if type(arguments) is bytes else self._references.lend(worker, arguments),
+                self._tasks.lend_inputs(task, worker) if task.inputs else None,
+                plan.terms,
+            )
+        )
+
+    def _define(self, lease: Lease, function: Function) -> None:
+        defined, messages = lease.defined, self._outbox[lease.worker]
+        if len(defined) >= _MOST_FUNCTIONS:
+            messages.append(Forget(list(defined)))
+            defined.clear()
+        code = self._references.lend(lease.worker, function.code)
+        defined.add(function.number)
+        messages.append(Define(function.number, function.name, code, function.max_calls))
+
+    def _ask(self, queue: _Queue) -> None:
+        held = len(queue.leases)
+        target = min(queue.backlog(), max(_FIRST_ASK, held))
+        if queue.is_light and (queue.window > 1 or not held):
+            # No resource bounds these tasks, and more processes than CPUs make none faster.
+            target = min(target, self._members.cpus - held)
+        if target > queue.wanted:
+            self.park_idle()
+            holder = self._references.address
+            count, queue.wanted = target - queue.wanted, target
+            self._outbox[self._agent_for(queue)].append(
+                Want(holder, queue.number, self.job, queue.request, count, bool(queue.anchor))
+            )
+        if queue not in self._unsettled:
+            self._unsettle(queue)
+
+    def _withdraw_ask(self, queue: _Queue) -> None:
+        if queue.wanted:
+            queue.wanted = 0
+            withdrawal = Withdraw(self._references.address, queue.number)
+            self._outbox[self._agent_for(queue)].append(withdrawal)
+
+    def _agent_for(self, queue: _Queue) -> str:
+        return queue.anchor if queue.anchor in self._members.nodes else self._members.agent
+
+    def _on_nodes_changed(self, left: list[str]) -> None:
+        for queue in list(self._queues.values()):
+            if left:  # What was asked for may have been waiting on one of those nodes.
+                self._withdraw_ask(queue)
+            self._ask(queue)
+
+    def _park(self, lease: Lease) -> None:
+        if not lease.is_parked:
+            lease.is_parked = True
+            self._outbox[lease.agent].append(Park(lease.number, lease.ticket - 1, False))
+
+    def _give_up(self, lease: Lease) -> None:
+        if not lease.is_over:
+            self._outbox[lease.agent].append(Park(lease.number, lease.ticket - 1, True))
+        self._close(lease)
+        del self._leases[lease.agent, lease.number]
+        self._ask(lease.queue)
+
+    def _close(self, lease: Lease) -> None:
+        if not lease.is_over:
+            lease.is_open, lease.is_over = False, True
+            lease.queue.leases.remove(lease)
+            if lease in lease.queue.idle:
+                lease.queue.idle.remove(lease)
+
+    def _lose(self, lease: Lease, reason: str) -> None:
+        def crash(task: Task) -> WorkerCrashedError:
+            attempts = f"all {task.attempts + 1} attempts" if task.attempts else "its only attempt"
+            return WorkerCrashedError(
+                f"The worker died unexpectedly while executing {task.plan.name}: it {reason}. "
+                f"The task has used {attempts} (max_retries={task.plan.max_retries})."
+            )
+
+        self._close(lease)
+        del self._leases[lease.agent, lease.number]
+        while lease.flight:
+            self._tasks.retry_or_fail(lease.flight.popitem()[1], crash)
+        self._ask(lease.queue)
+
+    def _unsettle(self, queue: _Queue) -> None:
+        if not self._unsettled:
+            self._clock.after(_REVIEW_S, self._review)
+        self._unsettled[queue] = None
+
+    def _review(self) -> None:
+        for queue in [queue for queue in list(self._unsettled) if self._review_queue(queue)]:
+            del self._unsettled[queue]
+            if not (queue.leases or queue.wanted) and self._queues.get(queue.key) is queue:
+                del self._queues[queue.key], self._queues_by_number[queue.number]
+        if self._unsettled:
+            self._clock.after(_REVIEW_S, self._review)
+
+    def _review_queue(self, queue: _Queue) -> bool:
+        """Returns whether the queue can do without reviews until something happens to it."""
+        is_settled = not queue.is_moving
+        for lease in queue.leases:
+            if len(lease.flight) > 1:
+                is_settled = False
+                second = next(itertools.islice(lease.flight.values(), 1, None))
+                if second.ticket < lease.reviewed_ticket:  # It has waited for a whole review.
+                    queue.window = 1
+                    self.recall(lease)
+            elif lease.is_open and not lease.flight and not lease.is_parked:
+                is_settled = False
+                if lease.ticket == lease.reviewed_ticket:
+                    self._park(lease)
+            lease.reviewed_ticket = lease.ticket
+        task = queue.pop()  # Drops the cancelled tasks at the front.
+        if task is None:
+            if is_settled:
+                self._withdraw_ask(queue)
+        else:
+            heapq.heappush(queue.late, (task.number, next(self._numbers), task))
+            if not queue.is_moving:
+                queue.window = 1
+            self._ask(queue)
+        queue.is_moving = False
+        return is_settled

@@ -1,0 +1,140 @@
+"""One process's record of an object, and of a value.
+
+Within a process, Python's own reference counting does the work: whatever needs an object holds
+its record. A small result that was never shared is freed by being forgotten. What other processes
+must hear about (a blob, a borrowed object, an actor) has a `Farewell` attached.
+"""
+
+import pickle
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from shoal.exceptions import RayError
+from shoal.store.serialization import Tracked
+from shoal.wire.messages import Failure, Message, Stored
+
+if TYPE_CHECKING:
+    from shoal.owner.tasks import Task
+
+
+class Farewells:
+    """Messages left by finalizers, which run in any thread and so may do nothing more."""
+
+    def __init__(self, wake: Callable[[], None]) -> None:
+        self.queue: deque[tuple[str, Message]] = deque()
+        self.wake = wake
+
+
+class Farewell:
+    """Sends a message when it becomes garbage, unless it has been called off."""
+
+    __slots__ = ("_farewells", "_letter")
+
+    def __init__(self, farewells: Farewells, peer: str, message: Message) -> None:
+        self._farewells = farewells
+        self._letter: tuple[str, Message] | None = (peer, message)
+
+    def call_off(self) -> None:
+        self._letter = None
+
+    def __del__(self) -> None:
+        letter = getattr(self, "_letter", None)  # Ctrl-C may have cut `__init__` short.
+        if letter is not None:
+            self._farewells.queue.append(letter)
+            self._farewells.wake()
+
+
+class Packed:
+    """A value that is more than a plain pickle. It keeps the objects that it mentions alive."""
+
+    __slots__ = ("data", "contained", "failure", "farewell", "is_fetched")
+
+    def __init__(
+        self,
+        data: bytes | Stored,
+        contained: "list[Record]",
+        failure: Failure = Failure.NONE,
+        farewell: Farewell | None = None,
+    ) -> None:
+        self.data = data
+        self.contained = contained
+        self.failure = failure
+        self.farewell = farewell  # Frees its blob, or reports an error that nobody looked at.
+        self.is_fetched: bool | None = None  # False while a blob is being brought to this node.
+
+    def mark_seen(self) -> None:
+        if self.failure and self.farewell is not None:
+            self.farewell.call_off()
+
+
+Value = bytes | Packed
+
+
+def failure_of(error: RayError) -> Packed:
+    return Packed(pickle.dumps(error), [], Failure.SYSTEM)
+
+
+class Origin:
+    """The process that owns some objects, as seen by one run of the runtime in this process."""
+
+    __slots__ = ("address", "process_id", "reader")
+
+    def __init__(self, address: str, process_id: bytes, reader: object) -> None:
+        self.address = address
+        self.process_id = process_id
+        self.reader = reader  # The `References` that these records belong to.
+
+
+class Record(Tracked):
+    __slots__ = (
+        *("origin", "number", "index", "value", "waiters"),
+        *("task", "made_on", "farewell", "__weakref__"),
+    )
+
+    def __init__(self, origin: Origin, number: int, index: int, value: Value | None = None):
+        self.origin = origin
+        self.number = number
+        self.index = index
+        self.value = value  # None until it is known.
+        self.waiters: list[Callable[[Record], None]] | None = None
+        self.task: Task | None = None  # While this process's own task is making it.
+        self.made_on = ""  # The agent of the node that made it, if known.
+        self.farewell: Farewell | None = None
+
+    @property
+    def object_id(self) -> bytes:
+        return self.number.to_bytes(8) + self.origin.process_id + self.index.to_bytes(4)
+
+    def publish(self) -> bytes:
+        """Makes the record findable by its id, for as long as it lives."""
+        object_id = self.object_id
+        published[object_id] = self
+        return object_id
+
+    def reduce_tracked(self) -> tuple[Any, ...]:
+        return find_record, (self.publish(), self.origin.address)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickled by the program itself: nobody can tell where the bytes go, so it stays for good.
+        kept_for_good.add(self)
+        return self.reduce_tracked()
+
+
+published: weakref.WeakValueDictionary[bytes, Record] = weakref.WeakValueDictionary()
+kept_for_good: set[Record] = set()
+stray_hooks: list[Callable[[bytes, str], Record]] = []
+"""How the running session borrows an object whose reference came by a way of the program's own."""
+
+
+def make_record(object_id: bytes, owner: str, reader: object) -> Record:
+    origin = Origin(owner, object_id[8:24], reader)
+    return Record(origin, int.from_bytes(object_id[:8]), int.from_bytes(object_id[24:]))
+
+
+def find_record(object_id: bytes, owner: str) -> Record:
+    record = published.get(object_id)
+    if record is not None:
+        return record
+    return stray_hooks[-1](object_id, owner) if stray_hooks else make_record(object_id, owner, None)

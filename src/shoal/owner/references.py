@@ -1,0 +1,246 @@
+"""Keeps objects alive across processes, and settles their records.
+
+Whoever sends a value *lends* the references in it: it holds their records until the receiver
+sends `Release`. A receiver that got a reference from its owner keeps that loan for as long as it
+needs the object. One that got it from a third party first takes a loan of its own from the owner,
+and releases the third party only when the owner has confirmed it. So there is always a chain of
+loans back to the owner, whatever order messages arrive in. A dead process's loans end with it.
+"""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+
+from shoal.exceptions import ObjectFreedError, OwnerDiedError
+from shoal.owner.records import (
+    Farewell,
+    Farewells,
+    Origin,
+    Packed,
+    Record,
+    Value,
+    failure_of,
+    make_record,
+    published,
+)
+from shoal.wire.machine import Outbox
+from shoal.wire.messages import (
+    Borrow,
+    Borrowed,
+    ErrorIgnored,
+    Failure,
+    Fetch,
+    Fetched,
+    Free,
+    Parcel,
+    Release,
+    Stored,
+    WireInputs,
+    WireValue,
+)
+
+Inputs = list[tuple[int | str, Value]]
+_Directory = weakref.WeakValueDictionary[bytes, Record]
+
+
+class References:
+    def __init__(
+        self,
+        address: str,
+        process_id: bytes,
+        outbox: Outbox,
+        farewells: Farewells,
+        directory: _Directory = published,
+    ) -> None:
+        self.address = address
+        self.origin = Origin(address, process_id, self)
+        self.farewells = farewells
+        self.next_number = itertools.count(1).__next__
+        self.settled_count = 0  # These two let a waiter skip a search that would find nothing.
+        self.failed_count = 0
+        self._outbox = outbox
+        self._directory = directory
+        self._loans: dict[str, dict[bytes, list[Record]]] = {}  # One entry in a list per loan.
+        self._unconfirmed: dict[bytes, tuple[Record, list[str]]] = {}  # With its lenders.
+        self._fetching: dict[bytes, Record] = {}
+        self._to_notify: deque[tuple[Record, list[Callable[[Record], None]]]] = deque()
+
+    @property
+    def has_loans(self) -> bool:
+        return bool(self._loans)
+
+    @property
+    def has_unconfirmed(self) -> bool:
+        return bool(self._unconfirmed)
+
+    def settle(self, record: Record, value: Value) -> None:
+        record.value = value
+        record.task = None
+        self.settled_count += 1
+        if type(value) is Packed and value.failure:
+            self.failed_count += 1
+        waiters = record.waiters
+        if waiters:
+            record.waiters = None
+            self._notify(record, waiters)
+
+    def when_settled(self, record: Record, callback: Callable[[Record], None]) -> None:
+        if record.value is not None:
+            callback(record)
+        elif record.waiters:
+            record.waiters.append(callback)
+        else:
+            record.waiters = [callback]
+            self.request(record)
+
+    def request(self, record: Record) -> None:
+        """Makes sure that the value of a borrowed object is on its way."""
+        if record.value is None and record.origin is not self.origin:
+            object_id = record.object_id
+            if object_id not in self._fetching:
+                self._fetching[object_id] = record
+                self._outbox[record.origin.address].append(Fetch(object_id))
+
+    def lend(self, peer: str, value: Value) -> WireValue:
+        if not isinstance(value, Packed):
+            return value
+        parcel = self.show(value)
+        for record, (object_id, _) in zip(value.contained, parcel.references, strict=True):
+            self._add_loan(peer, object_id, record)
+        return parcel
+
+    def show(self, value: Packed) -> Parcel:
+        """A value for the wire whose references the caller keeps alive by other means."""
+        mentioned = []
+        for record in value.contained:
+            object_id = record.object_id
+            if object_id not in self._directory:
+                self._directory[object_id] = record
+            mentioned.append((object_id, record.origin.address))
+        return Parcel(value.data, mentioned, value.failure)
+
+    def adopt(self, lender: str, value: WireValue) -> Value:
+        """Takes in a value as soon as it arrives. `lender` is empty for one that was shown."""
+        if not isinstance(value, Parcel):
+            return value
+        contained = [self.borrow(lender, *reference) for reference in value.references]
+        return Packed(value.data, contained, value.failure)
+
+    def adopt_inputs(self, lender: str, inputs: WireInputs | None) -> Inputs | None:
+        return [(slot, self.adopt(lender, value)) for slot, value in inputs] if inputs else None
+
+    def adopt_result(self, worker: str, parcel: Parcel) -> Packed:
+        """Takes in a result, which this process owns from now on."""
+        value = self.adopt(worker, parcel)
+        assert isinstance(value, Packed)
+        if isinstance(value.data, Stored):
+            value.farewell = Farewell(self.farewells, value.data.agent, Free(value.data.key))
+        elif value.failure is Failure.USER:
+            value.farewell = Farewell(self.farewells, self.address, ErrorIgnored(value.data))
+        return value
+
+    def borrow(self, lender: str, object_id: bytes, owner: str) -> Record:
+        record = self._directory.get(object_id)
+        if record is None:
+            record = self._directory[object_id] = make_record(object_id, owner, self)
+            if owner == self.address or not owner:
+                record.value = failure_of(ObjectFreedError(object_id.hex()))
+            elif owner == lender:
+                record.farewell = Farewell(self.farewells, owner, Release(object_id))
+                return record
+            else:
+                self._unconfirmed[object_id] = (record, [])
+                self._outbox[owner].append(Borrow(object_id))
+        if lender and object_id in self._unconfirmed:
+            self._unconfirmed[object_id][1].append(lender)
+        elif lender:
+            self._outbox[lender].append(Release(object_id))
+        return record
+
+    def find_own(self, object_id: bytes) -> Record | None:
+        record = self._directory.get(object_id)
+        return record if record is not None and record.origin is self.origin else None
+
+    def on_borrow(self, peer: str, message: Borrow) -> None:
+        record = self.find_own(message.object_id)
+        if record is not None:
+            self._add_loan(peer, message.object_id, record)
+        self._outbox[peer].append(Borrowed(message.object_id))
+
+    def on_borrowed(self, peer: str, message: Borrowed) -> None:
+        if message.object_id in self._unconfirmed:
+            record = self._confirm(message.object_id)
+            record.farewell = Farewell(self.farewells, peer, Release(message.object_id))
+
+    def on_release(self, peer: str, message: Release) -> None:
+        loans = self._loans.get(peer)
+        if loans is not None and (held := loans.get(message.object_id)):
+            held.pop()
+            if not held:
+                del loans[message.object_id]
+                if not loans:
+                    del self._loans[peer]
+
+    def on_fetch(self, peer: str, message: Fetch) -> None:
+        record = self.find_own(message.object_id)
+        if record is None:
+            lost = self.show(failure_of(ObjectFreedError(message.object_id.hex())))
+            self._outbox[peer].append(Fetched(message.object_id, lost))
+        else:
+            self.when_settled(record, partial(self._send_value, peer))
+
+    def on_fetched(self, peer: str, message: Fetched) -> None:
+        value = self.adopt(peer, message.value)
+        record = self._fetching.pop(message.object_id, None)
+        if record is not None:
+            self.settle(record, value)
+
+    def on_peer_lost(self, peer: str) -> None:
+        self._loans.pop(peer, None)
+        for object_id, (record, _) in list(self._unconfirmed.items()):
+            if record.origin.address == peer:
+                self._confirm(object_id)
+        for object_id, record in list(self._fetching.items()):
+            if record.origin.address == peer:
+                del self._fetching[object_id]
+                self.settle(record, failure_of(OwnerDiedError(object_id.hex(), peer)))
+
+    def close(self, failure: Packed) -> None:
+        self._loans.clear()
+        self._unconfirmed.clear()
+        while self._fetching:
+            self.settle(self._fetching.popitem()[1], failure)
+
+    def check(self) -> None:
+        assert all(loans and all(loans.values()) for loans in self._loans.values())
+        assert all(record.value is None for record in self._fetching.values())
+
+    def _add_loan(self, peer: str, object_id: bytes, record: Record) -> None:
+        self._loans.setdefault(peer, {}).setdefault(object_id, []).append(record)
+
+    def _confirm(self, object_id: bytes) -> Record:
+        record, lenders = self._unconfirmed.pop(object_id)
+        for lender in lenders:
+            self._outbox[lender].append(Release(object_id))
+        return record
+
+    def _send_value(self, peer: str, record: Record) -> None:
+        value = record.value
+        assert value is not None
+        if isinstance(value, Packed):
+            value.mark_seen()
+        self._outbox[peer].append(Fetched(record.object_id, self.lend(peer, value)))
+
+    def _notify(self, record: Record, waiters: list[Callable[[Record], None]]) -> None:
+        """Not recursive: a failure may run down a chain of a million tasks."""
+        queue = self._to_notify
+        queue.append((record, waiters))
+        if len(queue) > 1:
+            return
+        while queue:
+            record, waiters = queue[0]
+            for waiter in waiters:
+                waiter(record)
+            queue.popleft()

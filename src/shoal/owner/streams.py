@@ -1,0 +1,43 @@
+"""The items of a generator task, between their arrival and the program taking them."""
+
+from collections import deque
+from collections.abc import Callable
+
+from shoal.owner.records import Record
+
+
+class Stream:
+    __slots__ = ("items", "received", "taken", "ended", "dropped", "listeners")
+
+    def __init__(self) -> None:
+        self.items: deque[Record] = deque()
+        self.received = 0
+        self.taken = 0
+        self.ended = False
+        self.dropped = False  # The program has let go of the generator.
+        self.listeners: list[Callable[[], None]] = []  # Each is called once, at the next event.
+
+    def has_news(self) -> bool:
+        return bool(self.items) or self.ended
+
+    def add(self, item: Record) -> None:
+        self.received += 1
+        if not self.dropped:
+            self.items.append(item)
+        if self.listeners:
+            self._announce()
+
+    def end(self) -> None:
+        self.ended = True
+        self._announce()
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        if self.has_news():
+            listener()
+        else:
+            self.listeners.append(listener)
+
+    def _announce(self) -> None:
+        listeners, self.listeners = self.listeners, []
+        for listener in listeners:
+            listener()

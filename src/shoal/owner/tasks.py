@@ -1,0 +1,305 @@
+"""The life of a task or actor call at its owner: arguments, results, retries and cancellation.
+
+Getting a task to a worker is its route's business: `Leases` for tasks, `Link` for actor calls.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from shoal.exceptions import RayError, TaskCancelledError
+from shoal.ids import TaskID
+from shoal.owner.history import Journal
+from shoal.owner.records import Farewell, Packed, Record, Value, failure_of
+from shoal.owner.references import References
+from shoal.owner.streams import Stream
+from shoal.scheduling.request import Request
+from shoal.store.failures import as_argument_error
+from shoal.wire.machine import Outbox
+from shoal.wire.messages import (
+    Cancel,
+    CancelMaker,
+    Consumed,
+    Done,
+    Failure,
+    Parcel,
+    StreamDropped,
+    Terms,
+    WireInputs,
+    Yielded,
+)
+
+_EVERYTHING = 2**62
+
+
+class Function:
+    """A pickled function. Workers know it by its number once it has been defined for them."""
+
+    __slots__ = ("number", "name", "code", "max_calls", "farewell")
+
+    def __init__(self, number: int, name: str, code: Value, max_calls: int) -> None:
+        self.number = number
+        self.name = name
+        self.code = code
+        self.max_calls = max_calls
+        self.farewell: Farewell | None = None  # Has workers drop one that holds on to much.
+
+
+class Plan:
+    """What all calls of one function or method, under one set of options, have in common."""
+
+    __slots__ = ("name", "terms", "max_retries", "is_recorded", "function", "request", "method")
+
+    function: Function  # These two for a task,
+    request: Request
+    method: str  # and this for an actor call.
+
+    def __init__(self, name: str, terms: Terms | None, max_retries: int, is_recorded: bool) -> None:
+        self.name = name
+        self.terms = terms
+        self.max_retries = max_retries  # -1 for no limit.
+        self.is_recorded = is_recorded  # In the history.
+
+
+class Route(Protocol):
+    def enqueue(self, task: "Task") -> None:
+        """Takes a task whose arguments are ready, for its first attempt or a later one."""
+
+    def withdraw(self, task: "Task") -> None:
+        """Hears that a task has ended without being sent."""
+
+
+class Carrier(Protocol):
+    """The worker that a task has been sent to."""
+
+    worker: str
+    agent: str
+
+    def on_answered(self, task: "Task", took_s: float) -> None: ...
+
+    def interrupt(self, task: "Task", force: bool) -> None: ...
+
+
+class Task:
+    __slots__ = (
+        *("number", "plan", "route", "arguments", "inputs", "returns", "stream", "parent"),
+        *("missing", "attempts", "carrier", "ticket", "cancelled", "ended", "keeps"),
+    )
+
+    def __init__(
+        self,
+        number: int,
+        plan: Plan,
+        route: Route,
+        arguments: Value,
+        inputs: list[tuple[int | str, Record]] | None,
+        returns: list[Record],
+        parent: object,
+    ) -> None:
+        self.number = number
+        self.plan = plan
+        self.route = route
+        self.arguments = arguments
+        self.inputs = inputs  # The references among its arguments, by position or keyword.
+        self.returns = returns  # For a generator, the one record that marks its end.
+        self.parent = parent  # The call that this worker was running when it submitted the task.
+        self.stream: Stream | None = None
+        self.missing = 0
+        self.attempts = 0  # That have failed.
+        self.carrier: Carrier | None = None
+        self.ticket = 0
+        self.cancelled = False
+        self.ended = False
+        self.keeps: Record | None = None  # A pending call keeps its actor alive.
+
+    @property
+    def may_retry(self) -> bool:
+        limit = self.plan.max_retries
+        return not self.cancelled and (limit < 0 or self.attempts < limit)
+
+
+class Tasks:
+    def __init__(self, references: References, outbox: Outbox, journal: Journal) -> None:
+        self.pending: dict[int, Task] = {}
+        self._references = references
+        self._outbox = outbox
+        self._journal = journal
+
+    def submit(self, task: Task) -> None:
+        self.pending[task.number] = task
+        for record in task.returns:
+            record.task = task
+        if task.inputs is None:
+            task.route.enqueue(task)
+            return
+        task.missing = len(task.inputs)
+        arrived = partial(self._on_input, task)
+        for _, record in task.inputs:
+            self._references.when_settled(record, arrived)
+
+    def lend_inputs(self, task: Task, worker: str) -> WireInputs | None:
+        if task.inputs is None:
+            return None
+        lend = self._references.lend
+        return [(slot, lend(worker, record.value or b"")) for slot, record in task.inputs]
+
+    def on_done(self, peer: str, message: Done) -> None:
+        references = self._references
+        values: list[Value] = message.values  # type: ignore[assignment]
+        succeeded = True
+        for index, wire_value in enumerate(message.values):
+            if type(wire_value) is Parcel:
+                values[index] = references.adopt_result(peer, wire_value)
+                succeeded = succeeded and not wire_value.failure
+        task = self.pending.get(message.task)
+        carrier = task.carrier if task is not None else None
+        if task is None or carrier is None or carrier.worker != peer:
+            _mark_seen(values)
+            return
+        task.carrier = None
+        if task.plan.is_recorded:
+            entry = (task.number, task.plan.name, peer, message.began, message.took_s, succeeded)
+            self._journal.add(entry)
+        carrier.on_answered(task, message.took_s)
+        if message.retriable and task.may_retry:
+            _mark_seen(values)
+            task.attempts += 1
+            task.route.enqueue(task)
+        else:
+            self._end(task, values, carrier.agent)
+
+    def on_yielded(self, peer: str, message: Yielded) -> None:
+        references = self._references
+        wire_value = message.value
+        value = (
+            references.adopt_result(peer, wire_value)
+            if isinstance(wire_value, Parcel)
+            else wire_value
+        )
+        task = self.pending.get(message.task)
+        if task is None or task.stream is None or task.carrier is None:
+            return
+        stream = task.stream
+        if message.index == stream.received:  # A retry yields the earlier items again.
+            item = Record(references.origin, task.number, message.index + 1, value)
+            item.made_on = task.carrier.agent
+            stream.add(item)
+            references.settled_count += 1
+        if message.index == 0 and (stream.taken or stream.dropped):  # Its worker may be new.
+            self.report_taken(task.number)
+
+    def report_taken(self, number: int) -> None:
+        """Lets a generator that is held back go on."""
+        task = self.pending.get(number)
+        if task is not None and task.stream is not None and task.carrier is not None:
+            count = _EVERYTHING if task.stream.dropped else task.stream.taken
+            self._outbox[task.carrier.worker].append(Consumed(number, count))
+
+    def on_stream_dropped(self, peer: str, message: StreamDropped) -> None:
+        task = self.pending.get(message.task)
+        if task is not None and task.stream is not None:
+            task.stream.dropped = True
+            task.stream.items.clear()
+            self.report_taken(message.task)
+
+    def on_cancel_maker(self, peer: str, message: CancelMaker) -> None:
+        record = self._references.find_own(message.object_id)
+        if record is not None:
+            self.cancel(record, message.force, message.recursive)
+
+    def cancel(self, record: Record, force: bool, recursive: bool) -> None:
+        if record.origin is not self._references.origin:
+            message = CancelMaker(record.object_id, force, recursive)
+            self._outbox[record.origin.address].append(message)
+        elif record.task is not None:
+            self._cancel(record.task, force, recursive)
+
+    def cancel_children(self, parent: object) -> None:
+        for task in [task for task in self.pending.values() if task.parent is parent]:
+            self._cancel(task, force=False, recursive=True)
+
+    def retry_or_fail(self, task: Task, error: Callable[[Task], RayError]) -> None:
+        """For an attempt that began and will never answer."""
+        task.carrier = None
+        if task.may_retry:
+            task.attempts += 1
+            task.route.enqueue(task)
+        else:
+            self.fail(task, self._cancellation(task) if task.cancelled else failure_of(error(task)))
+
+    def requeue(self, task: Task) -> None:
+        """For an attempt that never began, which costs no retry."""
+        task.carrier = None
+        if task.cancelled:
+            self.fail(task, self._cancellation(task))
+        else:
+            task.route.enqueue(task)
+
+    def fail(self, task: Task, failure: Packed) -> None:
+        if not task.ended:
+            task.carrier = None
+            self._end(task, [failure] * len(task.returns), "")
+            task.route.withdraw(task)
+
+    def close(self, failure: Packed) -> None:
+        while self.pending:
+            task = next(reversed(self.pending.values()))
+            self._end(task, [failure] * len(task.returns), "")
+
+    def check(self) -> None:
+        for number, task in self.pending.items():
+            assert task.number == number and not task.ended
+            assert all(record.value is None for record in task.returns)
+            assert not (task.missing and task.carrier), "sent before its arguments were ready"
+
+    def _on_input(self, task: Task, record: Record) -> None:
+        if task.ended:
+            return
+        value = record.value
+        if isinstance(value, Packed) and value.failure:
+            value.mark_seen()
+            if value.failure is Failure.SYSTEM and isinstance(value.data, bytes):
+                value = Packed(as_argument_error(value.data, task.plan.name), [], Failure.USER)
+            self.fail(task, value)
+            return
+        task.missing -= 1
+        if not task.missing:
+            task.route.enqueue(task)
+
+    def _cancel(self, task: Task, force: bool, recursive: bool) -> None:
+        task.cancelled = True
+        if task.carrier is None:
+            self.fail(task, self._cancellation(task))
+        else:
+            self._outbox[task.carrier.worker].append(Cancel(task.number, recursive))
+            task.carrier.interrupt(task, force)
+
+    def _cancellation(self, task: Task) -> Packed:
+        task_id = TaskID(task.number.to_bytes(8) + self._references.origin.process_id)
+        return failure_of(TaskCancelledError(task_id, f"It was a call of {task.plan.name}."))
+
+    def _end(self, task: Task, values: list[Value], made_on: str) -> None:
+        del self.pending[task.number]
+        task.ended = True
+        task.arguments, task.inputs, task.keeps = b"", None, None
+        settle = self._references.settle
+        if task.stream is not None:
+            values = self._end_stream(task, task.stream, values[0])
+        index = 0
+        for record in task.returns:
+            record.made_on = made_on
+            settle(record, values[index])
+            index += 1
+
+    def _end_stream(self, task: Task, stream: Stream, last: Value) -> list[Value]:
+        if isinstance(last, Packed) and last.failure:
+            stream.add(Record(self._references.origin, task.number, stream.received + 1, last))
+        task.returns[0].value = last  # Before anyone can see that the stream has ended.
+        stream.end()
+        return [last]
+
+
+def _mark_seen(values: list[Value]) -> None:
+    for value in values:
+        if isinstance(value, Packed):
+            value.mark_seen()

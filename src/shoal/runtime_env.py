@@ -1,0 +1,5 @@
+"""Runtime environments, under Ray's import path."""
+
+from shoal.api.runtime_env import RuntimeEnv
+
+__all__ = ["RuntimeEnv"]

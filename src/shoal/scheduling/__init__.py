@@ -1,0 +1,1 @@
+"""Where work may run and where it should. Pure functions: no socket, thread, clock or chance."""

@@ -1,0 +1,74 @@
+"""The one test of whether a request fits a node. Everything that places work uses it."""
+
+import enum
+from typing import NamedTuple
+
+from shoal.scheduling.labels import Selector, failed_constraint
+from shoal.scheduling.request import NodeView, Request, Room
+from shoal.scheduling.resources import CPU, UNIT, Shape
+
+
+class Fit(enum.IntEnum):
+    """Best first."""
+
+    NOW = 0
+    AFTER_TASKS = 1  # Running tasks hold what is missing.
+    AFTER_ACTORS = 2  # Actors or bundles hold it, and they may never end.
+    TOO_LARGE = 3
+    NO_BUNDLE = 4
+    NO_MATCH = 5
+
+
+class Verdict(NamedTuple):
+    fit: Fit
+    detail: str = ""  # The resource that is short, or the label that does not match.
+    bundle: int = -1
+
+
+_NOW = Verdict(Fit.NOW)
+
+
+def fit(request: Request, node: NodeView, selector: Selector = ()) -> Verdict:
+    if node.is_guest:
+        return Verdict(Fit.TOO_LARGE, CPU)
+    failed = failed_constraint(selector, node.labels)
+    if failed is not None:
+        return Verdict(Fit.NO_MATCH, failed.key)
+    membership = request.membership
+    if membership is None:
+        if request.needs_cpu_node and node.room.total.amounts.get(CPU, 0) < UNIT:
+            return Verdict(Fit.TOO_LARGE, CPU)
+        return _fit_room(request.shape, node.room)
+    best = Verdict(Fit.NO_BUNDLE)
+    for index, room in node.bundles.get(membership.group, {}).items():
+        if membership.bundle in (-1, index):
+            verdict = _fit_room(request.shape, room)
+            if verdict.fit < best.fit:
+                best = verdict._replace(bundle=index)
+            if best.fit is Fit.NOW:
+                break
+    return best
+
+
+def best_fit(request: Request, node: NodeView) -> Verdict:
+    """The best verdict under the request's selector or any of its fallbacks."""
+    return min(fit(request, node, selector) for selector in request.selectors)
+
+
+def can_ever_run(request: Request, node: NodeView) -> bool:
+    return best_fit(request, node).fit < Fit.TOO_LARGE
+
+
+def room_for(request: Request, node: NodeView, bundle: int) -> Room:
+    return node.bundles[request.membership.group][bundle] if request.membership else node.room
+
+
+def _fit_room(shape: Shape, room: Room) -> Verdict:
+    short = room.free.lacks(shape)
+    if short is None:
+        return _NOW
+    if never := room.total.lacks(shape):
+        return Verdict(Fit.TOO_LARGE, never)
+    if pinned := room.unpinned.lacks(shape):
+        return Verdict(Fit.AFTER_ACTORS, pinned)
+    return Verdict(Fit.AFTER_TASKS, short)

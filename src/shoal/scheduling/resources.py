@@ -1,0 +1,114 @@
+"""Amounts of resources, and the ledger that a node or a bundle keeps of them.
+
+Amounts are integers in units of 1/10,000, so decimal shares add up exactly. GPUs are also
+counted per device: two leftovers of 0.4 on different devices are no room for 0.6.
+"""
+
+import math
+import numbers
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+UNIT = 10_000
+CPU = "CPU"
+GPU = "GPU"
+STORE = "object_store_memory"
+LARGEST_AMOUNT = 9e14  # In units, this still fits a 64-bit integer.
+
+Shape = tuple[tuple[str, int], ...]
+"""What one piece of work needs: names and positive amounts, sorted by name."""
+
+Devices = tuple[int, ...]
+
+
+def to_units(label: str, amount: object) -> int:
+    """Checks an amount that a user wrote. `label` names it in errors."""
+    if type(amount) not in (int, float) and (
+        isinstance(amount, bool) or not isinstance(amount, numbers.Real)
+    ):
+        raise TypeError(f"{label} must be a number, not {amount!r}")
+    value = float(amount)  # type: ignore[arg-type]
+    if math.isnan(value) or value < 0:
+        raise ValueError(f"{label} must be a non-negative number, not {amount!r}")
+    if value > LARGEST_AMOUNT:
+        raise ValueError(f"{label} must be at most {LARGEST_AMOUNT:.0e}, not {amount!r}")
+    if 0 < value < 1 / UNIT:
+        raise ValueError(f"{label} is {amount!r}, but the precision of an amount is 0.0001")
+    return int(value) * UNIT + round(value % 1 * UNIT)
+
+
+def make_shape(units: Mapping[str, int]) -> Shape:
+    gpus = units.get(GPU, 0)
+    if gpus > UNIT and gpus % UNIT:
+        raise ValueError(f"Amounts of GPU above 1 must be whole numbers, not {gpus / UNIT:g}")
+    return tuple(sorted([item for item in units.items() if item[1]]))
+
+
+def amount_in(shape: Shape, name: str) -> int:
+    for key, amount in shape:
+        if key == name:
+            return amount
+    return 0
+
+
+def to_floats(units: Mapping[str, int] | Shape) -> dict[str, float]:
+    return {name: amount / UNIT for name, amount in dict(units).items() if amount > 0}
+
+
+class Ledger(Struct, array_like=True):
+    """Amounts by name and, for GPUs, by device. CPU goes below zero when a blocked task wakes."""
+
+    amounts: dict[str, int]
+    gpus: list[int]
+
+    @classmethod
+    def of(cls, units: Mapping[str, int]) -> "Ledger":
+        return cls(dict(units), [UNIT] * (units.get(GPU, 0) // UNIT))
+
+    def copy(self) -> "Ledger":
+        return Ledger(self.amounts.copy(), self.gpus.copy())
+
+    def lacks(self, shape: Shape) -> str | None:
+        """The first resource of which there is too little, if any."""
+        amounts = self.amounts
+        for name, amount in shape:
+            if amounts.get(name, 0) < amount or (name == GPU and not self._devices_for(amount)):
+                return name
+        return None
+
+    def devices_for(self, shape: Shape) -> Devices:
+        """The GPUs that a shape which is not lacking should get."""
+        wanted = amount_in(shape, GPU)
+        return self._devices_for(wanted) if wanted else ()
+
+    def has(self, shape: Shape, devices: Devices) -> bool:
+        share = min(amount_in(shape, GPU), UNIT)
+        return not self.lacks(shape) and all(self.gpus[device] >= share for device in devices)
+
+    def take(self, shape: Shape, devices: Devices) -> None:
+        self._add(shape, devices, -1)
+
+    def give(self, shape: Shape, devices: Devices) -> None:
+        self._add(shape, devices, 1)
+
+    def part(self, shape: Shape, devices: Devices) -> "Ledger":
+        """A ledger of just this shape, on the same devices."""
+        part = Ledger(dict.fromkeys(dict(shape), 0), [0] * len(self.gpus) if devices else [])
+        part.give(shape, devices)
+        return part
+
+    def _add(self, shape: Shape, devices: Devices, sign: int) -> None:
+        for name, amount in shape:
+            self.amounts[name] += sign * amount
+            if name == GPU:
+                for device in devices:
+                    self.gpus[device] += sign * min(amount, UNIT)
+
+    def _devices_for(self, amount: int) -> Devices:
+        if amount < UNIT:  # The tightest device, so that whole ones stay whole.
+            roomy = [(free, device) for device, free in enumerate(self.gpus) if free >= amount]
+            return (min(roomy)[1],) if roomy else ()
+        whole = [device for device, free in enumerate(self.gpus) if free == UNIT]
+        count = amount // UNIT
+        return tuple(whole[:count]) if len(whole) >= count else ()

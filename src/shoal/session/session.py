@@ -1,0 +1,217 @@
+"""Everything that one process holds between `init` and `shutdown`."""
+
+import os
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from msgspec.structs import replace
+
+from shoal.exceptions import LocalRayletDiedError, RaySystemError
+from shoal.owner import records
+from shoal.owner.owner import Owner
+from shoal.owner.tasks import Function
+from shoal.scheduling.request import Membership, NodeView
+from shoal.session.output import Printer
+from shoal.session.reactor import Condition, Reactor
+from shoal.session.values import Values
+from shoal.wire.addresses import CONTROL, site_of
+from shoal.wire.folder import Site
+from shoal.wire.loop import Loop
+from shoal.wire.messages import ActorCard, Assignment, Job, Message, Question
+from shoal.wire.station import Station
+
+_DRIVER_TICK_S = 0.002
+_WORKER_TICK_S = 0.005
+_BRIEF_WAIT_S = 0.005  # A task keeps its CPU for this long: giving it up costs it its lease.
+
+
+class Scope:
+    """What work submitted from this process inherits."""
+
+    __slots__ = ("depth", "environment", "membership")
+
+    def __init__(self, depth: int, environment: str, membership: Membership | None) -> None:
+        self.depth = depth
+        self.environment = environment
+        self.membership = membership
+
+
+class RunningCall(Protocol):
+    caller: str
+    number: int
+    cancelled: bool
+
+
+class WorkerRole(Protocol):
+    """What the API may ask of the worker that it is called in."""
+
+    assignment: Assignment | None
+    card: ActorCard | None
+    creator: str
+    interface: bytes
+    restarts: int
+    gpu_ids: list[int] | list[str]
+    wants_to_exit: bool
+
+    def main_call(self) -> RunningCall | None: ...
+
+    def title(self, call: RunningCall) -> str: ...
+
+    def qualified_name(self, call: RunningCall) -> str: ...
+
+    def wait_without_cpu(self, ready: Condition, timeout_s: float | None) -> bool: ...
+
+
+concurrent_call: ContextVar[RunningCall | None] = ContextVar("call", default=None)
+"""The call that a thread or coroutine of a concurrent actor is running."""
+
+
+class Session:
+    def __init__(self, site: Site, agent: str, job: Job, name: str, environment: str) -> None:
+        self.site = site
+        self.agent = agent
+        self.loop = Loop()
+        self.station = Station(self.loop, site, name)
+        self.address = self.station.address
+        is_driver = not job.driver
+        self.job = job = replace(job, driver=self.address) if is_driver else job
+        self.owner = Owner(
+            self.address, agent, job, self.station.outbox, self.loop.clock, self.loop.bell.ring
+        )
+        self.references = self.owner.references
+        tick_s = _DRIVER_TICK_S if is_driver else _WORKER_TICK_S
+        self.reactor = Reactor(self.loop, self.station, self.owner, tick_s)
+        self.values = Values(self)
+        self.printer = Printer(self._print_after_steps)
+        self.scope = Scope(0, environment, None)
+        self.is_ready = not is_driver  # A driver is, once `init` has returned.
+        self.role: WorkerRole | None = None
+        self.functions: dict[tuple[bytes, str, int], Function] = {}
+        self.packages: dict[object, str] = {}  # Digests of what this process has uploaded.
+        self.wait_memo: tuple[list[Any], bool] | None = None
+        self.wait_memo_expires = False
+        self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._callback_thread: threading.Thread | None = None
+        self.owner.join(self.station.router)
+        self.owner.members.on_change.append(self._on_nodes_changed)
+        self.station.router.add(self, self.printer)
+
+    def current_call(self) -> RunningCall | None:
+        return None if self.role is None else concurrent_call.get() or self.role.main_call()
+
+    def block(self, ready: Condition, timeout_s: float | None) -> bool:
+        """Waits on other work. A task lends out its CPU meanwhile."""
+        role, reactor = self.role, self.reactor
+        if role is None or role.card is not None:
+            return reactor.wait_until(ready, timeout_s)
+        if timeout_s is not None and timeout_s <= _BRIEF_WAIT_S:
+            if reactor.wait_until(ready, timeout_s):
+                return True
+            timeout_s = 0
+        elif not self.owner.leases.is_waiting:
+            began = time.monotonic()
+            if reactor.wait_until(ready, _BRIEF_WAIT_S):
+                return True
+            if timeout_s is not None:
+                timeout_s = max(0.0, timeout_s - (time.monotonic() - began))
+        return role.wait_without_cpu(ready, timeout_s)
+
+    def tell(self, peer: str, message: Message) -> None:
+        self.reactor.step(lambda: self.station.outbox[peer].append(message))
+
+    def serve_as_ray(self) -> None:
+        """Has workers make `import ray` mean Shoal, although the job began without that."""
+        self.job = self.owner.leases.job = self.owner.links.job = replace(self.job, as_ray=True)
+        self.reactor.step(self.owner.leases.give_up_idle)
+
+    def ask(self, peer: str, question: Question, timeout_s: float | None = None) -> Any:
+        inquiry = self.reactor.step(self.owner.questions.ask, peer, question)
+        if not self.reactor.wait_until(lambda: inquiry.settled, timeout_s):
+            raise TimeoutError(f"No answer to {type(question).__name__} in {timeout_s} s")
+        if not inquiry.answered:
+            self.reactor.step(bool)  # Raises if the whole session has failed.
+            raise RaySystemError(f"Lost the connection to {peer}. {self.station.last_problem}")
+        return inquiry.body
+
+    def members(self) -> dict[str, NodeView]:
+        """The cluster's nodes by address, once the agent has named them."""
+        nodes = self.owner.members.nodes
+        self.reactor.wait_until(lambda: self.agent in nodes)
+        return nodes
+
+    def call_back(self, callback: Callable[[], None]) -> None:
+        """Part of a step: runs code of the program's soon, in a thread kept for that."""
+        self._callbacks.put(callback)
+        if self._callback_thread is None:
+            self._callback_thread = threading.Thread(
+                target=self._run_callbacks, name="shoal-callbacks", daemon=True
+            )
+            self._callback_thread.start()
+
+    def on_peer_lost(self, peer: str) -> None:
+        if peer == self.agent:
+            self.reactor.fail(LocalRayletDiedError("The agent of this node is gone."))
+        elif peer == CONTROL:
+            problem = self.station.last_problem
+            self.reactor.fail(RaySystemError(f"The cluster's control service is gone. {problem}"))
+
+    def activate(self) -> None:
+        global current
+        current = self
+        records.stray_hooks[:] = [self._borrow_stray]
+        self.reactor.start()
+
+    def close(self) -> None:
+        global current
+        if current is self:
+            current = None
+        records.stray_hooks.clear()
+        records.kept_for_good.clear()
+        if self.reactor.failure is None:
+            self.reactor.step(self.reactor.fail, RaySystemError("The runtime has been shut down."))
+        self.reactor.close()
+        self.values.close()
+        self._callbacks.put(None)
+
+    def _borrow_stray(self, object_id: bytes, owner: str) -> records.Record:
+        return self.reactor.step(self.references.borrow, "", object_id, owner)
+
+    def _print_after_steps(self) -> None:
+        self.reactor.after_step = self._print
+
+    def _print(self) -> None:
+        self.reactor.after_step = None
+        self.printer.drain()
+
+    def _on_nodes_changed(self, left: list[str]) -> None:
+        for agent in left:  # Its machine may be gone without having closed a connection.
+            self.loop.clock.after(0, self.station.hang_up_site, site_of(agent))
+
+    def _run_callbacks(self) -> None:
+        while (callback := self._callbacks.get()) is not None:
+            try:
+                callback()
+            except Exception:
+                traceback.print_exc()
+            del callback
+
+
+current: Session | None = None
+
+
+def _leave_in_child() -> None:
+    if current is not None:
+        current.reactor.abandon(
+            RaySystemError(
+                "This process was forked from one that uses the runtime, and cannot share its "
+                "connection. Use multiprocessing's 'spawn' start method, or a task."
+            )
+        )
+
+
+os.register_at_fork(after_in_child=_leave_in_child)

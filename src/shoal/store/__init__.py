@@ -1,0 +1,1 @@
+"""Values as bytes: pickling, the shared-memory arena, and moving blobs between nodes."""

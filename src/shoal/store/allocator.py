@@ -1,0 +1,43 @@
+"""Hands out blocks of the arena, lowest address first, so that warm pages are used again."""
+
+import bisect
+
+PAGE = 4096
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // PAGE) * PAGE
+
+
+class Allocator:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity // PAGE * PAGE
+        self.used = 0
+        self.holes: list[tuple[int, int]] = [(0, self.capacity)]  # Start and end, in order.
+
+    def allocate(self, size: int) -> int | None:
+        size = whole_pages(size)
+        for index, (start, end) in enumerate(self.holes):
+            if end - start >= size:
+                self.holes[index : index + 1] = [(start + size, end)] if end - start > size else []
+                self.used += size
+                return start
+        return None
+
+    def release(self, start: int, size: int) -> None:
+        end = start + whole_pages(size)
+        self.used -= end - start
+        holes = self.holes
+        first = last = bisect.bisect(holes, (start, end))
+        if first > 0 and holes[first - 1][1] == start:
+            first -= 1
+            start = holes[first][0]
+        if last < len(holes) and holes[last][0] == end:
+            end = holes[last][1]
+            last += 1
+        holes[first:last] = [(start, end)]
+
+    def check(self) -> None:
+        edges = [edge for hole in self.holes for edge in hole]
+        assert edges == sorted(set(edges)) or not self.capacity, "holes overlap or touch"
+        assert self.used + sum(end - start for start, end in self.holes) == self.capacity

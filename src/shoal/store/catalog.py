@@ -1,0 +1,245 @@
+"""The agent's record of its node's blobs: where each lies, and who still needs it.
+
+A blob's space is given back when its owner has freed it (or died) and no process has it pinned.
+A blob that does not fit the arena overflows to a file. A blob from another node is pulled once,
+and that copy is owned by the agent that it came from, which passes `Free` on.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Protocol
+
+from shoal.store.allocator import Allocator
+from shoal.wire.machine import Clock, Outbox
+from shoal.wire.messages import Answer, Block, Create, Free, Pin, Ping, Seal, Stored, Unpin
+
+FREED = "freed"
+"""The reason given for a blob that its node no longer has."""
+
+_QUIET_BEFORE_TRIM_S = 10.0
+
+
+class Storage(Protocol):
+    def overflow_path(self, key: bytes) -> str: ...
+
+    def remove_file(self, path: str) -> None: ...
+
+    def discard_pages(self, start: int, end: int) -> None: ...
+
+    def pull(self, stored: Stored, block: Block) -> None:
+        """Starts a transfer, which ends in `Catalog.on_pulled`."""
+
+
+class _Blob:
+    __slots__ = ("key", "size", "owner", "block", "pins", "waiting", "copied_to")
+
+    def __init__(self, key: bytes, size: int, owner: str, block: Block) -> None:
+        self.key = key
+        self.size = size
+        self.owner = owner
+        self.block = block
+        self.pins = 0
+        self.waiting: list[tuple[_Reader, int]] | None = []  # None once it is whole.
+        self.copied_to: set[str] = set()
+
+
+class _Reader:
+    """One `Pin` that has not been answered."""
+
+    __slots__ = ("peer", "number", "results", "missing")
+
+    def __init__(self, peer: str, number: int, count: int) -> None:
+        self.peer = peer
+        self.number = number
+        self.results: list[Block | str] = [FREED] * count
+        self.missing = count
+
+
+class Catalog:
+    def __init__(
+        self,
+        address: str,
+        outbox: Outbox,
+        clock: Clock,
+        storage: Storage,
+        capacity: int,
+        changed: Callable[[], None],
+    ) -> None:
+        self.allocator = Allocator(capacity)
+        self._address = address
+        self._outbox = outbox
+        self._clock = clock
+        self._storage = storage
+        self._changed = changed
+        self._blobs: dict[bytes, _Blob] = {}
+        self._owned: dict[str, set[bytes]] = {}
+        self._copies: dict[bytes, _Blob] = {}  # Oldest first.
+        self._pins: defaultdict[str, dict[bytes, _Blob]] = defaultdict(dict)
+        self._warm_end = 0
+        self._last_change = 0.0
+        self._will_trim = False
+
+    def on_create(self, peer: str, message: Create) -> None:
+        blob = self._add(message.key, message.size, message.owner)
+        self._pin(peer, message.key, blob)
+        self._outbox[peer].append(Answer(message.number, blob.block))
+
+    def on_seal(self, peer: str, message: Seal) -> None:
+        blob = self._pins[peer].pop(message.key)
+        self._complete(blob, blob.block)
+        self._unpin(blob)
+
+    def on_pin(self, peer: str, message: Pin) -> None:
+        reader = _Reader(peer, message.number, len(message.pins))
+        for index, (pin, stored) in enumerate(message.pins):
+            blob = self._blobs.get(stored.key)
+            if blob is None and stored.agent != self._address:
+                blob = self._start_pull(stored)
+            if blob is None:
+                self._tell(reader, index, FREED)
+                continue
+            self._pin(peer, pin, blob)
+            if blob.waiting is None:
+                self._tell(reader, index, blob.block)
+            else:
+                blob.waiting.append((reader, index))
+
+    def on_unpin(self, peer: str, message: Unpin) -> None:
+        blob = self._pins[peer].pop(message.pin, None)
+        if blob is not None:
+            self._drop_pin(message.pin, blob)
+
+    def on_free(self, peer: str, message: Free) -> None:
+        blob = self._blobs.get(message.key)
+        if blob is not None:
+            self._free(blob)
+
+    def on_peer_lost(self, peer: str) -> None:
+        for pin, blob in self._pins.pop(peer, {}).items():
+            self._drop_pin(pin, blob)
+        for key in list(self._owned.get(peer, ())):
+            self._free(self._blobs[key])
+        self._owned.pop(peer, None)
+
+    def on_pulled(self, key: bytes, block: Block, problem: str) -> None:
+        blob = self._pins[self._address].pop(_transfer_pin(key, block))
+        self._complete(blob, problem or blob.block)
+        if problem:
+            self._free(blob)
+        self._unpin(blob)
+
+    def begin_sending(self, key: bytes, receiver: str, pin: bytes) -> Block | None:
+        """Pins a blob for a transfer. Whoever knows its key knows that it has been written."""
+        blob = self._blobs.get(key)
+        if blob is None:
+            return None
+        blob.copied_to.add(receiver)
+        self._pin(self._address, pin, blob)
+        return blob.block
+
+    def end_sending(self, pin: bytes) -> None:
+        self._unpin(self._pins[self._address].pop(pin))
+
+    def check(self) -> None:
+        self.allocator.check()
+        pinned = [blob for pins in self._pins.values() for blob in pins.values()]
+        for blob in {*pinned, *self._blobs.values()}:
+            assert blob.pins == pinned.count(blob)
+        assert self._blobs.keys() == {key for keys in self._owned.values() for key in keys}
+
+    def _add(self, key: bytes, size: int, owner: str) -> _Blob:
+        offset = self._allocate(size)
+        if offset is None:
+            block = Block(0, self._storage.overflow_path(key))
+        else:
+            block = Block(offset, fresh=offset + size > self._warm_end)
+            self._warm_end = max(self._warm_end, offset + size)
+        blob = self._blobs[key] = _Blob(key, size, owner, block)
+        if owner not in self._owned:
+            self._owned[owner] = set()
+            self._outbox[owner].append(Ping(0))  # A connection is how its death is noticed.
+        self._owned[owner].add(key)
+        self._note_change()
+        return blob
+
+    def _allocate(self, size: int) -> int | None:
+        offset = self.allocator.allocate(size)
+        if offset is None and size <= self.allocator.capacity:
+            for copy in [c for c in self._copies.values() if not c.pins and not c.block.path]:
+                self._free(copy)
+                if (offset := self.allocator.allocate(size)) is not None:
+                    break
+        return offset
+
+    def _start_pull(self, stored: Stored) -> _Blob:
+        blob = self._copies[stored.key] = self._add(stored.key, stored.size, stored.agent)
+        self._pin(self._address, _transfer_pin(stored.key, blob.block), blob)
+        self._storage.pull(stored, blob.block)
+        return blob
+
+    def _complete(self, blob: _Blob, result: Block | str) -> None:
+        waiting, blob.waiting = blob.waiting, None
+        for reader, index in waiting or ():
+            self._tell(reader, index, result)
+
+    def _tell(self, reader: _Reader, index: int, result: Block | str) -> None:
+        reader.results[index] = result
+        reader.missing -= 1
+        if not reader.missing:
+            self._outbox[reader.peer].append(Answer(reader.number, reader.results))
+
+    def _pin(self, peer: str, pin: bytes, blob: _Blob) -> None:
+        blob.pins += 1
+        self._pins[peer][pin] = blob
+
+    def _drop_pin(self, pin: bytes, blob: _Blob) -> None:
+        if pin == blob.key:  # Its writer gave up.
+            self._complete(blob, FREED)
+            self._free(blob)
+        self._unpin(blob)
+
+    def _unpin(self, blob: _Blob) -> None:
+        blob.pins -= 1
+        if not blob.pins and self._blobs.get(blob.key) is not blob:
+            self._release(blob)
+
+    def _free(self, blob: _Blob) -> None:
+        if self._blobs.get(blob.key) is not blob:
+            return
+        del self._blobs[blob.key]
+        self._copies.pop(blob.key, None)
+        self._owned[blob.owner].discard(blob.key)
+        for agent in blob.copied_to:
+            self._outbox[agent].append(Free(blob.key))
+        if not blob.pins:
+            self._release(blob)
+
+    def _release(self, blob: _Blob) -> None:
+        if blob.block.path:
+            self._storage.remove_file(blob.block.path)
+        else:
+            self.allocator.release(blob.block.offset, blob.size)
+        self._note_change()
+        if not self._will_trim:
+            self._will_trim = True
+            self._clock.after(_QUIET_BEFORE_TRIM_S, self._trim)
+
+    def _note_change(self) -> None:
+        self._last_change = self._clock.now()
+        self._changed()
+
+    def _trim(self) -> None:
+        """Gives free pages back to the system, but not while they are likely to be used again."""
+        remaining_s = self._last_change + _QUIET_BEFORE_TRIM_S - self._clock.now()
+        if remaining_s > 0:
+            self._clock.after(remaining_s, self._trim)
+            return
+        self._will_trim = False
+        self._warm_end = 0
+        for start, end in self.allocator.holes:
+            self._storage.discard_pages(start, end)
+
+
+def _transfer_pin(key: bytes, block: Block) -> bytes:
+    # A freed copy may still be arriving when the same blob is pulled again.
+    return b"%b %d %b" % (key, block.offset, block.path.encode())

@@ -1,0 +1,120 @@
+"""Moves blobs between nodes, on connections and threads of their own.
+
+The receiver sends a blob's key and its own address. The sender answers with one byte, which says
+whether it has the blob, and then with the blob, which is received straight into the arena.
+"""
+
+import contextlib
+import os
+import queue
+import socket
+import struct
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+from shoal.store.arena import Arena
+from shoal.store.catalog import FREED, Catalog
+from shoal.wire.addresses import endpoint_of
+from shoal.wire.loop import Loop
+from shoal.wire.messages import Block, Stored
+from shoal.wire.tcp import BULK, Port
+
+_REQUEST = struct.Struct("<QHH")  # The sizes of the blob, its key and the receiver's address.
+_HAVE, _LACK = b"+", b"-"
+_CHUNK_BYTES = 2**22
+_PULLS_AT_ONCE = 8
+_SILENCE_S = 60.0
+
+
+class Transfers:
+    def __init__(self, address: str, loop: Loop, port: Port, arena: Arena, catalog: Catalog):
+        self._address = address
+        self._loop = loop
+        self._credentials = port.credentials
+        self._arena = arena
+        self._catalog = catalog
+        self._pullers = ThreadPoolExecutor(_PULLS_AT_ONCE, "shoal-pull")
+        self._idle: defaultdict[str, list[socket.socket]] = defaultdict(list)
+
+    def pull(self, stored: Stored, block: Block) -> None:
+        self._pullers.submit(self._pull, stored, block)
+
+    def on_peer_lost(self, peer: str) -> None:
+        for sock in self._idle.pop(peer, ()):
+            sock.close()
+
+    def serve(self, sock: socket.socket) -> None:
+        """Sends blobs until the receiver hangs up."""
+        with sock, contextlib.suppress(OSError, UnicodeDecodeError):
+            while True:
+                sock.settimeout(None)
+                size, key_size, address_size = _REQUEST.unpack(_receive(sock, _REQUEST.size))
+                sock.settimeout(_SILENCE_S)
+                key = _receive(sock, key_size)
+                self._send(sock, key, size, _receive(sock, address_size).decode())
+
+    def _send(self, sock: socket.socket, key: bytes, size: int, receiver: str) -> None:
+        pin = os.urandom(8)
+        found: queue.SimpleQueue[Block | None] = queue.SimpleQueue()
+        self._loop.post(lambda: found.put(self._catalog.begin_sending(key, receiver, pin)))
+        block = found.get()
+        if block is None:
+            sock.sendall(_LACK)
+            return
+        try:
+            view = self._arena.read(block, size, None)
+            sock.sendall(_HAVE)
+            for start in range(0, size, _CHUNK_BYTES):
+                sock.sendall(view[start : start + _CHUNK_BYTES])
+        finally:
+            self._loop.post(self._catalog.end_sending, pin)
+
+    def _pull(self, stored: Stored, block: Block) -> None:
+        try:
+            problem = "" if self._fetch(stored, block) else FREED
+        except Exception as error:
+            problem = f"It could not be fetched from the node at {endpoint_of(stored.agent)}: "
+            problem += str(error) or type(error).__name__
+        self._loop.post(self._catalog.on_pulled, stored.key, block, problem)
+
+    def _fetch(self, stored: Stored, block: Block) -> bool:
+        try:
+            sock = self._idle[stored.agent].pop()
+        except IndexError:
+            sock = self._credentials.connect(endpoint_of(stored.agent), BULK)
+        try:
+            sock.settimeout(_SILENCE_S)
+            address = self._address.encode()
+            header = _REQUEST.pack(stored.size, len(stored.key), len(address))
+            sock.sendall(header + stored.key + address)
+            exists = _receive(sock, 1) == _HAVE
+            if exists and block.path:
+                self._receive_file(sock, stored.size, block)
+            elif exists:
+                _fill(sock, self._arena.writable(block, stored.size))
+        except BaseException:
+            sock.close()
+            raise
+        self._idle[stored.agent].append(sock)
+        return exists
+
+    def _receive_file(self, sock: socket.socket, size: int, block: Block) -> None:
+        buffer = memoryview(bytearray(_CHUNK_BYTES))
+        for start in range(0, size, _CHUNK_BYTES):
+            chunk = buffer[: size - start]
+            _fill(sock, chunk)
+            self._arena.write(block, size, [(start, chunk)])
+
+
+def _receive(sock: socket.socket, size: int) -> bytes:
+    data = bytearray(size)
+    _fill(sock, memoryview(data))
+    return bytes(data)
+
+
+def _fill(sock: socket.socket, target: memoryview) -> None:
+    while target:
+        count = sock.recv_into(target, min(len(target), _CHUNK_BYTES))
+        if not count:
+            raise ConnectionError("the connection was closed")
+        target = target[count:]

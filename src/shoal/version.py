@@ -1,0 +1,4 @@
+__version__ = "0.1.0"
+
+# The release of Ray whose API Shoal follows.
+RAY_VERSION = "2.61.0"

@@ -1,0 +1,1 @@
+"""How processes talk: messages, addresses, framing, authentication and the event loop."""

@@ -1,0 +1,119 @@
+"""One non-blocking stream of frames."""
+
+import socket
+from collections.abc import Callable
+
+from shoal.wire.framing import BadFrame, FrameReader
+from shoal.wire.loop import WRITE, Loop
+from shoal.wire.messages import Message
+
+READ_BYTES = 2**18
+_TLS_WOULD_BLOCK = ("SSLWantReadError", "SSLWantWriteError")  # By name: ssl is slow to import.
+
+
+def _would_block(error: OSError) -> bool:
+    return isinstance(error, BlockingIOError) or type(error).__name__ in _TLS_WOULD_BLOCK
+
+
+class Connection:
+    """Writes never block: what the socket does not take, or is not yet there to take, waits."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        scratch: memoryview,
+        deliver: Callable[["Connection", list[Message]], None],
+        closed: Callable[["Connection", str], None],
+    ) -> None:
+        self.peer = ""
+        self.unsent = bytearray()
+        self.is_open = True
+        self._socket: socket.socket | None = None
+        self._loop = loop
+        self._scratch = scratch
+        self._reader = FrameReader()
+        self._deliver = deliver
+        self._closed = closed
+
+    def attach(self, sock: socket.socket) -> None:
+        if not self.is_open:
+            sock.close()
+            return
+        sock.setblocking(False)
+        self._socket = sock
+        self._loop.watch(sock.fileno(), self._on_ready)
+        if self.unsent:
+            self._loop.want_writable(sock.fileno(), True)
+
+    def send(self, data: bytes) -> None:
+        sock = self._socket
+        if self.unsent or sock is None:
+            self.unsent += data
+            return
+        sent = self._write(sock, data)
+        if sent < len(data):
+            self.unsent += memoryview(data)[sent:]
+            self._loop.want_writable(sock.fileno(), True)
+
+    def drain(self) -> None:
+        """Delivers all that has arrived."""
+        while self._read():
+            pass
+
+    def close(self, problem: str = "") -> None:
+        if self.is_open:
+            if self._socket is not None:
+                self._loop.unwatch(self._socket.fileno())
+            self.abandon()
+            self._closed(self, problem)
+
+    def abandon(self) -> None:
+        """Closes the descriptor and tells nobody, as a forked child must."""
+        self.is_open = False
+        self.unsent.clear()
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+    def _on_ready(self, mask: int) -> None:
+        sock = self._socket
+        if mask & WRITE and self.unsent and sock is not None:
+            with memoryview(self.unsent) as view:
+                sent = self._write(sock, view)
+            del self.unsent[:sent]
+            if not self.unsent:
+                self._loop.want_writable(sock.fileno(), False)
+        if mask != WRITE:
+            self._read()
+
+    @staticmethod
+    def _write(sock: socket.socket, data: bytes | memoryview) -> int:
+        try:
+            if type(sock) is socket.socket:
+                return sock.send(data, socket.MSG_NOSIGNAL)
+            return sock.send(data[:READ_BYTES])  # TLS reports no partial writes.
+        except OSError as error:
+            # A broken connection is closed by the reading side, after its last messages.
+            return 0 if _would_block(error) else len(data)
+
+    def _read(self) -> bool:
+        sock = self._socket
+        if sock is None:
+            return False
+        try:
+            count = sock.recv_into(self._scratch)
+        except OSError as error:
+            if _would_block(error):
+                return False
+            count = 0
+        if not count:
+            self.close()
+            return False
+        try:
+            messages = self._reader.feed(self._scratch[:count])
+        except BadFrame as error:
+            self.close(str(error))
+            return False
+        if messages:
+            self._deliver(self, messages)
+        return True

@@ -1,0 +1,129 @@
+"""The parts of running a call that are the same on a thread and in an event loop."""
+
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from types import GeneratorType
+from typing import Any
+
+from shoal.api.generators import DynamicObjectRefGenerator
+from shoal.api.objects import put
+from shoal.exceptions import RayTaskError
+from shoal.owner.records import Packed, Value
+from shoal.owner.references import Inputs
+from shoal.session.session import Session
+from shoal.store.failures import pickle_task_error
+from shoal.store.inspection import pickling_error
+from shoal.store.serialization import dumps
+from shoal.wire.messages import DYNAMIC, Failure
+from shoal.worker.machine import Invocation, cancelled, result_count
+
+NOTHING = pickle.dumps(None, 5)
+
+Outcome = tuple[list[Value], float, float, bool]
+"""The values of a call, when it began, how long it took, and whether it may be retried."""
+
+
+class Calls:
+    def __init__(self, session: Session) -> None:
+        self.actor_id: str | None = None
+        self.class_name = ""
+        self._values = session.values
+        self._ip = session.site.ip
+
+    def arguments(self, packed: Value, inputs: Inputs | None) -> tuple[Any, dict[str, Any]]:
+        if inputs is None:
+            given = pickle.loads(packed) if type(packed) is bytes else self._unpack(packed)
+            return (given, {}) if type(given) is tuple else given
+        given, *resolved = self._values.unpack([packed, *[value for _, value in inputs]])
+        args, kwargs = (list(given), {}) if type(given) is tuple else (list(given[0]), given[1])
+        for (slot, _), value in zip(inputs, resolved, strict=True):
+            if isinstance(slot, int):
+                args[slot] = value
+            else:
+                kwargs[slot] = value
+        return args, kwargs
+
+    def function(self, packed: Value, name: str) -> Callable[..., Any]:
+        try:
+            function: Callable[..., Any] = self._unpack(packed)
+        except Exception as error:
+            cause = error.__cause__ or error
+            cause.add_note(
+                f"A worker could not load {name}. Workers have the sys.path, working folder and "
+                "environment that the driver had at init()."
+            )
+            raise cause from None
+        return function
+
+    def pack(self, call: Invocation, value: object) -> Value:
+        try:
+            pickled = dumps(value)
+        except Exception as error:
+            raise pickling_error(error, value, f"the result of {self.title(call)}") from None
+        return pickled if type(pickled) is bytes else self._values.place(pickled, call.caller)  # type: ignore[arg-type]
+
+    def collect(self, call: Invocation, result: Any, values: list[Value]) -> None:
+        """Packs what a call returned into `values`, which keeps what came before an error."""
+        count = call.terms.num_returns
+        if count == 1 and type(result) is not GeneratorType:
+            values.append(self.pack(call, result))
+        elif count == 0:
+            values.append(NOTHING)
+        elif count == DYNAMIC:
+            values.append(self.pack(call, DynamicObjectRefGenerator([put(v) for v in result])))
+        else:
+            for item in _exactly(count, result):
+                values.append(self.pack(call, item))
+
+    def failed(
+        self, call: Invocation, error: BaseException, values: list[Value], began: float
+    ) -> Outcome:
+        retriable = False
+        if call.cancelled:
+            values = cancelled(call)
+        else:
+            retry_on = call.terms.retry_on
+            if isinstance(retry_on, bytes):
+                cause = error.cause if isinstance(error, RayTaskError) else error
+                retriable = isinstance(cause, pickle.loads(retry_on))
+            else:
+                retriable = retry_on and isinstance(error, Exception)
+            failure = self.failure(error, self.title(call))
+            values = (values + [failure] * result_count(call))[: result_count(call)]
+        return values, began, time.time() - began, retriable
+
+    def failure(self, error: BaseException, name: str) -> Packed:
+        pickled, contained = pickle_task_error(error, name, self._ip, self.actor_id)
+        return Packed(pickled, contained, Failure.USER)
+
+    def title(self, call: Invocation) -> str:
+        return call.terms.name or (f"{self.class_name}." if self.class_name else "") + call.name
+
+    def _unpack(self, packed: Value) -> Any:
+        return self._values.unpack([packed])[0]
+
+
+def _exactly(count: int, result: Any) -> Iterator[Any]:
+    if isinstance(result, GeneratorType):
+        made = 0
+        for item in result:
+            yield item
+            made += 1
+            if made == count:
+                return
+    else:
+        try:
+            made = len(result)
+        except TypeError:
+            kind = type(result).__name__
+            raise TypeError(f"Task returned one {kind}, but num_returns={count}.") from None
+        if made == count:
+            yield from result
+            return
+    raise ValueError(f"Task returned {made} objects, but num_returns={count}.")
+
+
+def has_room(call: Invocation, produced: int) -> bool:
+    """Whether a generator that is held back may make its next item."""
+    return call.cancelled or produced - call.consumed < call.terms.backpressure

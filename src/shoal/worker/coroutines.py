@@ -1,0 +1,159 @@
+"""Runs an async actor: an event loop for each concurrency group, the first on the main thread.
+
+That loop also watches the runtime's sockets, so a call reaches its coroutine without a thread hop.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
+from types import AsyncGeneratorType, CoroutineType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from shoal.owner.records import Value
+from shoal.session.session import concurrent_call
+from shoal.wire.messages import STREAMING, Construct
+from shoal.worker.calls import NOTHING, has_room
+from shoal.worker.machine import Invocation
+
+if TYPE_CHECKING:
+    from shoal.worker.runner import MainRunner
+
+
+class Coroutines:
+    def __init__(self, runner: "MainRunner") -> None:
+        self._runner = runner
+        self._reactor = runner.reactor
+        self._worker = runner.worker
+        self._loops = {name: asyncio.new_event_loop() for name in runner.worker.lanes}
+        self._tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
+
+    def serve(self, order: Construct) -> NoReturn:
+        for name, loop in self._loops.items():
+            if name:
+                threading.Thread(target=_run_loop, args=(loop,), daemon=True).start()
+        loop = self._loops[""]
+        loop.add_reader(self._runner.session.loop.epoll.fileno(), self._read_sockets)
+        self._worker.when_retiring = partial(loop.call_soon_threadsafe, self._runner.leave)
+        self._tasks.add(loop.create_task(self._construct(order)))
+        try:
+            _run_loop(loop)
+        except SystemExit as error:  # From a task that the actor made itself.
+            self._runner.leave_for(error)
+        self._runner.leave(status=1)
+
+    def start(self, call: Invocation) -> None:
+        loop = self._loops[call.terms.lane]
+        if asyncio._get_running_loop() is loop:
+            self._spawn(loop, call)
+        else:
+            loop.call_soon_threadsafe(self._spawn, loop, call)
+
+    def _spawn(self, loop: asyncio.AbstractEventLoop, call: Invocation) -> None:
+        self._tasks.add(loop.create_task(self._run(loop, call)))
+
+    def _read_sockets(self) -> None:
+        self._reactor.step(self._reactor.poll)
+
+    async def _construct(self, order: Construct) -> None:
+        self._runner.construct(order)
+        if self._worker.is_retiring:  # It may have been told before `when_retiring` was set.
+            self._runner.leave()
+
+    async def _run(self, loop: asyncio.AbstractEventLoop, call: Invocation) -> None:
+        runner, calls = self._runner, self._runner.calls
+        task = asyncio.current_task(loop)
+        assert task is not None
+        concurrent_call.set(call)
+        began = time.time()
+        values: list[Value] = []
+        try:
+            call.notify = partial(_cancel_if_asked, loop, task, call)
+            if call.cancelled:
+                raise asyncio.CancelledError
+            if call.inputs is None and type(call.arguments) is bytes:
+                args, kwargs = calls.arguments(call.arguments, None)
+            else:
+                args, kwargs = await self._arguments(call)
+            result = runner.method(call.name)(*args, **kwargs)
+            if type(result) is CoroutineType:
+                result = await result
+            if call.terms.num_returns == STREAMING:
+                await self._stream(loop, call, result)
+                values.append(NOTHING)
+            elif type(result) is AsyncGeneratorType:
+                await self._collect(call, result, values)
+            else:
+                calls.collect(call, result, values)
+        except BaseException as error:
+            outcome = runner.conclude_failed(call, error, values, began)
+        else:
+            outcome = runner.conclude(call, values, began)
+        self._tasks.discard(task)
+        self._reactor.step(self._worker.finish, call, *outcome)
+
+    async def _arguments(self, call: Invocation) -> tuple[Any, dict[str, Any]]:
+        unpack = partial(self._runner.calls.arguments, call.arguments, call.inputs)
+        values = [call.arguments, *[value for _, value in call.inputs or ()]]
+        if all(map(self._runner.session.values.is_here, values)):
+            return unpack()
+        return await asyncio.to_thread(unpack)
+
+    async def _collect(
+        self, call: Invocation, items: AsyncGenerator[Any, None], values: list[Value]
+    ) -> None:
+        """For an async generator that fills a set number of references."""
+        made, error = [], None
+        try:
+            async for item in items:
+                made.append(item)
+                if len(made) == call.terms.num_returns:
+                    break
+        except Exception as raised:
+            error = raised
+
+        def replay() -> Any:
+            yield from made
+            if error is not None:
+                raise error
+
+        self._runner.calls.collect(call, replay(), values)
+
+    async def _stream(self, loop: asyncio.AbstractEventLoop, call: Invocation, items: Any) -> None:
+        changed = asyncio.Event()
+        cancel_if_asked = call.notify
+        assert cancel_if_asked is not None
+
+        def notify() -> None:
+            cancel_if_asked()
+            loop.call_soon_threadsafe(changed.set)
+
+        call.notify = notify
+        index = 0
+        async for item in items if isinstance(items, AsyncIterator) else _as_async(items):
+            value = self._runner.calls.pack(call, item)
+            self._reactor.step(self._worker.send_item, call, index, value)
+            index += 1
+            while call.terms.backpressure and not has_room(call, index):
+                await changed.wait()
+                changed.clear()
+            if call.cancelled:
+                raise asyncio.CancelledError
+
+
+async def _as_async(items: Any) -> AsyncIterator[Any]:
+    for item in items:
+        yield item
+
+
+def _cancel_if_asked(
+    loop: asyncio.AbstractEventLoop, task: "asyncio.Task[None]", call: Invocation
+) -> None:
+    if call.cancelled:
+        loop.call_soon_threadsafe(task.cancel)
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    asyncio.set_event_loop(loop)
+    loop.run_forever()

@@ -1,0 +1,355 @@
+"""A worker's decisions: which call runs next, and what it tells callers and its agent.
+
+Tasks, and the calls of a plain actor, wait in one queue that the main thread takes from. A task
+begins only if its ticket can be claimed. The calls of a concurrent actor wait in lanes, each with
+a limit, and are handed to the runner as places fall free.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from shoal.exceptions import TaskCancelledError
+from shoal.owner.owner import Owner
+from shoal.owner.records import Packed, Value, failure_of
+from shoal.owner.references import Inputs
+from shoal.wire.gate import WorkerGate
+from shoal.wire.machine import Outbox
+from shoal.wire.messages import (
+    Assignment,
+    Begin,
+    Blocked,
+    Call,
+    Cancel,
+    Construct,
+    Consumed,
+    Define,
+    Done,
+    Exhausted,
+    Forget,
+    Idle,
+    Retire,
+    Run,
+    Terms,
+    Unblocked,
+    Watch,
+    WireValue,
+    Yielded,
+)
+
+PLAIN = Terms()
+_EVERYTHING = 2**62
+
+
+class Code:
+    """A function that a caller has defined. Equal definitions share one, and so its globals."""
+
+    __slots__ = ("name", "value", "max_calls", "calls", "function", "__weakref__")
+
+    def __init__(self, name: str, value: Value, max_calls: int) -> None:
+        self.name = name
+        self.value = value
+        self.max_calls = max_calls
+        self.calls = 0
+        self.function: Callable[..., Any] | None = None  # Unpickled at its first call.
+
+
+class _Caller:
+    __slots__ = ("functions", "assignment", "calls")
+
+    def __init__(self) -> None:
+        self.functions: dict[int, Code] = {}
+        self.assignment: Assignment | None = None
+        self.calls: dict[int, Invocation] = {}
+
+
+class Lane:
+    __slots__ = ("name", "free", "waiting")
+
+    def __init__(self, name: str, limit: int) -> None:
+        self.name = name
+        self.free = limit
+        self.waiting: deque[Invocation] = deque()
+
+
+class Invocation:
+    __slots__ = (
+        *("caller", "peer", "number", "ticket", "target", "arguments", "inputs", "terms"),
+        *("assignment", "lane", "started", "cancelled", "consumed", "blocked", "notify"),
+    )
+
+    def __init__(
+        self,
+        caller: str,
+        peer: _Caller,
+        number: int,
+        ticket: int,
+        target: Code | str,
+        arguments: Value,
+        inputs: Inputs | None,
+        terms: Terms,
+    ) -> None:
+        self.caller = caller
+        self.peer = peer
+        self.number = number
+        self.ticket = ticket  # 0 for an actor call.
+        self.target = target  # A function, or the name of a method.
+        self.arguments = arguments
+        self.inputs = inputs
+        self.terms = terms
+        self.assignment = peer.assignment
+        self.lane: Lane | None = None
+        self.started = False
+        self.cancelled = False
+        self.consumed = 0  # Items of its stream that the caller has taken.
+        self.blocked = 0  # How many of its threads are waiting on other work.
+        self.notify: Callable[[], None] | None = None  # Called on cancellation or consumption.
+
+    @property
+    def name(self) -> str:
+        return self.target if isinstance(self.target, str) else self.target.name
+
+
+class Runner(Protocol):
+    def start(self, call: Invocation) -> None:
+        """Runs a call of a lane, without waiting for it."""
+
+    def interrupt(self, call: Invocation) -> None:
+        """Stops the task that the main thread is running."""
+
+
+class Worker:
+    def __init__(
+        self, agent: str, outbox: Outbox, owner: Owner, gate: WorkerGate, runner: Runner
+    ) -> None:
+        self.queue: deque[Invocation] = deque()
+        self.current: Invocation | None = None
+        self.order: Construct | None = None  # To become an actor.
+        self.lanes: dict[str, Lane] = {}
+        self.is_retiring = False
+        self.when_retiring: Callable[[], object] = bool  # For a runner that is not waiting on us.
+        self.litter: list[object] = []  # User objects, to be dropped outside a step.
+        self._agent = agent
+        self._outbox = outbox
+        self._owner = owner
+        self._references = owner.references
+        self._gate = gate
+        self._runner = runner
+        self._callers: dict[str, _Caller] = {}
+        self._shared_code: weakref.WeakValueDictionary[tuple[bytes, str, int], Code]
+        self._shared_code = weakref.WeakValueDictionary()
+        self._finished_ticket = 0
+        self._watched_ticket = 0
+
+    @property
+    def may_exit(self) -> bool:
+        """A task worker lingers while others need it. An actor's objects die with it."""
+        return self.is_retiring and (self.order is not None or not self._owner.is_needed)
+
+    def on_begin(self, peer: str, message: Begin) -> None:
+        self._caller(peer).assignment = message.assignment
+
+    def on_define(self, peer: str, message: Define) -> None:
+        value = self._references.adopt(peer, message.code)
+        code = Code(message.name, value, message.max_calls)
+        if isinstance(value, bytes):
+            code = self._shared_code.setdefault((value, code.name, code.max_calls), code)
+        self._caller(peer).functions[message.function] = code
+
+    def on_forget(self, peer: str, message: Forget) -> None:
+        functions = self._caller(peer).functions
+        self.litter += [functions.pop(number, None) for number in message.functions]
+
+    def on_run(self, peer: str, message: Run) -> None:
+        caller = self._callers[peer]
+        call = self._accept(
+            peer, caller, message, message.ticket, caller.functions[message.function]
+        )
+        if self.is_retiring:
+            del caller.calls[call.number]
+        else:
+            self.queue.append(call)
+
+    def on_call(self, peer: str, message: Call) -> None:
+        caller = self._callers.get(peer) or self._caller(peer)
+        call = self._accept(peer, caller, message, 0, message.method)
+        call.lane = lane = self.lanes.get(call.terms.lane)
+        if lane is None:
+            self.queue.append(call)
+        else:
+            lane.waiting.append(call)
+            self._fill(lane)
+
+    def on_cancel(self, peer: str, message: Cancel) -> None:
+        caller = self._caller(peer)
+        call = caller.calls.get(message.task)
+        if call is None:
+            return
+        call.cancelled = True
+        if not call.started:
+            del caller.calls[call.number]
+            self._outbox[peer].append(Done(call.number, self._lend(call, cancelled(call)), 0, 0))
+            return
+        if message.recursive:
+            self._owner.tasks.cancel_children(call)
+        if call.ticket:
+            self._runner.interrupt(call)
+        elif call.notify is not None:
+            call.notify()
+
+    def on_consumed(self, peer: str, message: Consumed) -> None:
+        call = self._caller(peer).calls.get(message.task)
+        if call is not None:
+            self._let_produce(call, message.count)
+
+    def on_construct(self, peer: str, message: Construct) -> None:
+        self.order = message
+        blueprint = message.blueprint
+        self.lanes = {
+            name: Lane(name, limit)
+            for name, limit in blueprint.lanes.items()
+            if name or limit > 1 or blueprint.is_async
+        }
+
+    def on_watch(self, peer: str, message: Watch) -> None:
+        self._watched_ticket = message.ticket
+        self._report_if_idle()
+
+    def on_retire(self, peer: str, message: Retire) -> None:
+        self.is_retiring = True
+        self.when_retiring()
+
+    def on_peer_lost(self, peer: str) -> None:
+        caller = self._callers.pop(peer, None)
+        if caller is not None:
+            self.litter.append(caller.functions)
+            caller.functions = {}
+            for call in caller.calls.values():
+                self._let_produce(call, _EVERYTHING)
+
+    def next_call(self) -> Invocation | None:
+        """Begins the next call of the main thread, if there is one."""
+        queue = self.queue
+        while queue and not self.is_retiring:
+            call = queue.popleft()
+            if call.cancelled:
+                continue
+            if call.ticket and not self._gate.claim(call.ticket):
+                if call.peer.calls.get(call.number) is call:  # It may have been sent again.
+                    del call.peer.calls[call.number]
+                continue
+            call.started = True
+            self.current = call
+            return call
+        if self._watched_ticket:
+            self._report_if_idle()
+        return None
+
+    def send_item(self, call: Invocation, index: int, value: Value) -> None:
+        item = value if type(value) is bytes else self._lend(call, [value])[0]
+        self._outbox[call.caller].append(Yielded(call.number, index, item))
+
+    def finish(
+        self, call: Invocation, values: list[Value], began: float, took_s: float, retriable: bool
+    ) -> None:
+        call.peer.calls.pop(call.number, None)
+        call.arguments, call.inputs, call.notify = b"", None, None
+        wire_values: list[WireValue] = values  # type: ignore[assignment]
+        if len(values) != 1 or type(values[0]) is not bytes:
+            wire_values = self._lend(call, values)
+        if call.lane is not None:
+            call.lane.free += 1
+            self._fill(call.lane)
+        else:
+            self.current = None
+            if isinstance(call.target, Code):
+                self._finish_task(call, call.target)
+        self._outbox[call.caller].append(Done(call.number, wire_values, began, took_s, retriable))
+
+    def block(self) -> Invocation | None:
+        """Lends out the running task's CPU. Returns what to give to `unblock`."""
+        call = self.current
+        if call is not None:
+            call.blocked += 1
+            if call.blocked == 1:
+                self._outbox[self._agent].append(Blocked(call.ticket))
+        return call
+
+    def unblock(self, call: Invocation) -> None:
+        call.blocked -= 1
+        if not call.blocked and call is self.current:
+            self._outbox[self._agent].append(Unblocked())
+
+    def check(self) -> None:
+        assert not any(call.started for call in self.queue)
+        assert all(lane.free >= 0 for lane in self.lanes.values())
+        assert not any(lane.free and lane.waiting for lane in self.lanes.values())
+
+    def _caller(self, peer: str) -> _Caller:
+        if peer not in self._callers:
+            self._callers[peer] = _Caller()
+        return self._callers[peer]
+
+    def _accept(
+        self, peer: str, caller: _Caller, message: Run | Call, ticket: int, target: Code | str
+    ) -> Invocation:
+        arguments = message.arguments
+        call = caller.calls[message.task] = Invocation(
+            peer,
+            caller,
+            message.task,
+            ticket,
+            target,
+            arguments if type(arguments) is bytes else self._references.adopt(peer, arguments),
+            self._references.adopt_inputs(peer, message.inputs) if message.inputs else None,
+            message.terms or PLAIN,
+        )
+        return call
+
+    def _fill(self, lane: Lane) -> None:
+        while lane.free and lane.waiting:
+            call = lane.waiting.popleft()
+            if not call.cancelled:
+                lane.free -= 1
+                call.started = True
+                self._runner.start(call)
+
+    def _finish_task(self, call: Invocation, code: Code) -> None:
+        self._finished_ticket = call.ticket
+        self._owner.leases.park_idle()
+        code.calls += 1
+        if code.calls == code.max_calls:
+            self.is_retiring = True
+            self._watched_ticket = 0
+            self._outbox[self._agent].append(Exhausted(self._owner.is_needed))
+            for queued in self.queue:
+                queued.peer.calls.pop(queued.number, None)
+            self.queue.clear()
+
+    def _lend(self, call: Invocation, values: list[Value]) -> list[WireValue]:
+        for value in values:
+            if isinstance(value, Packed) and value.farewell is not None:
+                value.farewell.call_off()  # The blob is the caller's now.
+        return [self._references.lend(call.caller, value) for value in values]
+
+    def _let_produce(self, call: Invocation, count: int) -> None:
+        call.consumed = max(call.consumed, count)
+        if call.notify is not None:
+            call.notify()
+
+    def _report_if_idle(self) -> None:
+        is_idle = self.current is None and not self.queue and not self.is_retiring
+        if is_idle and 0 < self._watched_ticket <= self._finished_ticket:
+            self._watched_ticket = 0
+            self._outbox[self._agent].append(Idle(self._finished_ticket))
+
+
+def cancelled(call: Invocation) -> list[Value]:
+    error = TaskCancelledError(error_message=f"It was a call of {call.name}.")
+    return [failure_of(error)] * result_count(call)
+
+
+def result_count(call: Invocation) -> int:
+    """How many values its `Done` carries."""
+    return max(call.terms.num_returns, 1)

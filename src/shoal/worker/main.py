@@ -1,0 +1,57 @@
+"""What a freshly forked worker does before it serves."""
+
+import os
+import pickle
+import sys
+import traceback
+from typing import NoReturn
+
+from shoal.api import logs, runtime_env
+from shoal.exceptions import RuntimeEnvSetupError
+from shoal.node.config import TemplateSetup, WorkerSetup
+from shoal.node.hardware import visible_gpus
+from shoal.session.session import Session
+from shoal.wire.gate import WorkerGate, shared_word
+from shoal.wire.messages import Attach, WorkerExiting, WorkerReady
+from shoal.worker.runner import MainRunner
+
+
+def run_worker(template: TemplateSetup, setup: WorkerSetup, gate_fd: int) -> NoReturn:
+    job = setup.job
+    gpus = visible_gpus()
+    os.environ.update(setup.variables)
+    _enter_folders(setup, template.is_isolated)
+    session = Session(template.site, template.agent, job, setup.name, setup.environment)
+    runner = MainRunner(session, WorkerGate(shared_word(gate_fd)), gpus)
+    session.activate()
+    runner.tell_agent(Attach())
+    if job.as_ray:
+        from shoal.compat import install
+
+        install()
+    if job.log_format is not None:
+        logs.configure(*job.log_format)
+    try:
+        runtime_env.run_setup_hook(setup.environment)
+    except BaseException:
+        error = RuntimeEnvSetupError(f"worker_process_setup_hook failed:\n{traceback.format_exc()}")
+        runner.leave(WorkerExiting("", pickle.dumps(error)))
+    runner.tell_agent(WorkerReady())
+    runner.serve()
+
+
+def _enter_folders(setup: WorkerSetup, is_isolated: bool) -> None:
+    """The environment's own code and packages come first, then the driver's path."""
+    own, drivers = list(sys.path), [p for p in setup.job.sys_path if os.path.exists(p)]
+    if setup.working_dir:  # The upload stands in for the folder that the driver runs in.
+        drivers = [path for path in drivers if path != setup.job.cwd]
+    rest = own + drivers if is_isolated else drivers + own
+    extra = setup.variables.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:] = dict.fromkeys(filter(None, [setup.working_dir, *setup.modules, *extra, *rest]))
+    folder = setup.working_dir or setup.job.cwd
+    if os.path.isdir(folder):
+        os.chdir(folder)
+    if setup.working_dir or setup.modules:
+        inherited = os.environ.get("PYTHONPATH", "")
+        paths = filter(None, [setup.working_dir, *setup.modules, inherited])
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)

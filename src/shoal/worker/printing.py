@@ -1,0 +1,84 @@
+"""Sends what user code prints to its driver, ahead of the result that follows it.
+
+What is written to the descriptors themselves, by C code or a subprocess, takes the slower way
+through a pipe to the agent.
+"""
+
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+
+from shoal.exceptions import RayError
+from shoal.session.session import Session
+from shoal.wire.messages import Output
+
+_LONGEST_PIECE = 2**16
+
+
+class _Forwarder(io.RawIOBase):
+    def __init__(self, fd: int, send: Callable[[bytes, int], None], held: set["_Forwarder"]):
+        self.name = "<stderr>" if fd == 2 else "<stdout>"
+        self._fd = fd
+        self._send = send
+        self._held = held
+        self._partial = b""
+        self._lock = threading.RLock()
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def write(self, data: bytes) -> int:  # type: ignore[override]
+        with self._lock:
+            text = self._partial + data
+            end = text.rfind(b"\n") + 1 if len(text) < _LONGEST_PIECE else len(text)
+            self._partial = text[end:]
+            if self._partial:
+                self._held.add(self)
+        if end:
+            self._send(text[:end], self._fd)
+        return len(data)
+
+    def end_line(self) -> None:
+        with self._lock:
+            text, self._partial = self._partial, b""
+        if text:
+            self._send(text, self._fd)
+
+
+class Printing:
+    def __init__(self, session: Session, label: Callable[[], str]) -> None:
+        self.held: set[_Forwarder] = set()  # Those that may hold a line without its end.
+        self._session = session
+        self._label = label
+        self._pid = os.getpid()
+        if session.job.log_to_driver:
+            sys.stdout, sys.stderr = self._stream(1), self._stream(2)
+
+    def end_lines(self) -> None:
+        for forwarder in list(self.held):
+            self.held.discard(forwarder)
+            forwarder.end_line()
+
+    def _stream(self, fd: int) -> io.TextIOWrapper:
+        forwarder = _Forwarder(fd, self._send, self.held)
+        return io.TextIOWrapper(forwarder, "utf-8", "backslashreplace", write_through=True)
+
+    def _send(self, data: bytes, fd: int) -> None:
+        session = self._session
+        reactor, driver = session.reactor, session.job.driver
+        if reactor.is_mid_step or reactor.failure is not None:
+            os.write(fd, data)
+            return
+        label = f"{self._label()} pid={self._pid}".lstrip()
+        message = Output(data.decode(errors="replace"), fd == 2, label)
+        try:
+            session.tell(driver, message)
+            # Bounds what a flood of prints can queue.
+            reactor.wait_until(lambda: not session.station.backlog(driver))
+        except RayError:
+            os.write(fd, data)

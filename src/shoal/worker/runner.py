@@ -1,0 +1,345 @@
+"""Runs user code: on the main thread, and on the threads of a concurrent actor."""
+
+import atexit
+import contextlib
+import os
+import queue
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from shoal.api.actor_exit import exit_actor
+from shoal.exceptions import RayError
+from shoal.owner.records import Value
+from shoal.scheduling.resources import CPU, UNIT, amount_in
+from shoal.session.reactor import Condition
+from shoal.session.session import RunningCall, Scope, Session, concurrent_call
+from shoal.store.failures import as_actor_death
+from shoal.wire.gate import WorkerGate
+from shoal.wire.messages import (
+    STREAMING,
+    ActorCard,
+    Assignment,
+    Construct,
+    Constructed,
+    Message,
+    WorkerExiting,
+)
+from shoal.worker.calls import NOTHING, Calls, Outcome, has_room
+from shoal.worker.machine import Code, Invocation, Worker, cancelled
+from shoal.worker.printing import Printing
+
+if TYPE_CHECKING:
+    from shoal.worker.coroutines import Coroutines
+
+_RESIGNAL_S = 0.05
+_LAST_WORDS_S = 5.0
+_KEEP_CUDA_VARIABLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
+
+
+class MainRunner:
+    def __init__(self, session: Session, gate: WorkerGate, visible_gpus: list[str] | None) -> None:
+        self.session = session
+        self.reactor = session.reactor
+        self.worker = Worker(session.agent, session.station.outbox, session.owner, gate, self)
+        self.calls = Calls(session)
+        self.printing = Printing(session, self._label)
+        self.assignment: Assignment | None = None
+        self.card: ActorCard | None = None
+        self.creator = ""
+        self.interface = b""
+        self.restarts = 0
+        self.gpu_ids: list[int] | list[str] = []
+        self.wants_to_exit = False
+        self._visible_gpus = visible_gpus
+        self._sets_thread_count = "OMP_NUM_THREADS" not in os.environ
+        self._main_thread = threading.get_ident()
+        self._interrupting: Invocation | None = None
+        self._instance: Any = None
+        self._coroutines: Coroutines | None = None
+        self._idle_threads: list[queue.SimpleQueue[Invocation]] = []
+        self._leaving = threading.RLock()
+        self.reactor.exposed = None  # Only while user code runs.
+        signal.signal(signal.SIGINT, self._on_signal)
+        session.role = self
+        session.station.router.add(self.worker, self)
+
+    def serve(self) -> NoReturn:
+        worker, reactor, station = self.worker, self.reactor, self.session.station
+
+        def has_news() -> object:
+            return worker.queue or worker.litter or worker.may_exit or self._has_new_order()
+
+        while True:
+            reactor.wait_until(has_news)
+            worker.litter.clear()
+            if worker.may_exit:
+                self.leave()
+            if self._has_new_order():
+                self._become_actor()
+            call = reactor.step(worker.next_call) if worker.queue else None
+            while call is not None:
+                caller = call.caller
+                call = reactor.step(self._finish_and_go_on, call, self._run(call, True))
+                if call is None and self.card is None and station.backlog(caller):
+                    reactor.wait_until(partial(_has_sent, self.session, caller))
+
+    def main_call(self) -> RunningCall | None:
+        return self.worker.current
+
+    def title(self, call: RunningCall) -> str:
+        assert isinstance(call, Invocation)
+        return self.calls.title(call)
+
+    def qualified_name(self, call: RunningCall) -> str:
+        assert isinstance(call, Invocation)
+        if isinstance(call.target, Code):
+            return f"{getattr(call.target.function, '__module__', '')}.{call.name}"
+        return f"{type(self._instance).__module__}.{self.calls.class_name}.{call.name}"
+
+    def wait_without_cpu(self, ready: Condition, timeout_s: float | None) -> bool:
+        call = self.reactor.step(self.worker.block)
+        try:
+            return self.reactor.wait_until(ready, timeout_s)
+        finally:
+            if call is not None:
+                self.reactor.step(self.worker.unblock, call)
+
+    def start(self, call: Invocation) -> None:
+        if self._coroutines is not None:
+            self._coroutines.start(call)
+        elif self._idle_threads:
+            self._idle_threads.pop().put(call)
+        else:
+            inbox: queue.SimpleQueue[Invocation] = queue.SimpleQueue()
+            inbox.put(call)
+            threading.Thread(target=self._serve_lanes, args=(inbox,), daemon=True).start()
+
+    def interrupt(self, call: Invocation) -> None:
+        self._interrupting = call
+        self._signal_until_noticed(call)
+
+    def on_peer_lost(self, peer: str) -> None:
+        if peer == self.session.agent:
+            os._exit(1)
+
+    def method(self, name: str) -> Callable[..., Any]:
+        if name.startswith("__ray_") and not hasattr(self._instance, name):
+            return partial(_BUILT_IN_METHODS[name], self._instance)
+        method: Callable[..., Any] = getattr(self._instance, name)
+        return method
+
+    def conclude(self, call: Invocation, values: list[Value], began: float) -> Outcome:
+        """The outcome of a call that raised nothing."""
+        if self.wants_to_exit:
+            self.leave_for(SystemExit(0))
+        if self.printing.held:
+            self.printing.end_lines()
+        if call.cancelled and not call.ticket:
+            values = cancelled(call)
+        return values, began, time.time() - began, False
+
+    def conclude_failed(
+        self, call: Invocation, error: BaseException, values: list[Value], began: float
+    ) -> Outcome:
+        if self.wants_to_exit or isinstance(error, SystemExit):
+            self.leave_for(error)
+        self.printing.end_lines()
+        return self.calls.failed(call, error, values, began)
+
+    def leave_for(self, error: BaseException) -> NoReturn:
+        code = error.code if isinstance(error, SystemExit) else 0
+        if self.wants_to_exit:
+            self.leave(WorkerExiting("It called exit_actor()."))
+        if not code:
+            self.leave(WorkerExiting("It called sys.exit()."))
+        if not isinstance(code, int):
+            print(code, file=sys.stderr)
+        self.leave(status=code if isinstance(code, int) else 1)
+
+    def leave(self, last_words: WorkerExiting | None = None, status: int = 0) -> NoReturn:
+        self._leaving.acquire()
+        self.reactor.exposed = None
+        with contextlib.suppress(RayError):
+            if last_words is not None:
+                self.tell_agent(last_words)
+            try:
+                getattr(self._instance, "__ray_shutdown__", bool)()
+            except BaseException:
+                traceback.print_exc()
+            self._instance = None
+            atexit._run_exitfuncs()
+            self.printing.end_lines()
+            self.reactor.step(self.session.owner.journal.ship)
+            self.reactor.wait_until(lambda: not self.session.station.has_backlog(), _LAST_WORDS_S)
+        os._exit(status)
+
+    def tell_agent(self, message: Message) -> None:
+        self.session.tell(self.session.agent, message)
+
+    def construct(self, order: Construct) -> None:
+        session, blueprint, name = self.session, order.blueprint, order.card.class_name
+        references = session.references
+
+        def adopt() -> tuple[Value, Value, Any]:
+            code, arguments = blueprint.code, blueprint.arguments
+            inputs = references.adopt_inputs("", blueprint.inputs)
+            return references.adopt("", code), references.adopt("", arguments), inputs
+
+        code, arguments, inputs = self.reactor.step(adopt)
+        try:
+            cls = self.calls.function(code, name)
+            args, kwargs = self.calls.arguments(arguments, inputs)
+            self._instance = cls(*args, **kwargs)
+            if self.wants_to_exit:
+                raise SystemExit(0)
+        except BaseException as error:
+            if isinstance(error, SystemExit):
+                self.leave_for(error)
+            failure = self.calls.failure(error, f"{name}.__init__").data
+            assert isinstance(failure, bytes)
+            self.leave(WorkerExiting("", as_actor_death(failure, order.card.actor_id.hex())))
+        self.printing.end_lines()
+        # The creator lets go of the arguments when it hears that the actor is up.
+        self.reactor.wait_until(lambda: not references.has_unconfirmed)
+        self.tell_agent(Constructed(order.lease))
+
+    def _has_new_order(self) -> bool:
+        return self.card is None and self.worker.order is not None
+
+    def _become_actor(self) -> None:
+        order = self.worker.order
+        assert order is not None
+        self.card, self.creator, self.restarts = order.card, order.creator, order.restarts
+        self.interface = order.blueprint.interface
+        self.calls.actor_id, self.calls.class_name = (
+            order.card.actor_id.hex(),
+            order.card.class_name,
+        )
+        self._apply(order.assignment)
+        if order.blueprint.is_async:
+            from shoal.worker.coroutines import Coroutines
+
+            self._coroutines = Coroutines(self)
+            self._coroutines.serve(order)
+        self.construct(order)
+
+    def _apply(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        request, devices = assignment.request, assignment.devices
+        membership = request.membership
+        inherited = membership if membership and membership.captures_children else None
+        depth = 0 if request.for_actor else request.depth + 1
+        scope = self.session.scope
+        if (scope.depth, scope.membership) != (depth, inherited):
+            self.session.scope = Scope(depth, scope.environment, inherited)
+        if self._sets_thread_count:
+            os.environ["OMP_NUM_THREADS"] = str(max(1, amount_in(request.shape, CPU) // UNIT))
+        visible = self._visible_gpus
+        self.gpu_ids = list(devices) if visible is None else [visible[i] for i in devices]
+        if devices and os.environ.get(_KEEP_CUDA_VARIABLE, "").lower() in ("", "0", "false"):
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, self.gpu_ids))
+
+    def _finish_and_go_on(self, call: Invocation, outcome: Outcome) -> Invocation | None:
+        worker, station = self.worker, self.session.station
+        worker.finish(call, *outcome)
+        station.flush()
+        # A result must be out before the next task begins, or that task's crash would lose it.
+        if call.ticket and station.backlog(call.caller) and worker.queue:
+            return None
+        return worker.next_call()
+
+    def _run(self, call: Invocation, on_main_thread: bool) -> Outcome:
+        began, reactor, calls = time.time(), self.reactor, self.calls
+        values: list[Value] = []
+        try:
+            target = call.target
+            if isinstance(target, str):
+                function = self.method(target)
+            else:
+                if call.assignment is not self.assignment and call.assignment is not None:
+                    self._apply(call.assignment)
+                if target.function is None:
+                    target.function = calls.function(target.value, target.name)
+                    began = time.time()
+                function = target.function
+            args, kwargs = calls.arguments(call.arguments, call.inputs)
+            try:
+                if on_main_thread:
+                    reactor.exposed = self._main_thread
+                if call.cancelled:
+                    raise KeyboardInterrupt
+                result = function(*args, **kwargs)
+                if call.terms.num_returns == STREAMING:
+                    self._stream(call, result, on_main_thread)
+                    values.append(NOTHING)
+                else:
+                    calls.collect(call, result, values)
+            finally:
+                if on_main_thread:
+                    reactor.exposed = None
+        except BaseException as error:
+            return self.conclude_failed(call, error, values, began)
+        return self.conclude(call, values, began)
+
+    def _stream(self, call: Invocation, items: Any, on_main_thread: bool) -> None:
+        reactor, session, pack = self.reactor, self.session, self.calls.pack
+        send, exposed = self.worker.send_item, reactor.exposed
+        for index, item in enumerate(items):
+            value = pack(call, item)
+            del item
+            if self.printing.held:
+                self.printing.end_lines()
+            if on_main_thread:
+                reactor.exposed = None  # Cheaper than the shield, and cancellation is seen below.
+            reactor.step(send, call, index, value)
+            if session.station.backlog(call.caller):
+                reactor.wait_until(partial(_has_sent, session, call.caller))
+            if call.terms.backpressure and not has_room(call, index + 1):
+                session.block(partial(has_room, call, index + 1), None)
+            if on_main_thread:
+                reactor.exposed = exposed
+            if call.cancelled:
+                raise KeyboardInterrupt
+
+    def _serve_lanes(self, inbox: "queue.SimpleQueue[Invocation]") -> None:
+        def finish(call: Invocation, outcome: Outcome) -> None:
+            self._idle_threads.append(inbox)
+            self.worker.finish(call, *outcome)
+
+        while True:
+            call = inbox.get()
+            concurrent_call.set(call)
+            self.reactor.step(finish, call, self._run(call, False))
+
+    def _signal_until_noticed(self, call: Invocation) -> None:
+        # A signal that comes just before a system call does not interrupt it.
+        if self._interrupting is call and self.worker.current is call:
+            signal.pthread_kill(self._main_thread, signal.SIGINT)
+            self.session.loop.clock.after(_RESIGNAL_S, self._signal_until_noticed, call)
+
+    def _on_signal(self, *_: object) -> None:
+        call = self._interrupting
+        if call is not None and call is self.worker.current and self.reactor.exposed:
+            self._interrupting = None
+            raise KeyboardInterrupt
+
+    def _label(self) -> str:
+        call = self.worker.current
+        return self.calls.class_name or (self.calls.title(call) if call is not None else "")
+
+
+def _has_sent(session: Session, peer: str) -> bool:
+    return not session.station.backlog(peer)
+
+
+_BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
+    "__ray_ready__": lambda instance: True,
+    "__ray_call__": lambda instance, fn, /, *args, **kwargs: fn(instance, *args, **kwargs),
+    "__ray_terminate__": lambda instance: exit_actor(),
+}

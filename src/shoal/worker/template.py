@@ -1,0 +1,150 @@
+"""The process that workers are forked from, in a millisecond and with the runtime imported.
+
+It has one thread, has imported nothing of the user's and holds no connection but the one to its
+agent, so a fork inherits no lock, socket or device. As their parent it reaps the workers, and ends
+whatever they started. When the agent goes, however it goes, the template ends them all.
+"""
+
+import contextlib
+import ctypes
+import gc
+import os
+import select
+import signal
+import socket
+import traceback
+from typing import NoReturn
+
+import msgspec
+
+from shoal.node.config import (
+    LARGEST_ORDER,
+    KillWorker,
+    TemplateSetup,
+    WorkerEvent,
+    WorkerSetup,
+)
+from shoal.wire.folder import log_to, remove_folder
+from shoal.worker.main import run_worker
+
+_PR_SET_PDEATHSIG = 1
+_prctl = ctypes.CDLL(None).prctl
+
+
+class Template:
+    def __init__(self, channel: socket.socket) -> None:
+        self._channel = channel
+        self._names: dict[int, str] = {}
+        self._decode = msgspec.msgpack.Decoder(WorkerSetup | KillWorker).decode
+        self._alarm, self._alarm_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def serve(self) -> NoReturn:
+        first = self._channel.recv(LARGEST_ORDER)
+        if not first:
+            os._exit(0)
+        self._setup = msgspec.msgpack.decode(first, type=TemplateSetup)
+        if self._setup.log_file:
+            log_to(self._setup.log_file)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._alarm_end, warn_on_full_buffer=False)
+        gc.freeze()  # Or each worker's first collection would copy every page.
+        try:
+            while self._take_turn():
+                pass
+        except ConnectionError:
+            pass
+        finally:
+            self._end_all()
+        os._exit(0)
+
+    def _take_turn(self) -> bool:
+        readable, _, _ = select.select([self._channel.fileno(), self._alarm], [], [])
+        if self._alarm in readable:
+            os.read(self._alarm, 4096)
+            self._reap()
+        if self._channel.fileno() in readable:
+            data, fds, _, _ = socket.recv_fds(self._channel, LARGEST_ORDER, 3)
+            if not data:
+                return False
+            order = self._decode(data)
+            if isinstance(order, WorkerSetup):
+                self._fork(order, fds)
+            else:
+                for pid in [pid for pid, name in self._names.items() if name == order.name]:
+                    _kill_family(pid)
+        return True
+
+    def _fork(self, setup: WorkerSetup, fds: list[int]) -> None:
+        parent = os.getpid()
+        try:
+            pid = os.fork()
+        except OSError as error:
+            self._tell(WorkerEvent(setup.name, 0, f"could not be started: {error.strerror}"))
+        else:
+            if pid == 0:
+                self._become_worker(setup, fds, parent)
+            self._names[pid] = setup.name
+            self._tell(WorkerEvent(setup.name, pid))
+        for fd in fds:
+            os.close(fd)
+
+    def _become_worker(self, setup: WorkerSetup, fds: list[int], parent: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            end_with_parent(parent)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._channel.close()
+            gate, stdout, stderr = fds
+            os.set_inheritable(gate, False)
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            for fd in stdout, stderr, self._alarm, self._alarm_end:
+                os.close(fd)
+            run_worker(self._setup, setup, gate)
+        except BaseException:
+            os.write(2, traceback.format_exc().encode())
+        finally:
+            os._exit(1)
+
+    def _reap(self) -> None:
+        while self._names:
+            # Until it is reaped, its id cannot pass to another process or group.
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if ended is None:
+                return
+            _kill_family(ended.si_pid)
+            status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+            self._tell(WorkerEvent(self._names.pop(ended.si_pid), ended.si_pid, describe(status)))
+
+    def _tell(self, event: WorkerEvent) -> None:
+        self._channel.send(msgspec.msgpack.encode(event))
+
+    def _end_all(self) -> None:
+        for pid in self._names:
+            _kill_family(pid)
+        for pid in self._names:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+        for folder in self._setup.folders_to_remove:
+            remove_folder(folder)
+
+
+def end_with_parent(parent: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name if -status in list(signal.Signals) else -status
+    hint = ", as when the machine runs out of memory" if -status == signal.SIGKILL else ""
+    return f"was killed by {name}{hint}"
+
+
+def _kill_family(pid: int) -> None:
+    for kill in os.kill, os.killpg:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(pid, signal.SIGKILL)
