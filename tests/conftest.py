@@ -1,0 +1,46 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+import shoal
+from shoal.cluster_utils import Cluster
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_world():
+    """Keeps the tests from finding, or stopping, a cluster that the developer has running."""
+    folder = tempfile.mkdtemp(prefix="tests-")
+    for name in ("SHOAL_ADDRESS", "RAY_ADDRESS", "SHOAL_TOKEN_FILE", "CUDA_VISIBLE_DEVICES"):
+        os.environ.pop(name, None)
+    os.environ["SHOAL_TMPDIR"] = folder
+    yield
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def start():
+    """start(**init_arguments) starts a runtime of two CPUs, which ends with the test."""
+    yield lambda **arguments: shoal.init("local", **{"num_cpus": 2, "num_gpus": 0, **arguments})
+    shoal.shutdown()
+
+
+@pytest.fixture
+def cluster():
+    cluster = Cluster()
+    yield cluster
+    shoal.shutdown()
+    cluster.shutdown()
+
+
+@pytest.fixture
+def boot(cluster):
+    """boot(node, ...) adds the nodes to `cluster`, the first as head, connects and returns them."""
+
+    def boot(*nodes, **init_arguments):
+        started = [cluster.add_node(**node) for node in nodes]
+        shoal.init(cluster.address, **init_arguments)
+        return started
+
+    return boot
