@@ -1,5 +1,6 @@
 """Finds the variable that keeps a value from being pickled."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -7,6 +8,7 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any
 
+from shoal.store.classes import global_names
 from shoal.store.serialization import dumps_whole
 
 _MOST_MEMBERS = 1000
@@ -66,11 +68,12 @@ def _search(path: list[FailureTuple], depth: int, seen: set[int]) -> Iterator[li
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
     if inspect.isfunction(value):
-        try:
-            variables = inspect.getclosurevars(value)
-        except ValueError:  # An empty cell.
-            return
-        yield from {**variables.globals, **variables.nonlocals}.items()
+        code, scope = value.__code__, value.__globals__
+        yield from {name: scope[name] for name in global_names(code) if name in scope}.items()
+        for name, cell in zip(code.co_freevars, value.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # An empty cell.
+                yield name, cell.cell_contents
+        yield from (value.__kwdefaults__ or {}).items()
         yield from (("a default argument", default) for default in value.__defaults__ or ())
     elif inspect.ismethod(value):
         yield from {"self": value.__self__, value.__name__: value.__func__}.items()

@@ -4,10 +4,12 @@ A value without out-of-band buffers is a plain pickle. One with buffers is laid 
 count, the size of each part, and then the pickle and the buffers, each aligned to 64 bytes.
 """
 
+import contextlib
 import copyreg
 import io
 import pickle
 import struct
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +27,7 @@ ATOMS = frozenset({int, float, bool, type(None), complex})
 Buffer = bytes | memoryview
 
 _ALIGNMENT = 64
+_ARROW_SLACK = 1.25
 _PICKLE_MARK = pickle.PROTO[0]
 _REUSE_LIMIT = 8192  # A pickler's memo never shrinks, and clearing a large one is slow.
 _CLOUDPICKLE_REDUCERS = cloudpickle.Pickler.dispatch_table.maps[0]
@@ -91,8 +94,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return obj.reduce_tracked()
         if kind is types.FunctionType or issubclass(kind, type):
             return self._reduce_definition(obj)
+        if kind is types.CodeType:
+            return _reduce_code(obj)
         if kind in _CLOUDPICKLE_REDUCERS or kind in copyreg.dispatch_table:
             return NotImplemented
+        if kind.__module__ == "pyarrow.lib":
+            obj = _trim_arrow(obj)
         return obj.__reduce_ex__(5)  # Spares a slow miss in cloudpickle's table.
 
     def _reduce_definition(self, obj: Any) -> Any:
@@ -102,8 +109,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented:
             return reduced
-        if is_new:
-            classes.note_defined_here(obj)
+        if isinstance(obj, type):
+            reduced = classes.guarded(obj, reduced, is_new)
         if self.on_dynamic is not None:
             self.on_dynamic(obj)
         if self.caches_classes and isinstance(obj, type):
@@ -198,6 +205,24 @@ def _pickle_class(cls: type, on_dynamic: Callable[[Any], None]) -> bytes | None:
     pickler.on_dynamic = on_dynamic
     pickler.dump(cls)
     return None if pickler.contained else file.getvalue()
+
+
+def _reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """Puts back the name of the file, which cloudpickle drops and tracebacks need."""
+    make, fields = _CLOUDPICKLE_REDUCERS[types.CodeType](code)
+    name = code.co_filename
+    return make, tuple(name if type(f) is str and f == "<dynamic-code>" else f for f in fields)
+
+
+def _trim_arrow(value: Any) -> Any:
+    """A slice of Arrow data pickles the whole of its buffers, so a small one is copied first."""
+    arrow = sys.modules["pyarrow"]
+    # Tables and chunked arrays pickle as the arrays within them.
+    if isinstance(value, arrow.Array):
+        with contextlib.suppress(arrow.ArrowException):  # A few layouts cannot be measured.
+            if value.get_total_buffer_size() > value.nbytes * _ARROW_SLACK + _ALIGNMENT:
+                return arrow.concat_arrays([value])
+    return value
 
 
 def _call(function: Callable[[Any], Any], argument: object) -> Any:
