@@ -69,7 +69,10 @@ class RayTaskError(RayError):
         place = {"pid": self.pid, "ip": self.ip, "actor_id": self._actor_id}
         details = ", ".join(f"{key}={value}" for key, value in place.items() if value)
         where = f" ({details})" if details else ""
-        return f"{self.function_name}(){where}\n{self.traceback_str.rstrip()}"
+        call, text = f"{self.function_name}(){where}", self.traceback_str.rstrip()
+        if isinstance(self.cause, ImportError) and "Traceback" not in text:  # It never began.
+            return f"{text}\nThe call was {call}."
+        return f"{call}\n{text}"
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         fields = (self.function_name, self.traceback_str, self.cause, self.proctitle)
@@ -155,7 +158,7 @@ class ActorDiedError(RayActorError):
         if isinstance(cause, RayTaskError):
             text = f"The actor died because of an error raised in its creation task, {cause}"
         else:
-            text = f"The actor died before finishing this task. {cause or ''}".rstrip()
+            text = f"The actor died unexpectedly before finishing this task. {cause or ''}".rstrip()
         super().__init__(actor_id, text, isinstance(cause, RayTaskError))
         self.cause = cause if isinstance(cause, RayTaskError) else None
 

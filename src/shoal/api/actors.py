@@ -17,7 +17,7 @@ from shoal.exceptions import ActorAlreadyExistsError
 from shoal.owner.actors import Draft
 from shoal.owner.records import Farewell, Packed, Record, Value
 from shoal.session.session import Session
-from shoal.spelling import unknown
+from shoal.spelling import suggestion, unknown
 from shoal.store.serialization import Pickled
 from shoal.wire.addresses import CONTROL
 from shoal.wire.messages import ActorCard, Blueprint, KillActor, RegisterActor
@@ -112,7 +112,7 @@ class ActorClass(Generic[T_co]):
         wrapper: ActorClass[Any] = ActorClass(
             _Definition(wrapped), check_options(given, "an actor")
         )
-        wrapper.__doc__ = wrapped.__doc__
+        wrapper.__doc__, wrapper.__module__ = wrapped.__doc__, wrapped.__module__
         return wrapper
 
     @property
@@ -161,7 +161,15 @@ class ActorClass(Generic[T_co]):
     def __getattr__(self, name: str) -> Any:
         if name == "_definition" or name in _NOT_OF_THE_CLASS:
             raise AttributeError(name)
-        return getattr(self._definition.cls, name)
+        cls = self._definition.cls
+        try:
+            return getattr(cls, name)
+        except AttributeError:
+            hint = (
+                "" if name.startswith("_") else suggestion(name, ["remote", "options", *dir(cls)])
+            )
+            message = f"The actor class {cls.__name__} has no attribute {name!r}.{hint}"
+            raise AttributeError(message) from None
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._definition.cls.__name__

@@ -9,15 +9,28 @@ from shoal.api.lifecycle import SCRIPT_MODE, WORKER_MODE, require_session
 from shoal.api.runtime_env import RuntimeEnv
 from shoal.ids import ActorID, JobID, NodeID, PlacementGroupID, TaskID, WorkerID
 from shoal.scheduling.resources import to_floats
+from shoal.session import session as sessions
 from shoal.session.session import Session
 from shoal.wire.addresses import name_of
 from shoal.wire.messages import ActorCard, Assignment
 
 
-class _Process:
-    def __init__(self, session: Session) -> None:
-        self.mode = SCRIPT_MODE if session.role is None else WORKER_MODE
-        self.node_ip_address = session.site.ip
+class ThisProcess:
+    """What libraries ask of Ray's worker object."""
+
+    @property
+    def connected(self) -> bool:
+        return sessions.current is not None
+
+    @property
+    def mode(self) -> int | None:
+        if sessions.current is None:
+            return None
+        return SCRIPT_MODE if sessions.current.role is None else WORKER_MODE
+
+    @property
+    def node_ip_address(self) -> str:
+        return require_session().site.ip
 
 
 class RuntimeContext:
@@ -38,8 +51,8 @@ class RuntimeContext:
         return role.assignment if role else None
 
     @property
-    def worker(self) -> _Process:
-        return _Process(self._session)
+    def worker(self) -> ThisProcess:
+        return ThisProcess()
 
     def get_job_id(self) -> str:
         return self._session.job.job_id
@@ -81,6 +94,8 @@ class RuntimeContext:
 
     def get_accelerator_ids(self) -> dict[str, list[str]]:
         return {"GPU": [str(gpu) for gpu in get_gpu_ids()]}
+
+    get_resource_ids = get_accelerator_ids
 
     def get_node_labels(self) -> dict[str, str]:
         return dict(self._session.members()[self._session.agent].labels)

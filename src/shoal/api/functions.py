@@ -1,11 +1,22 @@
 """Remote functions."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, ParamSpec, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    overload,
+)
 
 from shoal.api.lifecycle import require_session
-from shoal.api.options import Options, check_options, option
+from shoal.api.options import Options, check_options, option, written_num_returns
 from shoal.api.refs import ObjectRef
 from shoal.api.requests import check_returns, make_plan, make_request
 from shoal.api.signatures import Signature, parameters_of
@@ -17,7 +28,9 @@ from shoal.spelling import suggestion
 from shoal.wire.messages import FunctionDropped
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
+F = TypeVar("F", covariant=True)
 A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
@@ -33,9 +46,11 @@ class _Definition:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        inner = getattr(function, "func", function)  # Of a partial.
+        inner = function
+        while isinstance(inner, functools.partial):
+            inner = inner.func
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
-        body = function if hasattr(inner, "__name__") else type(function).__call__
+        body = inner if inspect.isroutine(inner) else type(inner).__call__
         if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
             raise ValueError(
                 f"'async def' cannot be used for the remote task {self.name}. Call it through "
@@ -70,6 +85,15 @@ class _Definition:
         return {**vars(self), "_exported": (None, {})}
 
 
+class _Takes(Protocol[F, R]):
+    """A remote function seen as a callable, whose first parameters a type checker can split off."""
+
+    @property
+    def _function(self) -> F: ...
+
+    def _remote(self) -> R: ...
+
+
 class RemoteFunction(Generic[P, R]):
     """`P` is what the function takes, and `R` what `.remote()` returns."""
 
@@ -101,27 +125,42 @@ class RemoteFunction(Generic[P, R]):
     @overload
     def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
     @overload
-    def remote(self: "RemoteFunction[[A], X]", a: A | ObjectRef[A], /) -> X: ...
-    @overload
     def remote(
-        self: "RemoteFunction[[A, B], X]", a: A | ObjectRef[A], b: B | ObjectRef[B], /
+        self: "_Takes[Callable[Concatenate[A, Q], Any], X]",
+        a: A | ObjectRef[A],
+        /,
+        *args: Q.args,
+        **kwargs: Q.kwargs,
     ) -> X: ...
     @overload
     def remote(
-        self: "RemoteFunction[[A, B, C], X]",
+        self: "_Takes[Callable[Concatenate[A, B, Q], Any], X]",
+        a: A | ObjectRef[A],
+        b: B | ObjectRef[B],
+        /,
+        *args: Q.args,
+        **kwargs: Q.kwargs,
+    ) -> X: ...
+    @overload
+    def remote(
+        self: "_Takes[Callable[Concatenate[A, B, C, Q], Any], X]",
         a: A | ObjectRef[A],
         b: B | ObjectRef[B],
         c: C | ObjectRef[C],
         /,
+        *args: Q.args,
+        **kwargs: Q.kwargs,
     ) -> X: ...
     @overload
     def remote(
-        self: "RemoteFunction[[A, B, C, D], X]",
+        self: "_Takes[Callable[Concatenate[A, B, C, D, Q], Any], X]",
         a: A | ObjectRef[A],
         b: B | ObjectRef[B],
         c: C | ObjectRef[C],
         d: D | ObjectRef[D],
         /,
+        *args: Q.args,
+        **kwargs: Q.kwargs,
     ) -> X: ...
     @overload
     def remote(self, a: Any, b: Any, c: Any, d: Any, e: Any, /, *args: Any, **kwargs: Any) -> R: ...
@@ -147,8 +186,12 @@ class RemoteFunction(Generic[P, R]):
         return self._definition.function
 
     @property
-    def _num_returns(self) -> int | None:
-        return self._options.get("num_returns")
+    def _num_returns(self) -> int | str | None:
+        return written_num_returns(self._options)
+
+    @property
+    def _function_name(self) -> str:
+        return f"{self._definition.function.__module__}.{self._definition.name}"
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._definition.name

@@ -1,12 +1,12 @@
 """Actor handles and their methods."""
 
 import functools
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import msgspec
 
 from shoal.api.lifecycle import require_session
-from shoal.api.options import Options, check_options, option
+from shoal.api.options import Options, check_options, option, written_num_returns
 from shoal.api.requests import make_plan
 from shoal.api.signatures import Parameters, Signature
 from shoal.api.submission import make_task
@@ -17,7 +17,7 @@ from shoal.owner.tasks import Plan
 from shoal.session.session import Session
 from shoal.spelling import suggestion, unknown
 from shoal.wire.addresses import CONTROL
-from shoal.wire.messages import FindActor, KillActor, ListActors
+from shoal.wire.messages import STREAMING, FindActor, KillActor, ListActors
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -141,6 +141,18 @@ class ActorMethod:
             f"not actor.{name}(...)."
         )
 
+    @property
+    def _num_returns(self) -> int | str | None:
+        spec = self._target.interface.methods[self._method_name]
+        usual = {"num_returns": STREAMING if spec.is_generator else 1}
+        return written_num_returns(usual | spec.options | self._options)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            hint = "" if name.startswith("_") else suggestion(name, ("remote", "options"))
+            raise AttributeError(f"An actor's method has no attribute {name!r}.{hint}")
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ActorMethod, (self._target, self._method_name, self._options)
 
@@ -150,6 +162,9 @@ class ActorHandle(Generic[T_co]):
 
     def __init__(self, target: _Target) -> None:
         self._shoal_target = target  # Named so that it hides no method.
+        for name in "__repr__", "__str__":  # These would never reach `__getattr__`.
+            if name in target.interface.methods:
+                self.__dict__[name] = ActorMethod(target, name)
 
     @property
     def _actor_id(self) -> ActorID:

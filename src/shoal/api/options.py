@@ -150,6 +150,10 @@ def _concurrency_groups(name: str, value: Any) -> dict[str, int]:
     }
 
 
+def _without_effect(name: str, value: Any) -> None:
+    """For what Ray accepts too, and does not act on."""
+
+
 _PLACEMENT: dict[str, Check] = {
     "num_cpus": to_units,
     "num_gpus": _gpus,
@@ -164,6 +168,7 @@ _PLACEMENT: dict[str, Check] = {
     "placement_group_capture_child_tasks": _flag,
     "runtime_env": runtime_env.check,
     "enable_task_events": _flag,
+    "_labels": _without_effect,
 }
 _CALL: dict[str, Check] = {
     "name": _text,
@@ -195,12 +200,13 @@ ACTOR: dict[str, Check] = {
     "max_restarts": partial(_integer, -1),
     "max_task_retries": partial(_integer, -1),
     "max_pending_calls": _limit,
+    "object_store_memory": _without_effect,
 }
 
 _KINDS = {"a task": TASK, "an actor": ACTOR, "an actor's method": METHOD}
 _UNSUPPORTED = frozenset(
     {
-        *("object_store_memory", "tensor_transport", "enable_tensor_transport", "_labels"),
+        *("object_store_memory", "tensor_transport", "enable_tensor_transport"),
         *("_num_objects_per_yield", "_actor_generator_backpressure_num_objects"),
     }
 )
@@ -222,6 +228,12 @@ def check_options(given: Mapping[str, Any], kind: str) -> Options:
 def option(options: Options, name: str, default: Any) -> Any:
     value = options.get(name)
     return default if value is None else value
+
+
+def written_num_returns(options: Options) -> int | str | None:
+    """The option as a program writes it."""
+    count: int | None = options.get("num_returns")
+    return "streaming" if count == STREAMING else "dynamic" if count == DYNAMIC else count
 
 
 def _not_an_option(name: str, kind: str) -> str:

@@ -71,7 +71,7 @@ class ObjectRef(Generic[T_co]):
 
         def deliver(value: Any, error: BaseException | None) -> None:
             with contextlib.suppress(concurrent.futures.InvalidStateError):  # It was cancelled.
-                future.set_exception(error) if error else future.set_result(value)
+                future.set_result(value) if error is None else future.set_exception(error)
 
         _deliver_later(self._record, deliver)
         return future
@@ -83,7 +83,9 @@ class ObjectRef(Generic[T_co]):
 
     def _on_completed(self, callback: Callable[[Any], object]) -> "ObjectRef[T_co]":
         """Calls back, in another thread, with the value or with the exception."""
-        _deliver_later(self._record, lambda value, error: callback(error or value))
+        _deliver_later(
+            self._record, lambda value, error: callback(value if error is None else error)
+        )
         return self
 
     def __await__(self) -> Generator[Any, None, T_co]:

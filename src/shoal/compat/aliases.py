@@ -30,6 +30,7 @@ _MODULES = {
         for name in ("ray_constants", "services", "state", "worker")
     },
 }
+_PACKAGES = ("ray.", "shoal.util.", "shoal.compat.private.")
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -54,13 +55,23 @@ class _Absent(importlib.abc.MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> None:
-        if name.startswith("ray.") and not _is_only_asking():
-            raise ModuleNotFoundError(_lacking(name), name=name)
+        if not name.startswith(_PACKAGES):
+            return
+        importers = _importers()
+        if "find_spec" not in importers:
+            # `from ray import x` replaces an error that bears the module's name with its own.
+            known_as = None if "_handle_fromlist" in importers else name
+            raise ModuleNotFoundError(_lacking(name), name=known_as)
 
 
-def _is_only_asking() -> bool:
-    frame = sys._getframe(3)
-    return frame.f_code.co_name == "find_spec"
+def _importers() -> list[str]:
+    """The functions of the import system through which a finder has been called."""
+    names = []
+    frame: types.FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("importlib"):
+        names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return names
 
 
 def _lacking(name: str) -> str:

@@ -30,8 +30,12 @@ def raise_shield(held: dict[int, Handler]) -> None:
 
 
 def lower_shield(held: dict[int, Handler]) -> None:
-    for number, handler in held.items():
-        _set_handler(number, handler)
+    try:
+        for number, handler in held.items():
+            _set_handler(number, handler)
+    except BaseException:  # From a handler that is back already. The others must not stay away.
+        lower_shield(held)
+        raise
     while _noted:
         number, frame = _noted.pop(0)
         _get_handler(number)(number, frame)

@@ -8,7 +8,7 @@ from typing import Any
 
 from shoal.api.generators import DynamicObjectRefGenerator
 from shoal.api.objects import put
-from shoal.exceptions import RayTaskError
+from shoal.exceptions import RaySystemError, RayTaskError
 from shoal.owner.records import Packed, Value
 from shoal.owner.references import Inputs
 from shoal.session.session import Session
@@ -32,10 +32,16 @@ class Calls:
         self._ip = session.site.ip
 
     def arguments(self, packed: Value, inputs: Inputs | None) -> tuple[Any, dict[str, Any]]:
-        if inputs is None:
-            given = pickle.loads(packed) if type(packed) is bytes else self._unpack(packed)
-            return (given, {}) if type(given) is tuple else given
-        given, *resolved = self._values.unpack([packed, *[value for _, value in inputs]])
+        try:
+            if inputs is None:
+                given = pickle.loads(packed) if type(packed) is bytes else self._unpack(packed)
+                return (given, {}) if type(given) is tuple else given
+            given, *resolved = self._values.unpack([packed, *[value for _, value in inputs]])
+        except (ImportError, RaySystemError) as error:
+            cause = error if isinstance(error, ImportError) else error.__cause__
+            if isinstance(cause, ImportError):
+                raise _not_loaded(cause, "an argument") from None
+            raise
         args, kwargs = (list(given), {}) if type(given) is tuple else (list(given[0]), given[1])
         for (slot, _), value in zip(inputs, resolved, strict=True):
             if isinstance(slot, int):
@@ -48,12 +54,7 @@ class Calls:
         try:
             function: Callable[..., Any] = self._unpack(packed)
         except Exception as error:
-            cause = error.__cause__ or error
-            cause.add_note(
-                f"A worker could not load {name}. Workers have the sys.path, working folder and "
-                "environment that the driver had at init()."
-            )
-            raise cause from None
+            raise _not_loaded(error.__cause__ or error, name) from None
         return function
 
     def pack(self, call: Invocation, value: object) -> Value:
@@ -102,6 +103,15 @@ class Calls:
 
     def _unpack(self, packed: Value) -> Any:
         return self._values.unpack([packed])[0]
+
+
+def _not_loaded(cause: BaseException, name: str) -> BaseException:
+    cause.add_note(
+        f"A worker could not load {name}. Workers have the sys.path, working folder and "
+        "environment that the driver had at init()."
+    )
+    # The unpickler's frames would only bury the name of a missing module.
+    return cause.with_traceback(None) if isinstance(cause, ModuleNotFoundError) else cause
 
 
 def _exactly(count: int, result: Any) -> Iterator[Any]:

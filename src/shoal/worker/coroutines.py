@@ -6,7 +6,7 @@ That loop also watches the runtime's sockets, so a call reaches its coroutine wi
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -19,6 +19,9 @@ from shoal.worker.machine import Invocation
 
 if TYPE_CHECKING:
     from shoal.worker.runner import MainRunner
+
+_ITEMS_PER_TURN = 32
+_BACKLOG_PAUSE_S = 0.001
 
 
 class Coroutines:
@@ -69,7 +72,7 @@ class Coroutines:
         began = time.time()
         values: list[Value] = []
         try:
-            call.notify = partial(_cancel_if_asked, loop, task, call)
+            call.notify = _canceller(loop, task, call)
             if call.cancelled:
                 raise asyncio.CancelledError
             if call.inputs is None and type(call.arguments) is bytes:
@@ -130,16 +133,27 @@ class Coroutines:
             loop.call_soon_threadsafe(changed.set)
 
         call.notify = notify
-        index = 0
-        async for item in items if isinstance(items, AsyncIterator) else _as_async(items):
-            value = self._runner.calls.pack(call, item)
-            self._reactor.step(self._worker.send_item, call, index, value)
-            index += 1
-            while call.terms.backpressure and not has_room(call, index):
-                await changed.wait()
-                changed.clear()
-            if call.cancelled:
-                raise asyncio.CancelledError
+        runner, index = self._runner, 0
+        try:
+            async for item in items if isinstance(items, AsyncIterator) else _as_async(items):
+                value = runner.calls.pack(call, item)
+                if runner.printing.held:
+                    runner.printing.end_lines()
+                self._reactor.step(self._worker.send_item, call, index, value)
+                index += 1
+                while runner.session.station.backlog(call.caller):
+                    await asyncio.sleep(_BACKLOG_PAUSE_S)
+                while call.terms.backpressure and not has_room(call, index):
+                    await changed.wait()
+                    changed.clear()
+                # The generator may never await. This is also where a cancellation lands.
+                if call.cancelled or index % _ITEMS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+                if call.cancelled:
+                    raise asyncio.CancelledError
+        finally:
+            if type(items) is AsyncGeneratorType:
+                await items.aclose()
 
 
 async def _as_async(items: Any) -> AsyncIterator[Any]:
@@ -147,11 +161,18 @@ async def _as_async(items: Any) -> AsyncIterator[Any]:
         yield item
 
 
-def _cancel_if_asked(
+def _canceller(
     loop: asyncio.AbstractEventLoop, task: "asyncio.Task[None]", call: Invocation
-) -> None:
-    if call.cancelled:
-        loop.call_soon_threadsafe(task.cancel)
+) -> Callable[[], None]:
+    def cancel_once() -> None:  # A second cancellation would cut its cleanup short.
+        if not task.cancelling():
+            task.cancel()
+
+    def notify() -> None:
+        if call.cancelled:
+            loop.call_soon_threadsafe(cancel_once)
+
+    return notify
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

@@ -35,7 +35,7 @@ class _Forwarder(io.RawIOBase):
     def write(self, data: bytes) -> int:  # type: ignore[override]
         with self._lock:
             text = self._partial + data
-            end = text.rfind(b"\n") + 1 if len(text) < _LONGEST_PIECE else len(text)
+            end = text.rfind(b"\n") + 1 if len(text) < _LONGEST_PIECE else _boundary(text)
             self._partial = text[end:]
             if self._partial:
                 self._held.add(self)
@@ -43,11 +43,21 @@ class _Forwarder(io.RawIOBase):
             self._send(text[:end], self._fd)
         return len(data)
 
-    def end_line(self) -> None:
+    def flush(self) -> None:
         with self._lock:
             text, self._partial = self._partial, b""
         if text:
             self._send(text, self._fd)
+
+
+def _boundary(text: bytes) -> int:
+    """Where to cut a long text without splitting a character of UTF-8."""
+    for end in range(len(text), len(text) - 4, -1):
+        if text[end - 1] < 0x80:
+            return end
+        if text[end - 1] >= 0xC0:
+            return end - 1
+    return len(text)
 
 
 class Printing:
@@ -62,7 +72,7 @@ class Printing:
     def end_lines(self) -> None:
         for forwarder in list(self.held):
             self.held.discard(forwarder)
-            forwarder.end_line()
+            forwarder.flush()
 
     def _stream(self, fd: int) -> io.TextIOWrapper:
         forwarder = _Forwarder(fd, self._send, self.held)

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 _RESIGNAL_S = 0.05
 _LAST_WORDS_S = 5.0
+_LONGEST_LABEL = 100
 _KEEP_CUDA_VARIABLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 
 
@@ -61,6 +62,7 @@ class MainRunner:
         self._main_thread = threading.get_ident()
         self._interrupting: Invocation | None = None
         self._instance: Any = None
+        self._own_label = ""
         self._coroutines: Coroutines | None = None
         self._idle_threads: list[queue.SimpleQueue[Invocation]] = []
         self._leaving = threading.RLock()
@@ -205,6 +207,9 @@ class MainRunner:
             assert isinstance(failure, bytes)
             self.leave(WorkerExiting("", as_actor_death(failure, order.card.actor_id.hex())))
         self.printing.end_lines()
+        if any("__repr__" in vars(base) for base in type(self._instance).__mro__[:-1]):
+            with contextlib.suppress(Exception):
+                self._own_label = repr(self._instance)[:_LONGEST_LABEL]
         # The creator lets go of the arguments when it hears that the actor is up.
         self.reactor.wait_until(lambda: not references.has_unconfirmed)
         self.tell_agent(Constructed(order.lease))
@@ -331,7 +336,8 @@ class MainRunner:
 
     def _label(self) -> str:
         call = self.worker.current
-        return self.calls.class_name or (self.calls.title(call) if call is not None else "")
+        actor = self._own_label or self.calls.class_name
+        return actor or (self.calls.title(call) if call is not None else "")
 
 
 def _has_sent(session: Session, peer: str) -> bool:

@@ -1,5 +1,16 @@
+from shoal.api.context import ThisProcess
 from shoal.api.lifecycle import SCRIPT_MODE, WORKER_MODE, RayContext
 
-LOCAL_MODE = 2  # No process of Shoal's is in it.
+LOCAL_MODE, SPILL_WORKER_MODE, RESTORE_WORKER_MODE = 2, 3, 4  # No process of Shoal's is in these.
 
-__all__ = ["LOCAL_MODE", "SCRIPT_MODE", "WORKER_MODE", "RayContext"]
+global_worker = ThisProcess()
+
+__all__ = [
+    "LOCAL_MODE",
+    "RESTORE_WORKER_MODE",
+    "SCRIPT_MODE",
+    "SPILL_WORKER_MODE",
+    "WORKER_MODE",
+    "RayContext",
+    "global_worker",
+]
