@@ -35,12 +35,14 @@ from shoal.wire.questions import Inquiry
 MOST_BUNDLES = 10_000
 
 _BUNDLES_EXAMPLE = '[{"CPU": 2}, {"CPU": 1, "GPU": 1}]'
+_SCHEDULING_STATES = {"CREATED": "FINISHED", "REMOVED": "REMOVED"}
 
 
 class PlacementGroup:
     def __init__(self, id: PlacementGroupID, _shapes: list[list[Shape]] | None = None) -> None:
         self.id = id
-        self._known_shapes = _shapes  # Those of each layout.
+        self._known_shapes = _shapes  # Those of each layout that it may still get.
+        self._as_written: list[dict[str, float]] | None = None  # With its amounts of 0.
 
     @staticmethod
     def empty() -> "PlacementGroup":
@@ -53,9 +55,9 @@ class PlacementGroup:
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
         """The bundles; those of the first choice while a group with fallbacks is pending."""
-        layouts = self._shapes()
-        chosen = _record_of(self).layout if len(layouts) > 1 else 0
-        return [to_floats(shape) for shape in layouts[chosen]]
+        if self._as_written is not None:
+            return [dict(bundle) for bundle in self._as_written]
+        return [to_floats(shape) for shape in self._shapes()[0]]
 
     @property
     def bundle_count(self) -> int:
@@ -99,27 +101,39 @@ class PlacementGroup:
         return PlacementGroup(PlacementGroupID.from_hex(name))
 
     def _shapes(self) -> list[list[Shape]]:
-        if self._known_shapes is None:
-            self._known_shapes = [layout.shapes for layout in _record_of(self).spec.layouts]
+        if self._known_shapes is None or len(self._known_shapes) > 1:
+            record = _record_of(self)
+            shapes = [layout.shapes for layout in record.spec.layouts]
+            if record.state != "PENDING":
+                shapes = [shapes[record.layout]]
+            self._known_shapes = shapes
         return self._known_shapes
 
     def _check_fits(self, shape: Shape, index: int, name: str) -> None:
-        layouts = self._shapes()
-        count = min(map(len, layouts))
-        if isinstance(index, bool) or not hasattr(index, "__index__") or not -1 <= index < count:
+        """Work for a group that has yet to choose among fallbacks must fit all of them."""
+        try:
+            _check_layouts(self._known_shapes or self._shapes(), shape, index, name)
+        except ValueError:
+            _check_layouts(self._shapes(), shape, index, name)  # It may have chosen by now.
+
+
+def _check_layouts(layouts: list[list[Shape]], shape: Shape, index: int, name: str) -> None:
+    count = min(map(len, layouts))
+    hint = ". The group may still take a fallback: wait until it is ready" * (len(layouts) > 1)
+    if isinstance(index, bool) or not hasattr(index, "__index__") or not -1 <= index < count:
+        raise ValueError(
+            f"The placement group bundle index {index!r} is invalid: the group has {count} "
+            f"bundles, counted from 0, and -1 means any{hint}"
+        )
+    for shapes in layouts:
+        bundles = shapes if index == -1 else [shapes[index]]
+        if not any(all(amount_in(b, key) >= n for key, n in shape) for b in bundles):
+            where = "any bundle" if index == -1 else f"bundle {index}"
             raise ValueError(
-                f"The placement group bundle index {index!r} is invalid: the group has {count} "
-                "bundles, counted from 0, and -1 means any"
+                f"Cannot schedule {name} with the placement group because its request, "
+                f"{to_floats(shape)}, cannot fit into {where}: "
+                f"{list(map(to_floats, bundles[:20]))}{hint}"
             )
-        for shapes in layouts:
-            bundles = shapes if index == -1 else [shapes[index]]
-            if not any(all(amount_in(b, key) >= n for key, n in shape) for b in bundles):
-                where = "any bundle" if index == -1 else f"bundle {index}"
-                raise ValueError(
-                    f"Cannot schedule {name} with the placement group because its request, "
-                    f"{to_floats(shape)}, cannot fit into {where}: "
-                    f"{list(map(to_floats, bundles[:20]))}"
-                )
 
 
 def placement_group(
@@ -153,7 +167,10 @@ def placement_group(
     )
     if not session.ask(CONTROL, CreateGroup(0, spec)):
         raise GroupNameTakenError(f"A placement group named {name!r} already exists.")
-    return PlacementGroup(group_id, [layout.shapes for layout in layouts])
+    group = PlacementGroup(group_id, [layout.shapes for layout in layouts])
+    if len(layouts) == 1 and not all(all(bundle.values()) for bundle in bundles):
+        group._as_written = [{k: float(n) for k, n in bundle.items()} for bundle in bundles]
+    return group
 
 
 def _keeper(session: Session) -> str:
@@ -168,9 +185,14 @@ class GroupNameTakenError(RaySystemError, ValueError):
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Ends the group's tasks and actors, and frees its resources."""
-    if not isinstance(placement_group, PlacementGroup):
-        raise TypeError(f"Expected a PlacementGroup, not {placement_group!r}")
-    require_session().ask(CONTROL, RemoveGroup(0, placement_group.id.hex()))
+    name = _checked(placement_group).id.hex()
+    require_session().ask(CONTROL, RemoveGroup(0, name))
+
+
+def _checked(group: object) -> PlacementGroup:
+    if not isinstance(group, PlacementGroup):
+        raise TypeError(f"Expected a PlacementGroup, not {group!r}")
+    return group
 
 
 def get_placement_group(placement_group_name: str) -> PlacementGroup:
@@ -193,7 +215,7 @@ def get_current_placement_group() -> PlacementGroup | None:
 def placement_group_table(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
     """One group's description or, by id, that of every group."""
     if placement_group is not None:
-        return _describe(_record_of(placement_group))
+        return _describe(_record_of(_checked(placement_group)))
     return {record.spec.group: _describe(record) for record in _list(ListGroups(0))}
 
 
@@ -216,6 +238,7 @@ def _describe(record: GroupRecord) -> dict[str, Any]:
         "bundles_to_node_id": dict(enumerate(record.homes)),
         "strategy": spec.strategy,
         "state": record.state,
+        "stats": {"scheduling_state": _SCHEDULING_STATES.get(record.state, "NO_RESOURCES")},
     }
 
 

@@ -3,6 +3,7 @@
 STRICT_SPREAD is a bipartite matching, so it is exact at any size. The others search depth first,
 largest bundle first, trying nodes in the order that the strategy prefers. The first descent is the
 greedy answer; after it the search may undo `SEARCH_STEPS` choices, and within that it is exact.
+Equal bundles need no search at any size: counting settles whether they fit.
 """
 
 from collections import Counter, deque
@@ -17,6 +18,7 @@ from shoal.scheduling.resources import GPU, UNIT, Devices, Ledger, Shape, amount
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 SEARCH_STEPS = 20_000
+_FULL_SEARCH_NODES = 10  # A step looks at every node, so more nodes get fewer steps.
 
 
 class Bundle(NamedTuple):
@@ -65,22 +67,28 @@ def _place_within(
 ) -> list[Spot] | None:
     needs_gpus = any(amount_in(bundle.shape, GPU) for bundle in bundles)
     nodes.sort(key=lambda n: (bool(n.room.total.gpus) and not needs_gpus, utilisation(n)))
+    counts = Counter(bundles)
     fitting = {
         bundle: [
             index
             for index, node in enumerate(nodes)
             if fit(Request(bundle.shape), node, bundle.selector).fit is Fit.NOW
         ]
-        for bundle in set(bundles)
+        for bundle in counts
     }
-    options = [fitting[bundle] for bundle in bundles]
-    if not all(options):
+    copies = {
+        bundle: {index: nodes[index].room.free.copies(bundle.shape) for index in indexes}
+        for bundle, indexes in fitting.items()
+    }
+    if any(sum(copies[bundle].values()) < count for bundle, count in counts.items()):
         return None
+    options = [fitting[bundle] for bundle in bundles]
     search = _Search(bundles, nodes)
     if strategy in ("PACK", "STRICT_PACK"):
-        for index in sorted(set.intersection(*map(set, fitting.values()))):
-            if spots := search.run([[index]] * len(bundles), spreads=False):
-                return spots
+        for index in range(len(nodes)):
+            if all(copies[bundle].get(index, 0) >= count for bundle, count in counts.items()):
+                if spots := search.run([[index]] * len(bundles), spreads=False):
+                    return spots
     elif matched := _match(options):
         return [
             Spot(nodes[index].node_id, nodes[index].room.free.devices_for(bundle.shape))
@@ -88,7 +96,14 @@ def _place_within(
         ]
     if strategy.startswith("STRICT"):
         return None
-    return _Search(bundles, nodes).run(options, spreads=strategy == "SPREAD")
+    search = _Search(bundles, nodes)
+    if strategy == "SPREAD":
+        spots = search.run(options, spreads=True)
+        if spots or not search.gave_up:
+            return spots
+    for bundle, indexes in fitting.items():  # The roomiest first, so that few are needed.
+        indexes.sort(key=copies[bundle].__getitem__, reverse=True)
+    return search.run(options, spreads=False)
 
 
 def _match(options: list[list[int]]) -> list[int] | None:
@@ -121,7 +136,11 @@ class _Search:
     def __init__(self, bundles: Sequence[Bundle], nodes: list[NodeView]) -> None:
         self._bundles = bundles
         self._nodes = nodes
-        self._steps_left = SEARCH_STEPS
+        self._steps_left: float = SEARCH_STEPS
+
+    @property
+    def gave_up(self) -> bool:
+        return self._steps_left < 0
 
     def run(self, options: list[list[int]], spreads: bool) -> list[Spot] | None:
         bundles = self._bundles
@@ -178,8 +197,8 @@ class _Search:
                 )
                 stack.append(choices(order[len(chosen)]) if is_open else iter(()))
                 continue
-            self._steps_left -= 1
-            if not chosen or self._steps_left < 0:
+            self._steps_left -= max(1, len(free) / _FULL_SEARCH_NODES)
+            if not chosen or self.gave_up:
                 return None
             dead_ends.add(whole_state(len(chosen)))
             stack.pop()

@@ -28,7 +28,10 @@ def to_units(label: str, amount: object) -> int:
         isinstance(amount, bool) or not isinstance(amount, numbers.Real)
     ):
         raise TypeError(f"{label} must be a number, not {amount!r}")
-    value = float(amount)  # type: ignore[arg-type]
+    try:
+        value = float(amount)  # type: ignore[arg-type]
+    except OverflowError:
+        raise ValueError(f"{label} must be at most {LARGEST_AMOUNT:.0e}") from None
     if math.isnan(value) or value < 0:
         raise ValueError(f"{label} must be a non-negative number, not {amount!r}")
     if value > LARGEST_AMOUNT:
@@ -76,6 +79,18 @@ class Ledger(Struct, array_like=True):
             if amounts.get(name, 0) < amount or (name == GPU and not self._devices_for(amount)):
                 return name
         return None
+
+    def copies(self, shape: Shape) -> int:
+        """How many times a shape, which must not be empty, fits."""
+        counts = []
+        for name, amount in shape:
+            if name != GPU:
+                counts.append(max(0, self.amounts.get(name, 0)) // amount)
+            elif amount < UNIT:
+                counts.append(sum(free // amount for free in self.gpus))
+            else:
+                counts.append(self.gpus.count(UNIT) * UNIT // amount)
+        return min(counts)
 
     def devices_for(self, shape: Shape) -> Devices:
         """The GPUs that a shape which is not lacking should get."""
