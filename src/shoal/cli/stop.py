@@ -16,9 +16,10 @@ _PATIENCE_S = 15.0
 def stop_nodes(address: str | None, force: bool) -> None:
     """Ends only nodes that `shoal start` made, by the process ids that they recorded."""
     notes = [note for note in discovery.local_nodes() if note.started_by == "start"]
-    address = address or os.environ.get("SHOAL_ADDRESS")
-    if address:
-        notes = discovery.nodes_of(discovery.explicit_address(address), notes)
+    address = address or discovery.address_from_environment()
+    if address and (notes or address != "auto"):
+        named = discovery.nodes_of(discovery.explicit_address(address), notes)
+        notes = [note for note in named if note.started_by == "start"]
         if not notes:
             raise ValueError(f"No node of a cluster at {address} was started on this machine.")
     clusters = {note.site.cluster_id: note.site.control for note in notes}

@@ -1,18 +1,42 @@
 """One non-blocking stream of frames."""
 
+import contextlib
 import socket
 from collections.abc import Callable
 
-from shoal.wire.framing import BadFrame, FrameReader
+from shoal.wire.framing import BadFrame, FrameReader, encode_refusal
 from shoal.wire.loop import WRITE, Loop
 from shoal.wire.messages import Message
 
 READ_BYTES = 2**18
+_LINGER_S = 2.0
 _TLS_WOULD_BLOCK = ("SSLWantReadError", "SSLWantWriteError")  # By name: ssl is slow to import.
 
 
 def _would_block(error: OSError) -> bool:
     return isinstance(error, BlockingIOError) or type(error).__name__ in _TLS_WOULD_BLOCK
+
+
+def _linger(loop: Loop, sock: socket.socket) -> None:
+    """Closing with unread input would reset the connection, and lose what was last written."""
+
+    def close() -> None:
+        if sock.fileno() >= 0:
+            loop.unwatch(sock.fileno())
+            sock.close()
+
+    def discard(_: int) -> None:
+        try:
+            if not sock.recv(READ_BYTES):
+                close()
+        except OSError as error:
+            if not _would_block(error):
+                close()
+
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+    loop.watch(sock.fileno(), discard)
+    loop.clock.after(_LINGER_S, close)
 
 
 class Connection:
@@ -61,9 +85,14 @@ class Connection:
             pass
 
     def close(self, problem: str = "") -> None:
+        """The other side is told of a problem."""
         if self.is_open:
             if self._socket is not None:
                 self._loop.unwatch(self._socket.fileno())
+                if problem and not self.unsent:
+                    self._write(self._socket, encode_refusal(problem))
+                    _linger(self._loop, self._socket)
+                    self._socket = None
             self.abandon()
             self._closed(self, problem)
 

@@ -1,4 +1,7 @@
-"""Frames: a four-byte length, then a msgpack array of messages."""
+"""Frames: a four-byte length, then a msgpack array of messages.
+
+The last frame of a connection may instead be a refusal, in plain text so that anyone can read it.
+"""
 
 import functools
 import operator
@@ -11,12 +14,19 @@ from shoal.wire.messages import MESSAGE_TYPES, Message
 MAX_FRAME_BYTES = 2**29
 
 _HEADER = struct.Struct("<I")
+_REFUSAL = b"REFUSED frame "
+_LONGEST_REFUSAL = 400
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[functools.reduce(operator.or_, MESSAGE_TYPES)]).decode  # type: ignore[misc]
 
 
-class BadFrame(Exception):
+class BadFrame(ConnectionError):
     pass
+
+
+def encode_refusal(why: str) -> bytes:
+    body = _REFUSAL + why.encode(errors="replace")[:_LONGEST_REFUSAL] + b"\n"
+    return _HEADER.pack(len(body)) + body
 
 
 def encode(messages: list[Message]) -> bytes:
@@ -60,6 +70,10 @@ def _read_frames(data: bytes | memoryview) -> tuple[list[Message], int]:
         try:
             messages += _decode(data[start + 4 : end])
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            text = bytes(data[start + 4 : min(end, start + 2 * _LONGEST_REFUSAL)])
+            if text.startswith(_REFUSAL):
+                why = text.removeprefix(_REFUSAL).decode(errors="replace").strip()
+                raise BadFrame(f"the other side refused what was sent to it: {why}") from None
             raise BadFrame(f"a frame is malformed: {error}") from None
         start = end
     return messages, start

@@ -8,6 +8,7 @@ A proof is an HMAC, under the token, of a role and both nonces. The client goes 
 stranger learns nothing that would help to guess the token.
 """
 
+import contextlib
 import hmac
 import os
 import socket
@@ -18,7 +19,9 @@ from shoal.exceptions import AuthenticationError
 from shoal.wire.messages import PROTOCOL_VERSION
 
 PATIENCE_S = 10.0
+_LINGER_S = 1.0
 _LONGEST_LINE = 400
+_NOT_SHOAL = "what listens there is not a Shoal cluster"
 
 # Pickled code runs only on the minor version of Python that made it.
 VERSIONS = f"protocol={PROTOCOL_VERSION},python={sys.version_info[0]}.{sys.version_info[1]}"
@@ -27,17 +30,17 @@ VERSIONS = f"protocol={PROTOCOL_VERSION},python={sys.version_info[0]}.{sys.versi
 def greet(sock: socket.socket, token: bytes, purpose: str) -> None:
     """The client's side. Raises a `ConnectionError` that says what is wrong."""
     deadline = time.monotonic() + PATIENCE_S
-    words = _read_line(sock, deadline).split()
+    words = _read_line(sock, deadline, (b"SHOAL ", b"REFUSED ")).split()
     if words[:1] == ["REFUSED"]:
         raise ConnectionError(" ".join(words[2:]))
     if len(words) != 3 or words[0] != "SHOAL":
-        raise ConnectionError("what listens there is not a Shoal cluster")
+        raise ConnectionError(_NOT_SHOAL)
     if words[1] != VERSIONS:
         raise ConnectionError(_mismatch(words[1], VERSIONS))
     theirs, ours = words[2], os.urandom(16).hex()
     proof = _proof(token, "client", theirs, ours, purpose)
     sock.sendall(f"SHOAL {VERSIONS} {ours} {purpose} {proof}\n".encode())
-    status, _, rest = _read_line(sock, deadline).partition(" ")
+    status, _, rest = _read_line(sock, deadline, (b"OK ", b"REFUSED ")).partition(" ")
     if status != "OK":
         kind, _, why = rest.partition(" ")
         raise (AuthenticationError if kind == "token" else ConnectionError)(why)
@@ -50,7 +53,9 @@ def admit(sock: socket.socket, token: bytes) -> str:
     ours = os.urandom(16).hex()
     sock.sendall(f"SHOAL {VERSIONS} {ours}\n".encode())
     try:
-        words = _read_line(sock, time.monotonic() + PATIENCE_S).split()
+        words = _read_line(sock, time.monotonic() + PATIENCE_S, (b"SHOAL ",)).split()
+    except TimeoutError:
+        raise refuse(sock, "silence", f"no handshake came within {PATIENCE_S:g} s") from None
     except ConnectionError:
         words = []
     if len(words) != 5 or words[0] != "SHOAL":
@@ -66,17 +71,20 @@ def admit(sock: socket.socket, token: bytes) -> str:
 
 
 def refuse(sock: socket.socket, kind: str, why: str) -> ConnectionError:
-    try:
+    with contextlib.suppress(OSError):
         sock.sendall(f"REFUSED {kind} {why}\n".encode())
-        # Closing with unread input would reset the connection, and the refusal with it.
-        sock.shutdown(socket.SHUT_WR)
-        sock.settimeout(0.2)
-        for _ in range(16):
-            if not sock.recv(2**16):
-                break
-    except OSError:
-        pass
+    let_refusal_arrive(sock)
     return ConnectionError(why)
+
+
+def let_refusal_arrive(sock: socket.socket) -> None:
+    """Closing with unread input would reset the connection, and the refusal with it."""
+    with contextlib.suppress(OSError):
+        sock.shutdown(socket.SHUT_WR)
+        sock.settimeout(_LINGER_S)
+        deadline = time.monotonic() + _LINGER_S
+        while sock.recv(2**16) and time.monotonic() < deadline:
+            pass
 
 
 def _mismatch(cluster: str, client: str) -> str:
@@ -90,15 +98,22 @@ def _proof(token: bytes, *parts: str) -> str:
     return hmac.digest(token, " ".join(parts).encode(), "sha256").hex()
 
 
-def _read_line(sock: socket.socket, deadline: float) -> str:
+def _read_line(sock: socket.socket, deadline: float, openings: tuple[bytes, ...]) -> str:
     """Byte by byte, because what follows the line belongs to someone else."""
     line = bytearray()
     while len(line) < _LONGEST_LINE:
         sock.settimeout(max(0.001, deadline - time.monotonic()))
-        byte = sock.recv(1)
+        try:
+            byte = sock.recv(1)
+        except TimeoutError:
+            raise TimeoutError(
+                f"no answer came within {PATIENCE_S:g} s: it is stuck, or not a Shoal cluster"
+            ) from None
         if byte == b"\n":
             return line.decode("ascii", "replace")
         if not byte:
             raise ConnectionError("the other side hung up during the handshake")
         line += byte
-    raise ConnectionError("what listens there is not a Shoal cluster")
+        if not any(line[: len(opening)] == opening[: len(line)] for opening in openings):
+            break
+    raise ConnectionError(_NOT_SHOAL)

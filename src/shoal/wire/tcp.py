@@ -4,6 +4,7 @@ import contextlib
 import logging
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,8 @@ BULK = "bulk"
 
 _log = logging.getLogger("shoal")
 _MOST_HANDSHAKES = 256
+_CROWDED_PATIENCE_S = 2.0
+_PAUSE_S = 0.02
 _TLS_RECORD = b"\x16"
 _TLS_PATIENCE_S = 2.0
 
@@ -38,8 +41,10 @@ class Credentials:
             if self._client_tls is not None:
                 sock = self._client_tls.wrap_socket(sock)
             handshake.greet(sock, self._token, purpose)
-        except BaseException:
+        except BaseException as error:
             sock.close()
+            if type(error).__module__ == "ssl":
+                raise ConnectionError(_tls_problem(error)) from None
             raise
         return sock
 
@@ -49,7 +54,12 @@ class Credentials:
             if self._server_tls is not None:
                 _expect_tls(sock)
                 sock.settimeout(handshake.PATIENCE_S)
-                sock = self._server_tls.wrap_socket(sock, server_side=True)
+                sock = self._server_tls.wrap_socket(sock, True, do_handshake_on_connect=False)
+                try:
+                    sock.do_handshake()
+                except OSError:
+                    handshake.let_refusal_arrive(sock)
+                    raise
             sock.settimeout(handshake.PATIENCE_S)
             return sock, handshake.admit(sock, self._token)
         except BaseException:
@@ -66,6 +76,17 @@ def _expect_tls(sock: socket.socket) -> None:
     raise handshake.refuse(
         sock, "tls", "the cluster requires TLS: set SHOAL_TLS_CERT, SHOAL_TLS_KEY and SHOAL_TLS_CA"
     )
+
+
+def _tls_problem(error: BaseException) -> str:
+    reason = getattr(error, "reason", None) or ""
+    if reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "this side has TLS and the cluster does not: unset the SHOAL_TLS_ variables"
+    if reason == "CERTIFICATE_VERIFY_FAILED":
+        return f"the cluster's TLS certificate is not accepted by SHOAL_TLS_CA: {error}"
+    if "ALERT" in reason:
+        return f"the cluster refused the TLS certificate in SHOAL_TLS_CERT: {error}"
+    return f"the TLS handshake failed: {error}"
 
 
 def _tls_context(tls: Tls, server: bool) -> "ssl.SSLContext":
@@ -95,7 +116,8 @@ class Port:
         self._listener = listener or listen(site.ip, 0)
         self._listener.setblocking(False)
         self.endpoint = join_endpoint(site.ip, self._listener.getsockname()[1])
-        self._handshakes = threading.Semaphore(_MOST_HANDSHAKES)
+        self._handshakes: dict[socket.socket, float] = {}  # When each began, oldest first.
+        self._lock = threading.Lock()
 
     def serve(self, loop: Loop, adopt: Callable[[socket.socket], None]) -> None:
         self._loop = loop
@@ -120,25 +142,56 @@ class Port:
         self._listener.close()
 
     def _accept(self, _: int) -> None:
+        if not self._make_room():
+            self._pause()
+            return
         try:
             sock, origin = self._listener.accept()
-        except OSError:
+            spare = sock.dup()  # TLS takes the first one over.
+        except (BlockingIOError, ConnectionError):
             return
-        if self._handshakes.acquire(blocking=False):
-            threading.Thread(
-                target=self._admit, args=(sock, origin[0]), name="shoal-admit", daemon=True
-            ).start()
-        else:
-            sock.close()
+        except OSError:  # Out of descriptors.
+            self._pause()
+            return
+        with self._lock:
+            self._handshakes[spare] = time.monotonic()
+        threading.Thread(
+            target=self._admit, args=(sock, spare, origin[0]), name="shoal-admit", daemon=True
+        ).start()
 
-    def _admit(self, sock: socket.socket, origin: str) -> None:
+    def _make_room(self) -> bool:
+        """Strangers who connect and say nothing must not keep members out."""
+        with self._lock:
+            if len(self._handshakes) < _MOST_HANDSHAKES:
+                return True
+            oldest, began = next(iter(self._handshakes.items()))
+            if time.monotonic() < began + _CROWDED_PATIENCE_S:
+                return False
+            del self._handshakes[oldest]
+            with contextlib.suppress(OSError):
+                oldest.shutdown(socket.SHUT_RDWR)
+            return True
+
+    def _pause(self) -> None:
+        """Newcomers wait in the kernel's backlog meanwhile."""
+        fd = self._listener.fileno()
+        self._loop.unwatch(fd)
+        self._loop.clock.after(_PAUSE_S, self._resume)
+
+    def _resume(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.watch(self._listener.fileno(), self._accept)
+
+    def _admit(self, sock: socket.socket, spare: socket.socket, origin: str) -> None:
         try:
             sock, purpose = self.credentials.admit(sock)
         except OSError as error:
             _log.info("Refused a connection from %s: %s", origin, error)
             return
         finally:
-            self._handshakes.release()
+            with self._lock:
+                self._handshakes.pop(spare, None)
+                spare.close()
         if purpose == BULK:
             self.serve_bulk(sock)
         else:

@@ -1,0 +1,39 @@
+"""`cluster_utils.Cluster`: real node processes for tests."""
+
+import psutil
+import pytest
+from support import eventually, is_running, run_python
+
+import shoal as ray
+from shoal.cluster_utils import Cluster
+
+
+def test_nodes_are_processes_that_come_and_go():
+    cluster = Cluster(initialize_head=True, connect=True, head_node_args={"num_cpus": 0})
+    try:
+        first, second = cluster.add_node(), cluster.add_node(num_cpus=2)
+        assert ray.cluster_resources()["CPU"] == 3
+        ancestors = ray.remote(num_cpus=2)(lambda: [p.pid for p in psutil.Process().parents()])
+        assert second.pid in ray.get(ancestors.remote())
+        cluster.remove_node(second)
+        alive = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+        assert alive == {cluster.head_node.node_id, first.node_id}
+    finally:
+        cluster.shutdown()
+    assert not ray.is_initialized() and not is_running(first.pid) and not is_running(second.pid)
+
+
+def test_a_misspelt_setting_is_refused(cluster):
+    with pytest.raises(TypeError, match="Did you mean 'num_cpus'"):
+        cluster.add_node(num_cpu=1)
+
+
+def test_nodes_end_with_a_test_that_crashes():
+    done = run_python("""
+        import os
+        from shoal.cluster_utils import Cluster
+        cluster = Cluster()
+        print(cluster.add_node().pid, cluster.add_node().pid, flush=True)
+        os._exit(0)
+    """)
+    eventually(lambda: not any(is_running(int(pid)) for pid in done.stdout.split()))
