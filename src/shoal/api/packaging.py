@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathspec import GitIgnoreSpec
 
 from shoal.api.runtime_env import PACKAGE_SCHEME
+from shoal.node.installer import CONSTRAINT
 from shoal.session.session import Session
 from shoal.textfiles import read_text
 from shoal.wire.addresses import CONTROL
@@ -71,7 +72,7 @@ def pack(path: str, excludes: tuple[str, ...], as_module: bool) -> bytes:
 
 
 def read_requirements(path: str, _including: tuple[str, ...] = ()) -> list[str]:
-    """The lines of a requirements file, with those that it includes written out."""
+    """The lines of a requirements file, with the files that it names written out."""
     path = os.path.abspath(os.path.expanduser(path))
     if not os.path.isfile(path):
         raise ValueError(
@@ -80,11 +81,18 @@ def read_requirements(path: str, _including: tuple[str, ...] = ()) -> list[str]:
     if path in _including:
         raise ValueError(f"The requirements file {path} includes itself")
     lines = []
-    for written in read_text(path, _LARGEST_TEXT).replace("\\\n", " ").split("\n"):
-        line = re.sub(r"(^|\s)#.*", "", written).strip()
-        if included := re.fullmatch(r"(?:-r|--requirement)[\s=]*([^$]+)", line):
-            other = os.path.join(os.path.dirname(path), included[1])
-            lines += read_requirements(other, (*_including, path))
+    text = re.sub(r"(?m)(^|[^\S\n])#.*", "", read_text(path, _LARGEST_TEXT))
+    for line in map(str.strip, re.sub(r"\\[ \t]*\n", " ", text).split("\n")):
+        if included := re.fullmatch(r"(-[rc]|--requirement|--constraint)[\s=]*([^$]+)", line):
+            if "://" in included[2]:
+                lines.append(line)
+                continue
+            other = os.path.join(os.path.dirname(path), included[2].strip("'\""))
+            mark = CONSTRAINT if included[1] in ("-c", "--constraint") else ""
+            lines += [
+                inner if inner.startswith("-") else mark + inner
+                for inner in read_requirements(other, (*_including, path))
+            ]
         elif line:
             lines.append(line)
     return lines
@@ -102,11 +110,16 @@ def _walk(
             lines = read_text(ignore_file, _LARGEST_TEXT).split("\n")
             rules = [*rules, (folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines)))]
     for entry in sorted(os.scandir(place), key=lambda entry: entry.name):
-        relative = folder + entry.name + ("/" if entry.is_dir() else "")
-        if _is_ignored(relative, [*rules, ("", own)]) or not (entry.is_dir() or entry.is_file()):
+        is_folder = os.path.isdir(entry)  # Unlike the entry's own, false for a link to itself.
+        relative = folder + entry.name + "/" * is_folder
+        if _is_ignored(relative, [*rules, ("", own)]) or not (is_folder or os.path.isfile(entry)):
             continue
+        if re.search("[\ud800-\udfff]", entry.name):
+            raise ValueError(
+                f"The name of {entry.path!a} is not UTF-8. Rename it, or put it in 'excludes'."
+            )
         yield relative
-        if entry.is_dir():
+        if is_folder:
             yield from _walk(root, relative, own, rules, (*ancestors, real))
 
 

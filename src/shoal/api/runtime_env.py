@@ -7,6 +7,7 @@ that name their content.
 import base64
 import importlib
 import json
+import logging
 import os
 import pickle
 import types
@@ -20,12 +21,18 @@ from shoal.store.serialization import dumps_whole
 LARGEST_DESCRIPTION = 64 * 1024
 PACKAGE_SCHEME = "shoal://"
 
+_log = logging.getLogger("shoal")
 _PICKLED_HOOK = "pickled:"
 _UNSUPPORTED = ("conda", "container", "image_uri", "java_jars", "py_executable", "nsight")
 _INSTALLER_KEYS = {
     "pip": ("packages", "pip_check", "pip_install_options"),
     "uv": ("packages", "uv_check", "uv_pip_install_options"),
 }
+
+
+class RuntimeEnvConfig(dict[str, Any]):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(_config("config", settings))
 
 
 class RuntimeEnv(dict[str, Any]):
@@ -131,6 +138,8 @@ def _path(key: str, value: object) -> str:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"runtime_env[{key!r}] takes the path of a folder, not {value!r}")
     path = os.fsdecode(value)
+    if not path:
+        raise ValueError(f"runtime_env[{key!r}] has an empty path. The current folder is '.'")
     if path.startswith(PACKAGE_SCHEME):
         return path
     if "://" in path:
@@ -191,13 +200,15 @@ def _config(key: str, value: object) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"runtime_env[{key!r}] must be a dict, not {value!r}")
     for name, setting in value.items():
-        if name == "eager_install" and not setting:  # Environments are always built on demand.
+        if name == "eager_install":
+            if setting:
+                _log.warning("eager_install has no effect: environments are built on first use.")
             continue
         if name != "setup_timeout_seconds":
             raise ValueError(unknown("runtime_env setting", str(name), ["setup_timeout_seconds"]))
         if not isinstance(setting, int | float) or not (setting > 0 or setting == -1):
             raise ValueError(f"{name} must be a positive number, or -1 for none, not {setting!r}")
-    return dict(value)
+    return {name: setting for name, setting in value.items() if name != "eager_install"}
 
 
 _CHECKS: dict[str, Any] = {

@@ -8,23 +8,21 @@ import os
 import re
 import shutil
 import signal
-import site
-import subprocess
-import sys
 import threading
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
+from shoal.node.installer import BuildFailed, Installer
 from shoal.wire.addresses import CONTROL
 from shoal.wire.loop import Loop
 from shoal.wire.messages import GetPackage
 from shoal.wire.questions import Questions
 
 _DEFAULT_TIMEOUT_S = 600
-_LINES_SHOWN = 20
 _MOST_KEPT = 1000
 _WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 
@@ -38,10 +36,6 @@ class Environment(NamedTuple):
 
 Then = Callable[[Environment | str], None]
 """Is given the environment, or why it could not be built."""
-
-
-class _BuildFailed(Exception):
-    pass
 
 
 class Environments:
@@ -73,7 +67,7 @@ class Environments:
         try:
             result = self._build(json.loads(description))
         except Exception as error:
-            result = str(error) if isinstance(error, _BuildFailed) else repr(error)
+            result = str(error) if isinstance(error, BuildFailed) else repr(error)
         self._loop.post(self._tell, description, result)
 
     def _tell(self, description: str, result: Environment | str) -> None:
@@ -88,29 +82,22 @@ class Environments:
         working_dir = self._unpack(spec["working_dir"]) if "working_dir" in spec else ""
         modules = [self._unpack(uri) for uri in spec.get("py_modules", ())]
         known = {**os.environ, _WORKING_DIR_VARIABLE: working_dir}
-        variables = {k: _expand(value, known) for k, value in spec.get("env_vars", {}).items()}
+        variables = {k: _expand_variable(v, known) for k, v in spec.get("env_vars", {}).items()}
         packages = spec.get("uv") or spec.get("pip")
         if not packages:
             return Environment("", variables, working_dir, modules)
         timeout_s = spec.get("config", {}).get("setup_timeout_seconds", _DEFAULT_TIMEOUT_S)
-        requirements = _expand("\n".join(packages["packages"]), {**known, **variables})
-        options = packages.get("uv_pip_install_options") or packages.get("pip_install_options")
-
-        def run(*arguments: str) -> None:
-            self._run_uv(arguments, variables, working_dir, None if timeout_s < 0 else timeout_s)
-
-        def install(folder: str) -> None:
-            python = os.path.join(folder, "bin", "python")
-            run("venv", "--no-project", "--python", sys.executable, folder)
-            _inherit_packages(folder)
-            listing = os.path.join(folder, "requirements.txt")
-            with open(listing, "w", encoding="utf-8") as file:
-                file.write(requirements + "\n")
-            run("pip", "install", "--python", python, "-r", listing, *(options or ()))
-            if packages.get("pip_check") or packages.get("uv_check"):
-                run("pip", "check", "--python", python)
-
-        recipe = json.dumps([requirements, packages, working_dir], sort_keys=True)
+        lines = [_expand_requirement(line, known | variables) for line in packages["packages"]]
+        options = packages.get("uv_pip_install_options") or packages.get("pip_install_options", [])
+        installer = Installer(variables, working_dir, timeout_s, self._installers)
+        install = partial(
+            installer.install,
+            lines=lines,
+            options=[_expand_requirement(option, known | variables) for option in options],
+            checks=bool(packages.get("pip_check") or packages.get("uv_check")),
+        )
+        settings = {k: value for k, value in variables.items() if k.startswith(("PIP_", "UV_"))}
+        recipe = json.dumps([lines, packages, working_dir, settings], sort_keys=True)
         folder = self._once("venv-" + hashlib.sha256(recipe.encode()).hexdigest()[:16], install)
         path = variables.get("PATH") or os.environ.get("PATH", os.defpath)
         variables = {**variables, "VIRTUAL_ENV": folder, "PATH": f"{folder}/bin{os.pathsep}{path}"}
@@ -148,65 +135,20 @@ class Environments:
         )
         data = reply.result()
         if data is None:
-            raise _BuildFailed(f"The cluster no longer has the uploaded package {digest}.")
+            raise BuildFailed(f"The cluster no longer has the uploaded package {digest}.")
         return data
 
-    def _run_uv(
-        self,
-        arguments: tuple[str, ...],
-        variables: dict[str, str],
-        working_dir: str,
-        timeout_s: float | None,
-    ) -> None:
-        with subprocess.Popen(
-            [_find_uv(), "--color", "never", "--no-python-downloads", *arguments],
-            env={**os.environ, **variables},
-            cwd=working_dir or None,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            process_group=0,
-        ) as installer:
-            self._installers.add(installer.pid)
-            try:
-                output, _ = installer.communicate(timeout=timeout_s)
-            except subprocess.TimeoutExpired:
-                os.killpg(installer.pid, signal.SIGKILL)
-                raise _BuildFailed(
-                    f"Installing took over {timeout_s} s. Raise config.setup_timeout_seconds."
-                ) from None
-            finally:
-                self._installers.discard(installer.pid)
-        if installer.returncode:
-            last_lines = "\n".join(output.strip().splitlines()[-_LINES_SHOWN:])
-            raise _BuildFailed(f"uv ended with status {installer.returncode}:\n{last_lines}")
+
+def _expand_variable(text: str, known: dict[str, str]) -> str:
+    """$NAME and ${NAME}. As in Ray, an unset one stays as written unless it is ${UPPER_CASE}."""
+
+    def value(match: re.Match[str]) -> str:
+        vanishes = re.fullmatch(r"\$\{[A-Z0-9_]+\}", match[0])
+        return known.get(match[1] or match[2], "" if vanishes else match[0])
+
+    return re.sub(r"\$(\w+)|\$\{(\w+)\}", value, text)
 
 
-def _find_uv() -> str:
-    with contextlib.suppress(ImportError, FileNotFoundError):
-        import uv
-
-        return str(uv.find_uv_bin())
-    found = shutil.which("uv")
-    if found is None:
-        raise _BuildFailed(
-            f"Installing packages needs uv: run `{sys.executable} -m pip install uv`."
-        )
-    return found
-
-
-def _inherit_packages(venv: str) -> None:
-    """What the node has installed stays importable, after the environment's own packages."""
-    version = f"python{sys.version_info[0]}.{sys.version_info[1]}"
-    folders = [
-        *([site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)),
-        *site.getsitepackages(),
-    ]
-    with open(os.path.join(venv, "lib", version, "site-packages", "zz-node.pth"), "w") as file:
-        file.writelines(f"import site; site.addsitedir({folder!a})\n" for folder in folders)
-
-
-def _expand(text: str, known: dict[str, str]) -> str:
+def _expand_requirement(text: str, known: dict[str, str]) -> str:
+    """Only ${NAME}, as in pip."""
     return re.sub(r"\$\{(\w+)\}", lambda match: known.get(match[1], ""), text)
