@@ -229,3 +229,12 @@ def test_a_concurrency_group_is_not_held_up_by_the_others(tmp_path, is_async):
     assert ray.get(server.pid.options(concurrency_group="health").remote()) != os.getpid()
     (tmp_path / "go").touch()
     assert ray.get(work) == "released"
+
+
+def test_a_class_that_answers_to_any_name_keeps_the_built_in_methods():
+    @ray.remote
+    class Proxy:
+        def __getattr__(self, name):
+            return lambda: "proxied"
+
+    assert ray.get(Proxy.remote().__ray_ready__.remote()) is True

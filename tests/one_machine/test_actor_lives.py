@@ -66,6 +66,9 @@ def test_a_handle_survives_plain_pickle():
 def test_an_actor_that_goes_out_of_scope_cleans_up(tmp_path):
     @ray.remote
     class Tidy:
+        def __init__(self):
+            self.cycle = self
+
         def __ray_shutdown__(self):
             (tmp_path / "shut").touch()
 

@@ -2,10 +2,22 @@
 
 import asyncio
 import ctypes
+import signal
 import time
 
 import pytest
-from stock import Counter, Gate, echo, hold, read_pid, sleep_for_good, tally, visits, write_pid
+from stock import (
+    Counter,
+    Gate,
+    echo,
+    hold,
+    read_pid,
+    sleep_for_good,
+    store_used,
+    tally,
+    visits,
+    write_pid,
+)
 from support import eventually, is_running
 
 import shoal as ray
@@ -230,3 +242,29 @@ def test_an_async_methods_children_are_cancelled_too(tmp_path):
     ray.cancel(ref)
     assert_cancelled(ref)
     assert_all_cpus_are_free()
+
+
+def test_after_an_earlier_task_took_over_the_signal(tmp_path):
+    def deafen():
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    ray.get([ray.remote(deafen).remote() for _ in range(200)])
+    ref = sleep_for_good.remote(tmp_path / "pid")
+    read_pid(tmp_path / "pid")
+    ray.cancel(ref)
+    assert_cancelled(ref)
+
+
+def test_at_arbitrary_moments_of_a_task_that_uses_the_runtime():
+    @ray.remote
+    def busy():
+        while True:
+            ray.get([echo.remote(1), ray.put(bytes(200_000))])
+
+    for pause in range(100):
+        ref = busy.remote()
+        time.sleep(pause / 20_000)
+        ray.cancel(ref)
+        assert_cancelled(ref)
+    assert_all_cpus_are_free()
+    eventually(lambda: store_used() == 0)

@@ -1,5 +1,6 @@
 """What workers print reaches the driver."""
 
+import io
 import logging
 import os
 import subprocess
@@ -117,3 +118,13 @@ def test_an_error_that_nobody_asked_about_is_shown(capsys):
     ray.wait([fail.remote(KeyError("ignored"))])
     ray.get(echo.remote(0))
     assert "'handled'" not in wait_for(capsys, "err", "'ignored'")
+
+
+def test_a_program_may_wrap_its_streams_anew(capsys):
+    def rewrap(_):
+        sys.stdout = io.TextIOWrapper(sys.stdout.buffer, "utf-8")
+        print("flushed", flush=True)
+        print("flushed at exit")
+
+    ray.get(Counter.remote().__ray_call__.remote(rewrap))
+    assert "flushed\n" in wait_for(capsys, "out", "flushed at exit")

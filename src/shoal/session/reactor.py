@@ -125,13 +125,11 @@ class Reactor:
                     return bool(ready())
             return True
         finally:
-            if lead.get(0) == me:
-                del lead[0]
-                self.activity += 1
-                if self._background_sleeps:
-                    self._nudge.ring()
-            if self._followers and not lead:
-                self._promote()
+            try:
+                self._resign(me)
+            except BaseException:  # Ctrl-C here would leave nobody reading the sockets.
+                self._resign(me)
+                raise
 
     def fail(self, error: RayError) -> None:
         """Part of a step: ends every wait, now and later, with this error."""
@@ -158,6 +156,17 @@ class Reactor:
         self._station.abandon()
         self._loop.close()
 
+    def _resign(self, me: int) -> None:
+        lead = self._lead
+        if lead.get(0) == me:
+            del lead[0]
+            self.activity += 1
+        if not lead:
+            if self._background_sleeps:
+                self._nudge.ring()
+            if self._followers:
+                self._promote()
+
     def _fresh_failure(self) -> RayError:
         assert self.failure is not None
         return copy.copy(self.failure)
@@ -171,8 +180,8 @@ class Reactor:
             self._station.flush()
         if self._followers:
             for lock, ready in self._followers.copy().items():
-                if ready() and self._followers.pop(lock, None):
-                    lock.release()
+                if ready():
+                    self._wake(lock)
         leader = self._lead.get(0)
         if leader is not None and leader != me:
             timers = self._timers
@@ -220,11 +229,16 @@ class Reactor:
             self._followers.pop(lock, None)
 
     def _promote(self) -> None:
+        for lock in list(self._followers)[-1:]:
+            self._wake(lock)
+
+    def _wake(self, follower: threading.Lock) -> None:
+        """In this order, so that an interruption cannot lose a follower."""
         try:
-            lock, _ = self._followers.popitem()
-        except KeyError:
-            return
-        lock.release()
+            follower.release()
+        except RuntimeError:  # Another thread has woken it.
+            pass
+        self._followers.pop(follower, None)
 
     def _run_background(self) -> None:
         only_nudges, everything = select.poll(), select.poll()

@@ -4,6 +4,7 @@ What is written to the descriptors themselves, by C code or a subprocess, takes 
 through a pipe to the agent.
 """
 
+import contextlib
 import io
 import os
 import sys
@@ -67,16 +68,27 @@ class Printing:
         self._label = label
         self._pid = os.getpid()
         if session.job.log_to_driver:
-            sys.stdout, sys.stderr = self._stream(1), self._stream(2)
+            # Kept, or they would close their buffers when a program wraps those anew.
+            sys.stdout, sys.stderr = self._streams = self._stream(1), self._stream(2)
+            sys.__stdout__, sys.__stderr__ = self._streams  # type: ignore[misc]
 
     def end_lines(self) -> None:
         for forwarder in list(self.held):
             self.held.discard(forwarder)
             forwarder.flush()
 
+    def finish(self) -> None:
+        """The program may have put streams of its own in place, which buffer."""
+        for stream in sys.stdout, sys.stderr:
+            with contextlib.suppress(Exception):
+                stream.flush()
+        self.end_lines()
+
     def _stream(self, fd: int) -> io.TextIOWrapper:
         forwarder = _Forwarder(fd, self._send, self.held)
-        return io.TextIOWrapper(forwarder, "utf-8", "backslashreplace", write_through=True)
+        stream = io.TextIOWrapper(forwarder, "utf-8", "backslashreplace", write_through=True)
+        stream.mode = "w"  # type: ignore[misc]
+        return stream
 
     def _send(self, data: bytes, fd: int) -> None:
         session = self._session

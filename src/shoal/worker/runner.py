@@ -1,7 +1,9 @@
 """Runs user code: on the main thread, and on the threads of a concurrent actor."""
 
+import _signal
 import atexit
 import contextlib
+import gc
 import os
 import queue
 import signal
@@ -37,6 +39,7 @@ from shoal.worker.printing import Printing
 if TYPE_CHECKING:
     from shoal.worker.coroutines import Coroutines
 
+_SIGINT = int(signal.SIGINT)
 _RESIGNAL_S = 0.05
 _LAST_WORDS_S = 5.0
 _LONGEST_LABEL = 100
@@ -67,7 +70,8 @@ class MainRunner:
         self._idle_threads: list[queue.SimpleQueue[Invocation]] = []
         self._leaving = threading.RLock()
         self.reactor.exposed = None  # Only while user code runs.
-        signal.signal(signal.SIGINT, self._on_signal)
+        self._handler = self._on_signal
+        signal.signal(_SIGINT, self._handler)
         session.role = self
         session.station.router.add(self.worker, self)
 
@@ -131,7 +135,7 @@ class MainRunner:
             os._exit(1)
 
     def method(self, name: str) -> Callable[..., Any]:
-        if name.startswith("__ray_") and not hasattr(self._instance, name):
+        if name.startswith("__ray_") and not hasattr(type(self._instance), name):
             return partial(_BUILT_IN_METHODS[name], self._instance)
         method: Callable[..., Any] = getattr(self._instance, name)
         return method
@@ -171,12 +175,13 @@ class MainRunner:
             if last_words is not None:
                 self.tell_agent(last_words)
             try:
-                getattr(self._instance, "__ray_shutdown__", bool)()
+                if hasattr(type(self._instance), "__ray_shutdown__"):
+                    self._instance.__ray_shutdown__()
             except BaseException:
                 traceback.print_exc()
-            self._instance = None
+            self._drop_instance()
             atexit._run_exitfuncs()
-            self.printing.end_lines()
+            self.printing.finish()
             self.reactor.step(self.session.owner.journal.ship)
             self.reactor.wait_until(lambda: not self.session.station.has_backlog(), _LAST_WORDS_S)
         os._exit(status)
@@ -213,6 +218,14 @@ class MainRunner:
         # The creator lets go of the arguments when it hears that the actor is up.
         self.reactor.wait_until(lambda: not references.has_unconfirmed)
         self.tell_agent(Constructed(order.lease))
+
+    def _drop_instance(self) -> None:
+        """Lets the actor's `__del__` run, and its files be flushed."""
+        instance, self._instance = self._instance, None
+        is_shared = instance is not None and sys.getrefcount(instance) > 2
+        del instance
+        if is_shared:  # Perhaps only by a cycle.
+            gc.collect()
 
     def _has_new_order(self) -> bool:
         return self.card is None and self.worker.order is not None
@@ -269,6 +282,8 @@ class MainRunner:
             else:
                 if call.assignment is not self.assignment and call.assignment is not None:
                     self._apply(call.assignment)
+                if _signal.getsignal(_SIGINT) is not self._handler:  # An earlier task replaced it.
+                    signal.signal(_SIGINT, self._handler)
                 if target.function is None:
                     target.function = calls.function(target.value, target.name)
                     began = time.time()
