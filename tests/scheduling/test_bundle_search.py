@@ -177,3 +177,11 @@ def test_pack_prefers_few_large_nodes_to_many_small_ones():
     nodes = [make_node(number, CPU=size) for number, size in enumerate([1, 1, 1, 4, 4])]
     spots = place([make_bundle(CPU=1)] * 8, "PACK", nodes)
     assert {spot.node_id for spot in spots} == {"3", "4"}
+
+
+@pytest.mark.parametrize(("count", "could"), [(1, False), (2, True), (3, False)])
+def test_whether_a_place_is_second_best_only_because_of_what_is_in_use(count, could):
+    nodes = [make_node("idle", gpus=[1, 1, 1]), make_node("busy", gpus=[0])]
+    bundles = [make_bundle(GPU=1)] * count
+    spots = place(bundles, "SPREAD", nodes)
+    assert search.could_do_better(bundles, "SPREAD", nodes, "", spots) == could

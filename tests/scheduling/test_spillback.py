@@ -135,3 +135,10 @@ def test_a_bad_relabelling_is_refused(boot):
     with pytest.raises(ValueError, match="Invalid value"):
         ray.update_node_labels(head.node_id, {"zone": "a b"})
     assert get(zone.remote()) == "head"
+
+
+def test_a_first_choice_that_has_only_just_been_freed_is_not_passed_over(boot):
+    boot(node("head", num_cpus=0), node("a"), node("b"))
+    first = zone.options(label_selector={"zone": "a"})
+    either = first.options(fallback_strategy=[{"label_selector": {"zone": "b"}}])
+    assert {get(task.remote()) for task in [first, either] * 30} == {"a"}

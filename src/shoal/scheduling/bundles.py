@@ -10,10 +10,12 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from shoal.scheduling.fit import Fit, fit
 from shoal.scheduling.labels import Selector
 from shoal.scheduling.placement import utilisation
-from shoal.scheduling.request import NodeView, Request
+from shoal.scheduling.request import NodeView, Request, Room
 from shoal.scheduling.resources import GPU, UNIT, Devices, Ledger, Shape, amount_in
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
@@ -46,6 +48,23 @@ def place(
         if spots := _place_within(bundles, strategy, domain):
             return spots
     return None
+
+
+def could_do_better(
+    bundles: Sequence[Bundle],
+    strategy: str,
+    nodes: Sequence[NodeView],
+    domain_label: str,
+    spots: Sequence[Spot] | None,
+) -> bool:
+    """Whether only what is in use keeps the bundles from a place, or from a strict one."""
+    if spots is not None:
+        used = len({spot.node_id for spot in spots})
+        if used == (len(spots) if strategy.endswith("SPREAD") else 1):
+            return False
+        strategy = f"STRICT_{strategy}"
+    emptied = [replace(node, room=Room.of(node.room.total)) for node in nodes]
+    return place(bundles, strategy, emptied, domain_label) is not None
 
 
 def _domains(

@@ -27,14 +27,20 @@ def choose(
     """
     candidates = _candidates(request, nodes)
     waiting_room: Choice | None = None
+    passed_over: Choice | None = None
     for rank, selector in enumerate(request.selectors):
-        roomy = []
+        roomy, better = [], passed_over
         for node in candidates:
             verdict = fit(request, node, selector)
             if verdict.fit is Fit.NOW:
                 roomy.append(Choice(node, verdict, rank))
-            elif verdict.fit is Fit.AFTER_TASKS and (waiting_room is None or node is here):
+                continue
+            if verdict.fit is Fit.AFTER_TASKS and (waiting_room is None or node is here):
                 waiting_room = Choice(node, verdict, rank)
+            if verdict.fit < Fit.TOO_LARGE and passed_over is None and node is not here:
+                passed_over = Choice(node, verdict, rank)
+        if roomy and better and not anchored:
+            return better  # It may only look full. If it is, it passes the request on.
         if len(roomy) == 1:
             return roomy[0]
         if roomy:
