@@ -5,7 +5,7 @@ import os
 import pickle
 
 import pytest
-from stock import Counter, Gate, echo, fail, tally, visits
+from stock import Counter, Gate, echo, fail, hold, tally, visits
 from support import eventually, is_running
 
 import shoal as ray
@@ -228,3 +228,44 @@ def test_terminate_lets_earlier_calls_finish():
     counter.__ray_terminate__.remote()
     assert ray.get(earlier) == list(range(1, 201))
     eventually(lambda: not is_running(ray.get(pid)))
+
+
+def test_calls_to_a_restarting_actor_fail_at_once_unless_they_may_retry(tmp_path):
+    @ray.remote(max_restarts=1)
+    class SlowToReturn:
+        def __init__(self):
+            if tally(tmp_path / "starts") > 1:
+                hold._function(tmp_path)
+
+    actor = SlowToReturn.remote()
+    ray.wait([actor.__ray_call__.remote(lambda _: os._exit(1))])
+    eventually((tmp_path / "began").exists)
+    patient = actor.__ray_ready__.options(max_task_retries=-1)
+    with pytest.raises(ray.exceptions.ActorUnavailableError):
+        ray.get(actor.__ray_ready__.remote())
+    ref = patient.remote()
+    (tmp_path / "go").touch()
+    assert ray.get(ref)
+
+
+def test_an_actors_handle_to_itself_is_weak():
+    def remember(self):
+        self.me = ray.get_runtime_context().current_actor
+        return os.getpid()
+
+    pid = ray.get(Counter.remote().__ray_call__.remote(remember))
+    eventually(lambda: not is_running(pid))
+
+
+def test_an_async_actors_constructor_error():
+    with pytest.raises(ActorDiedError, match="ZeroDivisionError"):
+
+        @ray.remote
+        class Broken:
+            def __init__(self):
+                raise ZeroDivisionError
+
+            async def ping(self):
+                pass
+
+        ray.get(Broken.remote().ping.remote())

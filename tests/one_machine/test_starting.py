@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import shutil
 import signal
 import stat
 import sys
@@ -213,3 +214,18 @@ def test_cgroup_limits(tmp_path, monkeypatch, membership, files, cpus, memory):
     roots = str(tmp_path), str(tmp_path / "membership")
     assert usable_cpus(*roots) == cpus
     assert usable_memory(*roots) == (memory or usable_memory("/absent", "/absent"))
+
+
+def test_a_large_store_is_not_allocated_up_front(start):
+    size = int(shutil.disk_usage("/dev/shm").total * 0.6)
+    start(object_store_memory=size)
+    assert ray.get(ray.put(np.ones(100_000))).sum() == 100_000
+    assert ray.cluster_resources()["object_store_memory"] == pytest.approx(size, rel=0.01)
+    assert all(p.memory_info().rss < 2**27 for p in psutil.Process().children(True))
+
+
+def test_a_default_actor_needs_a_cpu_to_be_placed(start):
+    start(num_cpus=0)
+    waiting = Counter.remote().add.remote()
+    assert ray.get(Counter.options(num_cpus=0).remote().add.remote()) == 1
+    assert ray.wait([waiting], timeout=0.2)[0] == []
