@@ -21,7 +21,13 @@ if TYPE_CHECKING:
         util,
     )
     from shoal.api.actors import method
-    from shoal.api.cluster import available_resources, cluster_resources, nodes, update_node_labels
+    from shoal.api.cluster import (
+        available_resources,
+        cluster_resources,
+        drain_node,
+        nodes,
+        update_node_labels,
+    )
     from shoal.api.context import get_gpu_ids, get_runtime_context
     from shoal.api.decorator import remote
     from shoal.api.generators import DynamicObjectRefGenerator, ObjectRefGenerator
@@ -46,7 +52,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api.actors": "method",
-    "api.cluster": "available_resources cluster_resources nodes update_node_labels",
+    "api.cluster": "available_resources cluster_resources drain_node nodes update_node_labels",
     "api.context": "get_gpu_ids get_runtime_context",
     "api.decorator": "remote",
     "api.generators": "DynamicObjectRefGenerator ObjectRefGenerator",
@@ -64,6 +70,7 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 __all__ = [
     "init", "shutdown", "is_initialized", "remote", "method", "get", "put", "wait", "cancel",
     "kill", "get_actor", "nodes", "cluster_resources", "available_resources", "update_node_labels",
+    "drain_node",
     "get_runtime_context", "get_gpu_ids", "timeline", "LoggingConfig", "SCRIPT_MODE", "WORKER_MODE",
     "ObjectRef", "ObjectID", "ObjectRefGenerator", "DynamicObjectRefGenerator", "ActorClassID",
     "ActorID", "FunctionID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "UniqueID",

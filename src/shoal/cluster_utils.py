@@ -22,6 +22,7 @@ _DEFAULTS = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 * 2**20}
 _NODE_ARGUMENTS = (
     *("num_cpus", "num_gpus", "memory", "resources", "labels", "object_store_memory"),
     *("node_ip_address", "node_name", "temp_dir", "object_spilling_directory"),
+    *("node_timeout_s", "drain_deadline_s", "memory_threshold"),
 )
 
 
@@ -118,14 +119,14 @@ class Cluster:
             self.wait_for_nodes()
 
     def wait_for_nodes(self, timeout: float = 30) -> None:
-        """Returns once the control service knows which of the nodes are alive."""
+        """Returns once the control service knows of every node that has ended."""
         deadline = time.monotonic() + timeout
         while self.head_node is not None:
             answer = ask_control(self.head_node._process.note.site, ListNodes(0))
             records = msgspec.convert(answer, list[NodeRecord])
             alive = {record.view.node_id for record in records if not record.death}
             running = {n.node_id for n in self.list_all_nodes() if n._process.is_running()}
-            if alive & self._added == running:
+            if alive & self._added <= running:
                 return
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Timed out waiting for nodes: {len(alive)} of {len(running)}")

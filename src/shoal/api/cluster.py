@@ -7,12 +7,13 @@ from typing import Any
 import msgspec
 
 from shoal.api.lifecycle import existing_session
+from shoal.ids import NodeID
 from shoal.scheduling.labels import check_labels
 from shoal.scheduling.request import NodeView
-from shoal.scheduling.resources import STORE, UNIT, to_floats
+from shoal.scheduling.resources import STORE, UNIT, to_floats, to_units
 from shoal.session import session as sessions
 from shoal.wire.addresses import CONTROL, endpoint_of
-from shoal.wire.messages import ListNodes, NodeRecord, Relabel
+from shoal.wire.messages import Drain, JobRecord, ListJobs, ListNodes, NodeRecord, Relabel
 
 
 def nodes() -> list[dict[str, Any]]:
@@ -46,9 +47,18 @@ def update_node_labels(node_id: str, labels: Mapping[str, str | None]) -> None:
         check_labels({key: "" if value is None else value for key, value in labels.items()})
     else:
         check_labels(labels)
-    node_id = node_id.hex() if hasattr(node_id, "hex") else str(node_id)
-    if not existing_session().ask(CONTROL, Relabel(0, node_id, dict(labels))):
-        raise ValueError(f"The cluster has no live node with the id {node_id!r}. See nodes().")
+    if problem := existing_session().ask(CONTROL, Relabel(0, _as_hex(node_id), dict(labels))):
+        raise ValueError(problem)
+
+
+def drain_node(node_id: str, deadline_s: float = 30.0) -> None:
+    """Has a node take no more work, move its objects to others, and leave.
+
+    It leaves when its work has ended, or after `deadline_s` seconds. This returns at once.
+    """
+    order = Drain(0, _as_hex(node_id), to_units("deadline_s", deadline_s) / UNIT)
+    if problem := existing_session().ask(CONTROL, order):
+        raise ValueError(problem)
 
 
 def get_node_ip_address() -> str:
@@ -57,6 +67,14 @@ def get_node_ip_address() -> str:
 
 def node_records() -> list[NodeRecord]:
     return msgspec.convert(existing_session().ask(CONTROL, ListNodes(0)), list[NodeRecord])
+
+
+def job_records() -> list[JobRecord]:
+    return msgspec.convert(existing_session().ask(CONTROL, ListJobs(0)), list[JobRecord])
+
+
+def _as_hex(node_id: object) -> str:
+    return node_id.hex() if isinstance(node_id, NodeID) else str(node_id)
 
 
 def _live_views() -> list[NodeView]:
@@ -91,6 +109,7 @@ def _describe(record: NodeRecord) -> dict[str, Any]:
         "NodeManagerHostname": card.hostname,
         "NodeManagerPort": int(endpoint_of(view.address).rpartition(":")[2] or 0),
         "NodeName": card.name,
+        "Draining": view.is_draining and not record.death,
         "DeathReasonMessage": record.death,
         "Resources": {} if record.death else to_floats(_total(view)),
         "Labels": view.labels,

@@ -12,6 +12,11 @@ from shoal.scheduling.resources import CPU, GPU, UNIT, to_units
 _SMALLEST_STORE = 2**20
 _LARGEST_STORE = 2**45
 _MOST_GPUS = 4096
+_SETTINGS: dict[str, tuple[float, float, *tuple[str, ...]]] = {  # Least, most, and variables.
+    "node_timeout_s": (0.1, 86_400, "SHOAL_NODE_TIMEOUT_S"),
+    "drain_deadline_s": (0, 30 * 86_400, "SHOAL_DRAIN_DEADLINE_S"),
+    "memory_threshold": (0, 1, "SHOAL_MEMORY_THRESHOLD", "RAY_memory_usage_threshold"),
+}
 
 
 def node_config(
@@ -27,6 +32,9 @@ def node_config(
     node_name: str | None = None,
     temp_dir: str | os.PathLike[str] | None = None,
     object_spilling_directory: str | os.PathLike[str] | None = None,
+    node_timeout_s: float | None = None,
+    drain_deadline_s: float | None = None,
+    memory_threshold: float | None = None,
 ) -> NodeConfig:
     amounts = check_resources("resources", {} if resources is None else resources)
     given = {CPU: ("num_cpus", num_cpus), GPU: ("num_gpus", num_gpus), "memory": ("memory", memory)}
@@ -39,7 +47,7 @@ def node_config(
             f"The node's address cannot be {node_ip_address}: give the one that other nodes "
             "should use to reach it"
         )
-    return NodeConfig(
+    config = NodeConfig(
         started_by,
         ip="127.0.0.1" if node_ip_address == "localhost" else node_ip_address or "",
         name=node_name or "",
@@ -50,6 +58,27 @@ def node_config(
         overflow_dir=(object_spilling_directory and os.path.abspath(object_spilling_directory))
         or None,
     )
+    for name, value in zip(
+        _SETTINGS, (node_timeout_s, drain_deadline_s, memory_threshold), strict=True
+    ):
+        if (setting := _setting(name, value)) is not None:
+            setattr(config, name, setting)
+    return config
+
+
+def _setting(name: str, given: float | None) -> float | None:
+    """What was given, or else what the environment says."""
+    least, most, *variables = _SETTINGS[name]
+    for variable in variables if given is None else ():
+        if text := os.environ.get(variable):
+            try:
+                name, given = variable, float(text)
+            except ValueError:
+                raise ValueError(f"{variable} must be a number, not {text!r}") from None
+            break
+    if given is not None and not least <= to_units(name, given) / UNIT <= most:
+        raise ValueError(f"{name} must be from {least:g} to {most:g}, not {given!r}")
+    return given if given is None else float(given)
 
 
 def _check_gpus(units: int) -> None:

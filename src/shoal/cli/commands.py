@@ -58,6 +58,24 @@ def run(arguments: tuple[str, ...]) -> None:
 @click.option(
     "--block", is_flag=True, help="Stay in the foreground; the node ends with this command."
 )
+@click.option("--state-dir", help="Where a head keeps its state, so that it can be started again.")
+@click.option(
+    "--node-timeout",
+    "node_timeout_s",
+    type=float,
+    help="Seconds of silence that make a node dead. Default: 10.",
+)
+@click.option(
+    "--drain-deadline",
+    "drain_deadline_s",
+    type=float,
+    help="Seconds that running work gets after SIGTERM. Default: 30.",
+)
+@click.option(
+    "--memory-threshold",
+    type=float,
+    help="The share of memory at which work is killed. Default: 0.95.",
+)
 @click.option("--include-dashboard", type=bool, hidden=True)
 @click.option("--disable-usage-stats", is_flag=True, hidden=True, expose_value=False)
 def start(**flags: Any) -> None:
@@ -100,3 +118,17 @@ def label(address: str | None, node_id: str, changes: tuple[str, ...]) -> None:
     from shoal.cli.status import relabel
 
     relabel(address, node_id, changes)
+
+
+@node.command()
+@_ADDRESS
+@click.argument("node_id")
+@click.option(
+    "--deadline", type=float, default=30.0, show_default=True, help="Seconds for running work."
+)
+@click.option("--no-wait", is_flag=True, help="Return at once, not when the node has left.")
+def drain(address: str | None, node_id: str, deadline: float, no_wait: bool) -> None:
+    """Let a node finish its work, move its objects away and leave."""
+    from shoal.cli.status import drain_node
+
+    drain_node(address, node_id, deadline, waits=not no_wait)

@@ -25,6 +25,7 @@ def start_node(
     labels: str | None,
     labels_file: str | None,
     block: bool,
+    state_dir: str | None,
     include_dashboard: bool | None,
     **settings: Any,
 ) -> None:
@@ -32,6 +33,8 @@ def start_node(
         raise click.UsageError("Give either --head, or --address=HOST:PORT to join a cluster.")
     if port is not None and not head:
         raise click.UsageError("--port is the head's. To join a cluster, put it in --address.")
+    if not head and (state_dir or settings["node_timeout_s"] is not None):
+        raise click.UsageError("--state-dir and --node-timeout are the head's.")
     if include_dashboard:
         click.echo("Shoal has no dashboard, so --include-dashboard has no effect.", err=True)
     from_file = read_labels_file(labels_file) if labels_file else {}
@@ -42,6 +45,7 @@ def start_node(
         **settings,
     )
     config.outlives_launcher = not block
+    config.state_dir = os.path.abspath(state_dir) if state_dir else ""
     if address is None:
         config.port, config.any_port_will_do = _DEFAULT_PORT if port is None else port, port is None
         given = os.environ.get(TOKEN_FILE_VARIABLE)
@@ -58,7 +62,7 @@ def start_node(
         node.detach()
         return
     for number in signal.SIGTERM, signal.SIGINT:
-        signal.signal(number, lambda *_: os.kill(node.pid, signal.SIGTERM))
+        signal.signal(number, lambda received, _: os.kill(node.pid, received))
     status = node.wait()
     sys.exit(status if status >= 0 else 128 - status)
 

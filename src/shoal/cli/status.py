@@ -1,4 +1,6 @@
-"""`shoal status` and `shoal node label`."""
+"""`shoal status` and `shoal node`."""
+
+import time
 
 import click
 
@@ -16,18 +18,20 @@ def show_status(address: str | None) -> None:
         totals, free = cluster.total_resources_per_node(), cluster.available_resources_per_node()
         overall = _usage(cluster.cluster_resources(), cluster.available_resources())
         groups = [g for g in placement_group_table().values() if g["state"] != "REMOVED"]
+        jobs = [job for job in cluster.job_records() if job.is_running]
     alive = [record for record in records if not record.death]
     dead = f", {len(records) - len(alive)} dead" if len(records) > len(alive) else ""
     click.echo(f"Cluster at {context['address']}: {len(alive)} node{'s' * (len(alive) != 1)}{dead}")
     click.echo(f"In use: {overall}")
+    click.echo(f"Programs connected: {len(jobs) - 1}")  # Besides this one.
     if groups:
         pending = sum(group["state"] != "CREATED" for group in groups)
         click.echo(f"Placement groups: {len(groups) - pending} placed, {pending} waiting")
     for record in records:
         view, card = record.view, record.card
-        is_head = "node:__internal_head__" in view.room.total.amounts
+        role = "head" if card.is_head else "draining" if view.is_draining else "alive"
         name = "" if card.name == card.ip else f" {card.name}"
-        state = f"dead. {record.death}" if record.death else "head" if is_head else "alive"
+        state = f"dead. {record.death}" if record.death else role
         click.echo(f"\n{view.node_id[:12]}{name} at {card.ip}: {state}")
         if view.node_id in totals:
             click.echo(f"  {_usage(totals[view.node_id], free.get(view.node_id, {}))}")
@@ -43,13 +47,32 @@ def relabel(address: str | None, prefix: str, changes: tuple[str, ...]) -> None:
         else:
             labels.update([split_pair(change)])
     with init(address or "auto"):
-        ids = [
-            n["NodeID"] for n in cluster.nodes() if n["Alive"] and n["NodeID"].startswith(prefix)
-        ]
-        if len(ids) != 1:
-            raise ValueError(f"{len(ids)} live nodes have an id that starts with {prefix!r}.")
-        cluster.update_node_labels(ids[0], labels)
-    click.echo(f"Relabelled node {ids[0][:12]}.")
+        node_id = _find_node(prefix)
+        cluster.update_node_labels(node_id, labels)
+    click.echo(f"Relabelled node {node_id[:12]}.")
+
+
+def drain_node(address: str | None, prefix: str, deadline_s: float, waits: bool) -> None:
+    with init(address or "auto") as context:
+        node_id = _find_node(prefix)
+        cluster.drain_node(node_id, deadline_s=deadline_s)
+        click.echo(f"Draining node {node_id[:12]}.")
+        # A node waits for the programs that are connected to it, and this is one.
+        if waits and node_id != context["node_id"]:
+            while node_id in _live_ids():
+                time.sleep(0.05)
+            click.echo("It has left the cluster.")
+
+
+def _live_ids() -> list[str]:
+    return [node["NodeID"] for node in cluster.nodes() if node["Alive"]]
+
+
+def _find_node(prefix: str) -> str:
+    ids = [node_id for node_id in _live_ids() if node_id.startswith(prefix)]
+    if len(ids) != 1:
+        raise ValueError(f"{len(ids)} live nodes have an id that starts with {prefix!r}.")
+    return ids[0]
 
 
 def _usage(total: dict[str, float], free: dict[str, float]) -> str:

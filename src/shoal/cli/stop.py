@@ -29,7 +29,7 @@ def stop_nodes(address: str | None, force: bool) -> None:
     if len(clusters) > 1:
         choices = "".join(f"\n  shoal stop --address={control}" for control in clusters.values())
         raise ValueError(f"This machine has nodes of {len(clusters)} clusters. Say which:{choices}")
-    _end(notes, signal.SIGKILL if force else signal.SIGTERM)
+    _end(notes, signal.SIGKILL if force else signal.SIGINT)  # SIGTERM would drain them.
     if stubborn := [note for note in notes if _is_running(note.pid)]:
         _end(stubborn, signal.SIGKILL)
     for note in notes:

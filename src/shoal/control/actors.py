@@ -5,6 +5,7 @@ import pickle
 from functools import partial
 
 from shoal.control.nodes import Nodes
+from shoal.control.records import Records, SavedActor, SavedDeath, SavedOrder
 from shoal.exceptions import ActorDiedError
 from shoal.scheduling.request import NodeView
 from shoal.wire.addresses import CONTROL
@@ -27,6 +28,7 @@ from shoal.wire.messages import (
     PlaceActor,
     Refused,
     RegisterActor,
+    RegisterNode,
     Want,
     Withdraw,
 )
@@ -40,7 +42,7 @@ class _Actor:
         self.card = card
         self.creator = creator
         self.news = ActorNews(card.actor_id, ActorState.PENDING, 0)
-        self.order: PlaceActor | None = None
+        self.order: SavedOrder | None = None
         self.followers: dict[str, None] = {}
         self.asked: tuple[str, int] | None = None  # The agent and queue of its open `Want`.
         self.lease: tuple[str, int, str] | None = None  # Agent, number and worker.
@@ -51,10 +53,13 @@ class _Actor:
 
 
 class Actors:
-    def __init__(self, outbox: Outbox, nodes: Nodes, questions: Questions) -> None:
+    def __init__(
+        self, outbox: Outbox, nodes: Nodes, questions: Questions, records: Records, first_queue: int
+    ) -> None:
         self._outbox = outbox
         self._nodes = nodes
         self._questions = questions
+        self._records = records
         self._live: dict[bytes, _Actor] = {}
         self._dead: dict[bytes, ActorNews] = {}
         self._names: dict[tuple[str, str], _Actor] = {}
@@ -62,23 +67,27 @@ class Actors:
         self._by_lease: dict[tuple[str, int], _Actor] = {}
         self._by_worker: dict[str, _Actor] = {}
         self._by_peer: dict[str, dict[bytes, _Actor]] = {}  # Those that it made or follows.
-        self._queues = itertools.count(1)
+        self._queues = itertools.count(first_queue)
         nodes.when_dead.append(self._on_node_dead)
+        nodes.when_back.append(self._on_node_back)
+        self._restore()
 
     def on_register_actor(self, peer: str, message: RegisterActor) -> None:
         card = message.card
         holder = self._names.get((card.namespace, card.name))
-        if holder is None:
-            actor = self._live[card.actor_id] = _Actor(card, peer)
-            self._by_peer.setdefault(peer, {})[card.actor_id] = actor
-            if card.name:
-                self._names[card.namespace, card.name] = actor
+        if self._is_known(card.actor_id):  # It has been sent again.
+            holder = None
+        elif holder is None:
+            self._save(self._add(card, peer))
         self._answer(peer, message.number, holder and holder.handle)
 
     def on_place_actor(self, peer: str, message: PlaceActor) -> None:
         actor = self._live.get(message.actor_id)
-        if actor is not None:
-            actor.order = message
+        if actor is not None and actor.order is None and actor.news.state is ActorState.PENDING:
+            actor.order = SavedOrder(
+                message.job, message.request, message.blueprint, message.agent, message.anchored
+            )
+            self._records.save("order", message.actor_id.hex(), actor.order)
             self._ask(actor)
 
     def on_follow_actor(self, peer: str, message: FollowActor) -> None:
@@ -109,29 +118,31 @@ class Actors:
         self._answer(peer, message.number, list(self._names))
 
     def on_granted(self, peer: str, message: Granted) -> None:
+        if (peer, message.lease) in self._by_lease or not self._nodes.is_alive(peer):
+            return
         actor = self._by_queue.pop(message.queue, None)
-        if actor is None or actor.order is None:
+        if actor is None:
             self._outbox[peer].append(EndLease(message.lease, False))
             return
-        actor.asked, actor.lease = None, (peer, message.lease, message.worker)
-        self._by_lease[peer, message.lease] = self._by_worker[message.worker] = actor
-        self._outbox[peer].append(
-            Construct(
-                *(message.lease, actor.card, actor.creator, actor.order.blueprint),
-                *(message.assignment, actor.news.restarts),
-            )
-        )
+        actor.asked = None
+        self._house(actor, (peer, message.lease, message.worker))
+        self._save(actor)
+        self._order_construction(actor)
 
     def on_refused(self, peer: str, message: Refused) -> None:
         actor = self._by_queue.get(message.queue)
-        if actor is not None:
+        if actor is not None and message.error:
             self._bury(actor, "", message.error)
+        elif actor is not None:
+            self._let_go(actor)
+            self._ask(actor)
 
     def on_constructed(self, peer: str, message: Constructed) -> None:
         actor = self._by_lease.get((peer, message.lease))
-        if actor is not None and actor.lease is not None:
+        if actor is not None and actor.lease and actor.news.state is not ActorState.ALIVE:
             if not self._may_restart(actor):
                 actor.order = None
+                self._records.erase("order", actor.card.actor_id.hex())
             actor_id, restarts = actor.card.actor_id, actor.news.restarts
             self._tell(actor, ActorNews(actor_id, ActorState.ALIVE, restarts, actor.lease[2], peer))
 
@@ -140,7 +151,7 @@ class Actors:
         if actor is not None and message.intended:
             self._bury(actor, message.reason, message.error)
         elif actor is not None:
-            self._lose(actor, f"Its process {message.reason}.")
+            self._lose(actor, f"Its process {message.reason}.", message.error)
 
     def on_peer_lost(self, peer: str) -> None:
         actors = self._by_peer.pop(peer, {}).values()
@@ -159,6 +170,48 @@ class Actors:
             assert not (actor.asked and actor.lease)
             assert actor.lease or actor.news.state is not ActorState.ALIVE
         assert all(actor.card.actor_id in self._live for actor in self._names.values())
+
+    def _restore(self) -> None:
+        for key, death in self._records.restore("death", SavedDeath).items():
+            news = ActorNews(bytes.fromhex(key), ActorState.DEAD, death.restarts, error=death.error)
+            self._dead[news.actor_id] = news
+        orders = self._records.restore("order", SavedOrder)
+        for key, saved in self._records.restore("actor", SavedActor).items():
+            actor = self._add(saved.card, saved.creator)
+            actor.order = orders.get(key)
+            actor.news = ActorNews(saved.card.actor_id, saved.state, saved.restarts)
+            if saved.lease is not None:
+                self._house(actor, saved.lease)
+                if saved.state is ActorState.ALIVE:
+                    actor.news.agent, _, actor.news.worker = saved.lease
+            elif actor.order is not None:
+                self._ask(actor)
+        for creator in self._by_peer:
+            self._outbox[creator].append(Ping(0))  # It may have died meanwhile.
+
+    def _add(self, card: ActorCard, creator: str) -> _Actor:
+        actor = self._live[card.actor_id] = _Actor(card, creator)
+        self._by_peer.setdefault(creator, {})[card.actor_id] = actor
+        if card.name:
+            self._names[card.namespace, card.name] = actor
+        return actor
+
+    def _save(self, actor: _Actor) -> None:
+        news = actor.news
+        saved = SavedActor(actor.card, actor.creator, news.state, news.restarts, actor.lease)
+        self._records.save("actor", actor.card.actor_id.hex(), saved)
+
+    def _house(self, actor: _Actor, lease: tuple[str, int, str]) -> None:
+        agent, number, worker = actor.lease = lease
+        self._by_lease[agent, number] = self._by_worker[worker] = actor
+
+    def _order_construction(self, actor: _Actor) -> None:
+        assert actor.lease is not None and actor.order is not None
+        agent, number, _ = actor.lease
+        blueprint, restarts = actor.order.blueprint, actor.news.restarts
+        self._outbox[agent].append(
+            Construct(number, actor.card, actor.creator, blueprint, restarts)
+        )
 
     def _is_known(self, actor_id: bytes) -> bool:
         return actor_id in self._live or actor_id in self._dead
@@ -183,6 +236,7 @@ class Actors:
 
     def _tell(self, actor: _Actor, news: ActorNews) -> None:
         actor.news = news
+        self._save(actor)
         for follower in actor.followers:
             self._outbox[follower].append(news)
 
@@ -210,12 +264,12 @@ class Actors:
         limit = actor.card.max_restarts
         return limit < 0 or actor.news.restarts < limit
 
-    def _lose(self, actor: _Actor, reason: str) -> None:
+    def _lose(self, actor: _Actor, reason: str, error: bytes = b"") -> None:
         if self._may_restart(actor):
             self._restart(actor)
         else:
             limit = actor.card.max_restarts
-            self._bury(actor, f"{reason} It has no restarts left (max_restarts={limit}).")
+            self._bury(actor, f"{reason} It has no restarts left (max_restarts={limit}).", error)
 
     def _restart(self, actor: _Actor) -> None:
         self._let_go(actor)
@@ -238,8 +292,22 @@ class Actors:
         for peer in actor.creator, *actor.followers:
             self._by_peer.get(peer, {}).pop(card.actor_id, None)
         self._dead[card.actor_id] = news
+        key = card.actor_id.hex()
+        self._records.erase("actor", key)
+        self._records.erase("order", key)
+        self._records.save("death", key, SavedDeath(news.restarts, error))
         if len(self._dead) > _DEAD_KEPT:
-            del self._dead[next(iter(self._dead))]
+            self._records.erase("death", self._dead.pop(next(iter(self._dead))).actor_id.hex())
+
+    def _on_node_back(self, message: RegisterNode) -> None:
+        """Sends again whatever orders an earlier incarnation may have died without sending."""
+        agent = message.view.address
+        for number in message.actor_leases:
+            actor = self._by_lease.get((agent, number))
+            if actor is None:
+                self._outbox[agent].append(EndLease(number, False))
+            elif actor.news.state is not ActorState.ALIVE:
+                self._order_construction(actor)
 
     def _on_node_dead(self, node: NodeView) -> None:
         for actor in list(self._live.values()):

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 
+from shoal.control.records import Records
 from shoal.wire.machine import Outbox
 from shoal.wire.messages import Answer, GetPackage, History, ListHistory, PutPackage
 
@@ -14,14 +15,16 @@ _SPARE_PACKAGE_BYTES = 2**30
 class Packages:
     """A package is kept while a process that uploaded it lives, and then while there is room."""
 
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, outbox: Outbox, records: Records) -> None:
         self._outbox = outbox
-        self._data: OrderedDict[str, bytes] = OrderedDict()  # Least recently used first.
+        self._records = records
+        self._data = OrderedDict(records.restore("package", bytes))  # Least recently used first.
         self._users: dict[str, set[str]] = {}
 
     def on_put_package(self, peer: str, message: PutPackage) -> None:
         if message.data is not None:
             self._data[message.digest] = message.data
+            self._records.save("package", message.digest, message.data)
         self._users.setdefault(peer, set()).add(message.digest)
         self._outbox[peer].append(Answer(message.number, message.digest in self._data))
 
@@ -38,6 +41,7 @@ class Packages:
             for digest in spare:
                 if excess > 0:
                     excess -= len(self._data.pop(digest))
+                    self._records.erase("package", digest)
 
 
 class Chronicle:

@@ -5,7 +5,9 @@ the view was stale, the rest are aborted and the group is planned again from tha
 """
 
 from shoal.control.nodes import Nodes
-from shoal.scheduling.bundles import Bundle, Spot, place
+from shoal.control.records import Records
+from shoal.control.repair import is_idle, missing_from, who_must_yield
+from shoal.scheduling.bundles import Spot, place
 from shoal.scheduling.request import NodeView
 from shoal.wire.machine import Clock, Debounce, Outbox
 from shoal.wire.messages import (
@@ -14,24 +16,29 @@ from shoal.wire.messages import (
     AwaitGroup,
     Commit,
     CreateGroup,
+    Evict,
     FollowGroup,
     GroupRecord,
     GroupRemoved,
-    GroupSpec,
     ListGroups,
     Ping,
     Prepare,
     Prepared,
+    RegisterNode,
     RemoveGroup,
 )
+
+BUSY_GRACE_S = 20.0
+"""How long a damaged group with work in it may keep another from being repaired."""
 
 _REMOVED_KEPT = 1000
 
 
 class _Group:
-    def __init__(self, spec: GroupSpec) -> None:
-        self.spec = spec
-        self.record = GroupRecord(spec, "PENDING", 0, [""] * len(spec.layouts[0].shapes))
+    def __init__(self, record: GroupRecord, now: float) -> None:
+        self.spec = record.spec
+        self.record = record
+        self.damaged_at = now
         self.attempt = 0
         self.planned: dict[int, Spot] = {}  # By bundle, while nodes are preparing.
         self.planned_layout = 0
@@ -48,30 +55,38 @@ class _Group:
 
 
 class Groups:
-    def __init__(self, outbox: Outbox, clock: Clock, nodes: Nodes) -> None:
+    def __init__(self, outbox: Outbox, clock: Clock, nodes: Nodes, records: Records) -> None:
         self._outbox = outbox
+        self._clock = clock
         self._nodes = nodes
+        self._records = records
         self._live: dict[str, _Group] = {}
         self._pending: dict[str, _Group] = {}
         self._removed: dict[str, GroupRecord] = {}
         self._names: dict[tuple[str, str], _Group] = {}
+        self._creators: set[str] = set()
         self._hopeless: set[object] = set()  # Demands that did not fit when the view was:
         self._hopeless_view: list[object] = []
+        self._next_repair = 0.0
         self._plan_soon = Debounce(clock, self._plan_pending)
         nodes.when_changed.append(self._on_view_changed)
+        self._plan_later = Debounce(clock, self._plan_soon, 1.0)
         nodes.when_dead.append(self._on_node_dead)
+        nodes.when_back.append(self._on_node_back)
+        for name, record in records.restore("group", GroupRecord).items():
+            if record.state == "REMOVED":
+                self._removed[name] = record
+            else:
+                self._add(record)
 
     def on_create_group(self, peer: str, message: CreateGroup) -> None:
         spec = message.spec
+        is_repeat = spec.group in self._live or spec.group in self._removed
         is_free = (spec.namespace, spec.name) not in self._names
-        if is_free:
-            group = self._live[spec.group] = self._pending[spec.group] = _Group(spec)
-            if spec.name:
-                self._names[spec.namespace, spec.name] = group
-            if spec.creator != peer:
-                self._outbox[spec.creator].append(Ping(0))  # A connection tells of its death.
-            self._plan_soon()
-        self._outbox[peer].append(Answer(message.number, is_free))
+        if is_free and not is_repeat:
+            homes = [""] * len(spec.layouts[0].shapes)
+            self._save(self._add(GroupRecord(spec, "PENDING", 0, homes)))
+        self._outbox[peer].append(Answer(message.number, is_free or is_repeat))
 
     def on_await_group(self, peer: str, message: AwaitGroup) -> None:
         if message.group in self._pending:
@@ -114,8 +129,10 @@ class Groups:
             self._commit(group)
 
     def on_peer_lost(self, peer: str) -> None:
+        if peer not in self._creators:
+            return
+        self._creators.remove(peer)
         for group in list(self._live.values()):
-            group.followers.pop(peer, None)
             if group.spec.creator == peer and not group.spec.detached:
                 self._remove(group)
 
@@ -123,12 +140,29 @@ class Groups:
         for name, group in self._live.items():
             assert (name in self._pending) != all(group.record.homes)
 
+    def _add(self, record: GroupRecord) -> _Group:
+        spec = record.spec
+        group = self._live[spec.group] = _Group(record, self._clock.now())
+        if spec.name:
+            self._names[spec.namespace, spec.name] = group
+        if not spec.detached and spec.creator not in self._creators:
+            self._creators.add(spec.creator)
+            self._outbox[spec.creator].append(Ping(0))  # A connection tells of its death.
+        if record.state != "CREATED":
+            self._pending[spec.group] = group
+            self._plan_soon()
+        return group
+
+    def _save(self, group: _Group) -> None:
+        self._records.save("group", group.spec.group, group.record)
+
     def _on_view_changed(self) -> None:
         if self._pending:
             self._plan_soon()
 
     def _plan_pending(self) -> None:
-        views = [record.view for record in self._nodes.alive.values()]
+        nodes = self._nodes
+        views = [r.view for node_id, r in nodes.alive.items() if node_id not in nodes.absent]
         state: list[object] = [(v.node_id, v.labels, v.room.free.copy()) for v in views]
         if state != self._hopeless_view:
             self._hopeless, self._hopeless_view = set(), state
@@ -141,15 +175,40 @@ class Groups:
                 else:
                     self._hopeless_view = []
             ahead.add(demand)
+        self._break_stalemate({view.node_id: view for view in views})
+
+    def _break_stalemate(self, views: dict[str, NodeView]) -> None:
+        damaged = [g for g in self._pending.values() if g.record.state == "RESCHEDULING"]
+        if not damaged or self._nodes.absent or any(g.planned for g in self._pending.values()):
+            return
+        self._plan_later()
+        now = self._clock.now()
+        if now < self._next_repair:  # What was given up last time may not show as free yet.
+            return
+        willing = [
+            group.record
+            for group in damaged
+            if any(group.record.homes)
+            and (now > group.damaged_at + BUSY_GRACE_S or is_idle(group.record, views))
+        ]
+        for group in damaged if willing else ():
+            if yielding := who_must_yield(group.record, willing, views):
+                for record in yielding:
+                    for agent in self._agents_of(record.homes):
+                        self._outbox[agent].append(Evict(record.spec.group))
+                    self._lose_bundles(self._live[record.spec.group], set(record.homes))
+                self._pending = {group.spec.group: group, **self._pending}  # It goes first.
+                self._next_repair = now + 1.0
+                return
 
     def _plan(self, group: _Group, views: list[NodeView]) -> bool:
         spec, record = group.spec, group.record
         survivors = [self._nodes.alive[home].view for home in record.homes if home]
+        if self._nodes.absent.intersection(record.homes):
+            return False
         is_new = record.state == "PENDING"
         for number in range(len(spec.layouts)) if is_new else [record.layout]:
-            layout = spec.layouts[number]
-            missing = [i for i in range(len(layout.shapes)) if is_new or not record.homes[i]]
-            bundles = [Bundle(layout.shapes[i], layout.selectors[i]) for i in missing]
+            missing, bundles = missing_from(record, number, is_new)
             if spots := place(bundles, spec.strategy, views, spec.domain_label, survivors):
                 self._prepare(group, number, dict(zip(missing, spots, strict=True)))
                 return True
@@ -181,6 +240,7 @@ class Groups:
             record.state = "CREATED"
             del self._pending[group.spec.group]
             self._answer_waiters(group, True)
+        self._save(group)
         self._on_view_changed()
 
     def _abort(self, group: _Group) -> None:
@@ -200,8 +260,9 @@ class Groups:
         self._pending.pop(spec.group, None)
         self._names.pop((spec.namespace, spec.name), None)
         self._removed[spec.group] = record
+        self._save(group)
         if len(self._removed) > _REMOVED_KEPT:
-            del self._removed[next(iter(self._removed))]
+            self._records.erase("group", self._removed.pop(next(iter(self._removed))).spec.group)
         self._on_view_changed()
 
     def _answer_waiters(self, group: _Group, is_placed: bool) -> None:
@@ -213,13 +274,36 @@ class Groups:
         alive = self._nodes.alive
         return [alive[node].view.address for node in dict.fromkeys(node_ids) if node in alive]
 
+    def _lose_bundles(self, group: _Group, node_ids: set[str]) -> None:
+        record = group.record
+        if record.state == "CREATED":
+            group.damaged_at = self._clock.now()
+        record.homes = ["" if home in node_ids else home for home in record.homes]
+        record.state = "RESCHEDULING"
+        self._pending[group.spec.group] = group
+        self._save(group)
+        self._plan_soon()
+
+    def _on_node_back(self, message: RegisterNode) -> None:
+        """Sends again whatever orders an earlier incarnation may have died without sending."""
+        node_id, orders = message.view.node_id, self._outbox[message.view.address]
+        self._hopeless_view = []
+        for name, held in message.bundles.items():
+            group = self._live.get(name)
+            if group is None:
+                orders.append(GroupRemoved(name))
+            elif any(spot.node_id == node_id for spot in group.planned.values()):
+                continue  # This incarnation's own doing.
+            elif node_id not in group.record.homes:
+                orders.append(Evict(name))
+            else:
+                is_all_decided = len(held) == group.record.homes.count(node_id)
+                orders.append(Commit(name) if is_all_decided else Abort(name))
+
     def _on_node_dead(self, node: NodeView) -> None:
-        for name, group in self._live.items():
-            record = group.record
+        for group in self._live.values():
+            group.followers.pop(node.address, None)
             if any(spot.node_id == node.node_id for spot in group.planned.values()):
                 self._abort(group)
-            if node.node_id in record.homes:
-                record.homes = ["" if home == node.node_id else home for home in record.homes]
-                record.state = "RESCHEDULING"
-                self._pending[name] = group
-                self._plan_soon()
+            if node.node_id in group.record.homes:
+                self._lose_bundles(group, {node.node_id})

@@ -1,98 +1,258 @@
-"""The cluster's members, and the view of them that every agent is sent."""
+"""The cluster's members, who of them is alive, and the view of them that agents are sent.
 
+Silence is counted in the service's own ticks, not in seconds, so a service that was itself stalled
+blames nobody. The head's node is never declared dead: the service would end with it.
+"""
+
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+from shoal.control.records import Records
 from shoal.scheduling.request import NodeView
-from shoal.wire.machine import Clock, Debounce, Outbox
+from shoal.wire.addresses import site_of, site_of_node
+from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import (
+    BEATS_PER_TIMEOUT,
     Answer,
+    Drain,
+    Heartbeat,
+    Leaving,
     ListNodes,
     NodeRecord,
+    Part,
+    Ping,
     RegisterNode,
     Relabel,
     Report,
+    Suspect,
     Views,
+    Welcome,
 )
 from shoal.wire.questions import Inquiry, Questions
 
-_BROADCAST_INTERVAL_S = 0.005
+SMALL_CLUSTER = 64
+"""Up to this size every agent hears of every change in load. Beyond it, only those that spill."""
+
+_BROADCAST_S = 0.005
+_BROADCAST_S_PER_NODE = 0.0005
 _DEAD_KEPT = 1000
 
 
+class Settings(Part):
+    head_id: str
+    node_timeout_s: float
+    is_durable: bool = False
+
+
 class Nodes:
-    def __init__(self, outbox: Outbox, clock: Clock, questions: Questions) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        outbox: Outbox,
+        clock: Clock,
+        questions: Questions,
+        records: Records,
+        fence: Callable[[str], None],
+    ) -> None:
         self.alive: dict[str, NodeRecord] = {}
+        self.absent: set[str] = set()  # Restored from the records, and not yet heard from.
         self.when_changed: list[Callable[[], None]] = []
         self.when_dead: list[Callable[[NodeView], None]] = []
+        self.when_back: list[Callable[[RegisterNode], None]] = []
+        self._settings = settings
         self._outbox = outbox
+        self._clock = clock
         self._questions = questions
+        self._records = records
+        self._fence = fence
         self._dead: dict[str, NodeRecord] = {}
-        self._by_agent: dict[str, NodeRecord] = {}
-        self._unsent: dict[str, NodeView] = {}
-        self._broadcast_soon = Debounce(clock, self._broadcast, _BROADCAST_INTERVAL_S)
+        self._by_site: dict[str, NodeRecord] = {}
+        self._silence: dict[str, int] = {}  # In ticks, by site.
+        self._quarrels: set[tuple[str, str]] = set()  # Sites that cannot reach each other.
+        self._followers: set[str] = set()  # Sites that want to hear of load.
+        self._news: dict[str, NodeView] = {}  # For everyone,
+        self._loads: dict[str, NodeView] = {}  # and for followers.
+        self._will_broadcast = False
+        self._is_ticking = False
+        for node_id, record in records.restore("node", NodeRecord).items():
+            if record.death:
+                self._dead[node_id] = record
+                fence(site_of_node(node_id))
+            else:
+                self._admit(record)
+                self.absent.add(node_id)
+                outbox[record.view.address].append(Ping(0))
+
+    def is_alive(self, address: str) -> bool:
+        return site_of(address) in self._by_site
 
     def agent_or_any(self, agent: str) -> str:
-        return agent if agent in self._by_agent else next(iter(self._by_agent), agent)
+        """The agent to ask for a lease. The head's is the one that is sure to stay."""
+        if self.is_alive(agent):
+            return agent
+        record = self.alive.get(self._settings.head_id) or next(iter(self.alive.values()), None)
+        return record.view.address if record else agent
 
     def update(self, view: NodeView) -> None:
         record = self.alive.get(view.node_id)
-        if record is not None:
-            record.view = view
-            if len(self.alive) > 1:
-                self._unsent[view.node_id] = view
-                self._broadcast_soon()
-            for listener in self.when_changed:
-                listener()
+        if record is None or view.version < record.view.version:
+            return
+        old, record.view = record.view, view
+        if (old.labels, old.is_draining) != (view.labels, view.is_draining):
+            self._records.save("node", view.node_id, record)
+            self._news[view.node_id] = view
+        if len(self.alive) > 1:
+            self._loads[view.node_id] = view
+            self._broadcast_soon()
+        for listener in self.when_changed:
+            listener()
 
     def on_register_node(self, peer: str, message: RegisterNode) -> None:
-        view = message.view
-        others = [record.view for record in self.alive.values()]
-        for agent in self._by_agent:
-            self._outbox[agent].append(Views([view], []))
-        self.alive[view.node_id] = self._by_agent[peer] = NodeRecord(view, message.card)
-        self._outbox[peer].append(Views(others, []))
+        view, settings = message.view, self._settings
+        is_known = view.node_id in self.alive
+        if not is_known and (message.is_returning or view.node_id in self._dead):
+            self._fence(site_of(peer))
+            return
+        self._news[view.node_id] = view
+        others = [record.view for record in self.alive.values() if record.view.address != peer]
+        self._outbox[peer].append(Welcome(others, settings.node_timeout_s, settings.is_durable))
+        if len(self.alive) <= SMALL_CLUSTER:  # Those who started it expect it to be known at once.
+            self._broadcast()
+        else:
+            self._broadcast_soon()
+        record = NodeRecord(view, message.card)
+        self._admit(record)
+        self._records.save("node", view.node_id, record)
+        self.absent.discard(view.node_id)
+        for on_back in self.when_back if is_known else ():
+            on_back(message)
         for listener in self.when_changed:
             listener()
 
     def on_report(self, peer: str, message: Report) -> None:
         self.update(message.view)
 
+    def on_heartbeat(self, peer: str, message: Heartbeat) -> None:
+        site = site_of(peer)
+        if site not in self._by_site:
+            return
+        self._silence[site] = 0
+        self._outbox[peer].append(Heartbeat())
+        if not message.follows_load:
+            self._followers.discard(site)
+        elif site not in self._followers:
+            self._followers.add(site)
+            if len(self.alive) > SMALL_CLUSTER:
+                self._outbox[peer].append(Views([r.view for r in self.alive.values()], []))
+
+    def on_suspect(self, peer: str, message: Suspect) -> None:
+        if message.site not in self._by_site:
+            self._outbox[peer].append(Views([], [message.site]))
+        elif message.is_confirmed:
+            self._quarrels.add((site_of(peer), message.site))
+
+    def on_leaving(self, peer: str, message: Leaving) -> None:
+        self._bury(site_of(peer), message.reason)
+
     def on_list_nodes(self, peer: str, message: ListNodes) -> None:
         records = [*self.alive.values(), *self._dead.values()]
         self._outbox[peer].append(Answer(message.number, records))
 
     def on_relabel(self, peer: str, message: Relabel) -> None:
-        record = self.alive.get(message.node_id)
-        if record is None:
-            self._outbox[peer].append(Answer(message.number, False))
+        self._pass_on(peer, message)
+
+    def on_drain(self, peer: str, message: Drain) -> None:
+        if message.node_id == self._settings.head_id:
+            problem = "The head cannot be drained: the cluster would end with it."
+            self._outbox[peer].append(Answer(message.number, problem))
         else:
-            answer = partial(self._on_relabelled, peer, message.number)
-            self._questions.ask(record.view.address, message, answer)
+            self._pass_on(peer, message)
 
     def on_peer_lost(self, peer: str) -> None:
-        record = self._by_agent.pop(peer, None)
+        record = self._by_site.get(site_of(peer))
+        if record is not None and record.view.address == peer:
+            self._bury(site_of(peer), "Its agent's process has ended.")
+
+    def _pass_on(self, asker: str, message: Relabel | Drain) -> None:
+        record = self.alive.get(message.node_id)
+        if record is None:
+            self._answer_for(asker, message.number, message.node_id, None)
+        else:
+            answer = partial(self._answer_for, asker, message.number, message.node_id)
+            self._questions.ask(record.view.address, message, answer)
+
+    def _answer_for(self, asker: str, number: int, node_id: str, inquiry: Inquiry | None) -> None:
+        self._broadcast()
+        problem = f"The cluster has no live node with the id {node_id!r}. See nodes()."
+        self._outbox[asker].append(
+            Answer(number, None if inquiry and inquiry.answered else problem)
+        )
+
+    def _admit(self, record: NodeRecord) -> None:
+        site = site_of(record.view.address)
+        self.alive[record.view.node_id] = self._by_site[site] = record
+        self._silence[site] = 0
+        if not self._is_ticking and record.view.node_id != self._settings.head_id:
+            self._is_ticking = True
+            self._clock.after(self._settings.node_timeout_s / BEATS_PER_TIMEOUT, self._tick)
+
+    def _tick(self) -> None:
+        timeout_s, head = self._settings.node_timeout_s, site_of_node(self._settings.head_id)
+        self._clock.after(timeout_s / BEATS_PER_TIMEOUT, self._tick)
+        for site in [site for site in self._silence if site != head]:
+            self._silence[site] += 1
+            if self._silence[site] > BEATS_PER_TIMEOUT:
+                self._bury(site, f"It sent no heartbeat for {timeout_s:g} s: frozen, or cut off.")
+        quarrels, self._quarrels = sorted(self._quarrels), set()
+        while quarrels := [q for q in quarrels if all(self._silence.get(s, 9) <= 3 for s in q)]:
+            # Both reach us but not each other. Work between them would hang, so one must go.
+            blame = Counter(site for quarrel in quarrels for site in quarrel if site != head)
+            order = list(self._by_site)
+            worst = max(
+                blame, key=lambda s: (self._by_site[s].view.is_guest, blame[s], order.index(s))
+            )
+            self._bury(worst, "It and another node could not reach each other.")
+
+    def _bury(self, site: str, reason: str) -> None:
+        record = self._by_site.pop(site, None)
         if record is None:
             return
         node_id = record.view.node_id
-        record.death = "Its agent's connection closed."
-        del self.alive[node_id]
-        if not record.view.is_guest:
-            self._dead[node_id] = record
-        if len(self._dead) > _DEAD_KEPT:
-            del self._dead[next(iter(self._dead))]
-        self._unsent.pop(node_id, None)
-        for agent in self._by_agent:
-            self._outbox[agent].append(Views([], [node_id]))
+        record.death = reason
+        del self.alive[node_id], self._silence[site]
+        self.absent.discard(node_id)
+        self._followers.discard(site)
+        self._news.pop(node_id, None)
+        self._loads.pop(node_id, None)
+        self._dead[node_id] = record
+        self._records.save("node", node_id, record)
+        if record.view.is_guest or len(self._dead) > _DEAD_KEPT:
+            forgotten = node_id if record.view.is_guest else next(iter(self._dead))
+            del self._dead[forgotten]
+            self._records.erase("node", forgotten)
+        self._fence(site)
+        for other in self._by_site.values():
+            self._outbox[other.view.address].append(Views([], [node_id]))
         for listener in self.when_dead:
             listener(record.view)
 
-    def _on_relabelled(self, asker: str, number: int, inquiry: Inquiry) -> None:
+    def _broadcast_soon(self) -> None:
+        if not self._will_broadcast:
+            self._will_broadcast = True
+            beyond_small = max(0, len(self.alive) - SMALL_CLUSTER)
+            self._clock.after(_BROADCAST_S + beyond_small * _BROADCAST_S_PER_NODE, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._will_broadcast = False
         self._broadcast()
-        self._outbox[asker].append(Answer(number, inquiry.answered))
 
     def _broadcast(self) -> None:
-        views, self._unsent = list(self._unsent.values()), {}
-        for agent in self._by_agent:
-            if others := [view for view in views if view.address != agent]:
-                self._outbox[agent].append(Views(others, []))
+        news = Views(list(self._news.values()), [])
+        everything = Views(list((self._news | self._loads).values()), [])
+        self._news, self._loads = {}, {}
+        is_small = len(self.alive) <= SMALL_CLUSTER
+        for site, record in self._by_site.items():
+            views = everything if is_small or site in self._followers else news
+            if len(views.changed) > 1 or (views.changed and views.changed[0] is not record.view):
+                self._outbox[record.view.address].append(views)

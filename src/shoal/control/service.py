@@ -1,28 +1,45 @@
 """The machines of the control service, wired together."""
 
+from collections.abc import Callable
+
 from shoal.control.actors import Actors
 from shoal.control.archive import Chronicle, Packages
 from shoal.control.groups import Groups
-from shoal.control.nodes import Nodes
+from shoal.control.jobs import Jobs
+from shoal.control.nodes import Nodes, Settings
+from shoal.control.records import Records, SavedCluster
 from shoal.wire.machine import Clock, Outbox, Router
 from shoal.wire.messages import Answer, Identify
 from shoal.wire.questions import Questions
 
+_NUMBERS_PER_INCARNATION = 2**40
+
 
 class Control:
-    def __init__(self, cluster_id: str, outbox: Outbox, clock: Clock) -> None:
-        self._cluster_id = cluster_id
+    def __init__(
+        self,
+        cluster: SavedCluster,
+        settings: Settings,
+        records: Records,
+        outbox: Outbox,
+        clock: Clock,
+        fence: Callable[[str], None],
+    ) -> None:
+        # Answers and grants that were meant for an earlier incarnation must match nothing.
+        first_number = cluster.incarnation * _NUMBERS_PER_INCARNATION
+        self._cluster_id = cluster.cluster_id
         self._outbox = outbox
-        self.questions = Questions(outbox)
-        self.nodes = Nodes(outbox, clock, self.questions)
-        self.actors = Actors(outbox, self.nodes, self.questions)
-        self.groups = Groups(outbox, clock, self.nodes)
-        self.packages = Packages(outbox)
+        self.questions = Questions(outbox, first_number)
+        self.nodes = Nodes(settings, outbox, clock, self.questions, records, fence)
+        self.actors = Actors(outbox, self.nodes, self.questions, records, first_number)
+        self.groups = Groups(outbox, clock, self.nodes, records)
+        self.jobs = Jobs(outbox, records)
+        self.packages = Packages(outbox, records)
         self.chronicle = Chronicle(outbox)
 
     def join(self, router: Router) -> None:
         router.add(self, self.questions, self.nodes, self.actors, self.groups)
-        router.add(self.packages, self.chronicle)
+        router.add(self.jobs, self.packages, self.chronicle)
 
     def on_identify(self, peer: str, message: Identify) -> None:
         self._outbox[peer].append(Answer(message.number, self._cluster_id))

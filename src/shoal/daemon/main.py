@@ -1,10 +1,14 @@
-"""Where a node's process, or a template's, begins. Its standard input leads to its launcher."""
+"""Where the process of a node, a template or a control service begins.
+
+Its standard input leads to its launcher.
+"""
 
 import os
 import socket
 import sys
 from typing import NoReturn
 
+from shoal.node.config import REJOIN_VARIABLE
 from shoal.node.hardware import allow_many_files
 from shoal.worker.template import Template
 
@@ -18,6 +22,11 @@ def main(role: str) -> NoReturn:
     allow_many_files()
     if role == "shoal-template":
         Template(channel).serve()
+    if role == "shoal-control":
+        from shoal.daemon.control import run_control
+
+        run_control(channel)
+    rejoin = os.environ.pop(REJOIN_VARIABLE, "")
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     pid = os.fork()  # Before the agent has threads, sockets or a GPU library.
     if pid == 0:
@@ -28,7 +37,7 @@ def main(role: str) -> NoReturn:
 
     from shoal.daemon.node import run_node
 
-    run_node(channel, ours, pid)
+    run_node(channel, rejoin, ours, pid)
 
 
 def _close_inherited(keep: int) -> None:

@@ -1,58 +1,61 @@
-"""Puts a node on TCP: its address, its token and, on the head, the control service's process."""
+"""Puts a node on TCP: its address, its token and, on the head, the control service."""
 
 import contextlib
 import errno
 import os
-import signal
 import socket
-import traceback
-from typing import NoReturn
 
 from msgspec.structs import replace
 
-from shoal.control.service import Control
+from shoal.control.nodes import Settings
+from shoal.daemon.control import Supervisor
 from shoal.exceptions import AuthenticationError
 from shoal.node.config import NodeConfig
-from shoal.wire.addresses import CONTROL, join_endpoint, split_endpoint
+from shoal.wire.addresses import join_endpoint, split_endpoint
 from shoal.wire.client import ask_control
 from shoal.wire.folder import Site
-from shoal.wire.loop import Loop
 from shoal.wire.messages import Identify
-from shoal.wire.station import Station
-from shoal.wire.tcp import Port, listen
+from shoal.wire.tcp import listen
 from shoal.wire.tokens import read_token, write_token
-from shoal.worker.template import end_with_parent
 
 _LOOPBACK = "127.0.0.1"
 
 
-def join_network(
-    config: NodeConfig, site: Site, cleanup: contextlib.ExitStack, private: list[socket.socket]
-) -> Site:
-    token_file = os.path.join(site.folder, "token")
-    if config.head or os.path.exists(config.token_file):
-        write_token(token_file, read_token(config.token_file))
-    else:
+def join_cluster(config: NodeConfig, site: Site) -> Site:
+    ip = config.ip or _own_address_towards(config.head)
+    _listen(ip, 0, False).close()
+    site = _with_token(config, site, ip, config.token_file)
+    try:
+        return replace(site, cluster_id=ask_control(site, Identify(0)))
+    except OSError as error:
+        kind = AuthenticationError if isinstance(error, AuthenticationError) else ConnectionError
+        raise kind(f"Could not join the cluster at {site.control}: {error}") from None
+
+
+def found_cluster(
+    config: NodeConfig, site: Site, cleanup: contextlib.ExitStack
+) -> tuple[Site, Supervisor]:
+    ip, state_dir = config.ip or _LOOPBACK, config.state_dir or site.folder
+    os.makedirs(state_dir, 0o700, exist_ok=True)
+    token_file = config.token_file or os.path.join(state_dir, "token")
+    if not os.path.exists(token_file):
         write_token(token_file)
-        if config.token_file:  # A head that is given a file which is not there yet fills it in.
-            write_token(config.token_file, read_token(token_file))
-    ip = config.ip or (_own_address_towards(config.head) if config.head else _LOOPBACK)
-    site = replace(
+    site = _with_token(config, site, ip, token_file)
+    listener = _listen(ip, config.port or 0, config.any_port_will_do and not config.state_dir)
+    site = replace(site, control=join_endpoint(ip, listener.getsockname()[1]))
+    settings = Settings(site.node_id, config.node_timeout_s, bool(config.state_dir))
+    supervisor = Supervisor(site, settings, os.path.join(state_dir, "control.db"), listener)
+    cleanup.callback(supervisor.close)
+    return replace(site, cluster_id=supervisor.wait_until_serving()), supervisor
+
+
+def _with_token(config: NodeConfig, site: Site, ip: str, source: str) -> Site:
+    token_file = os.path.join(site.folder, "token")
+    if source != token_file:
+        write_token(token_file, read_token(source))
+    return replace(
         site, control=config.head, ip=ip, networked=True, token_file=token_file, tls=config.tls
     )
-    with _listen(ip, config.port or 0, config.any_port_will_do) as listener:
-        if config.head:
-            return replace(site, cluster_id=_ask_cluster_id(site))
-        site = replace(site, control=join_endpoint(ip, listener.getsockname()[1]))
-        port, parent = Port(site, listener), os.getpid()
-        pid = os.fork()
-        if pid == 0:
-            for sock in private:
-                sock.close()
-            _run_control(site, port, parent)
-    cleanup.callback(os.waitpid, pid, 0)
-    cleanup.callback(os.kill, pid, signal.SIGKILL)
-    return site
 
 
 def _listen(ip: str, port: int, any_port_will_do: bool) -> socket.socket:
@@ -68,14 +71,6 @@ def _listen(ip: str, port: int, any_port_will_do: bool) -> socket.socket:
         raise ValueError(f"Cannot listen on {ip}: {error}. Is it this machine's?") from None
 
 
-def _ask_cluster_id(site: Site) -> str:
-    try:
-        return str(ask_control(site, Identify(0)))
-    except OSError as error:
-        kind = AuthenticationError if isinstance(error, AuthenticationError) else ConnectionError
-        raise kind(f"Could not join the cluster at {site.control}: {error}") from None
-
-
 def _own_address_towards(endpoint: str) -> str:
     """Connecting a datagram socket sends nothing, but has the kernel choose a route."""
     try:
@@ -85,18 +80,3 @@ def _own_address_towards(endpoint: str) -> str:
             return str(probe.getsockname()[0])
     except OSError as error:
         raise ConnectionError(f"Could not reach the cluster at {endpoint}: {error}") from None
-
-
-def _run_control(site: Site, port: Port, parent: int) -> NoReturn:
-    try:
-        end_with_parent(parent)
-        loop = Loop()
-        station = Station(loop, site, CONTROL, port)
-        Control(site.cluster_id, station.outbox, loop.clock).join(station.router)
-        while True:
-            loop.dispatch(loop.epoll.poll(loop.idle_s()))
-            station.flush()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)

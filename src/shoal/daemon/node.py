@@ -6,20 +6,33 @@ import os
 import pickle
 import signal
 import socket
+import sys
+import time
 import traceback
 from typing import NoReturn
 
 import msgspec
 
+from shoal.control.nodes import Settings
+from shoal.control.records import Records
 from shoal.control.service import Control
 from shoal.daemon.offer import describe_node
 from shoal.daemon.storage import NodeStorage
-from shoal.exceptions import RayError
+from shoal.exceptions import AuthenticationError, RayError
 from shoal.node.agent import Agent
-from shoal.node.config import LARGEST_ORDER, NodeConfig, NotStarted, Started, TemplateSetup
+from shoal.node.config import (
+    LARGEST_ORDER,
+    REJOIN_VARIABLE,
+    NodeConfig,
+    NotStarted,
+    Started,
+    TemplateSetup,
+)
+from shoal.node.liveness import Ending
+from shoal.node.memory import MemoryWatch
 from shoal.node.processes import Processes
 from shoal.scheduling.resources import STORE, UNIT
-from shoal.wire.addresses import AGENT, CONTROL, site_of
+from shoal.wire.addresses import AGENT, CONTROL
 from shoal.wire.folder import (
     Note,
     Site,
@@ -30,65 +43,64 @@ from shoal.wire.folder import (
     remove_folder,
 )
 from shoal.wire.loop import Loop
-from shoal.wire.messages import NodeCard
+from shoal.wire.messages import Leaving, NodeCard
 from shoal.wire.station import Station
+from shoal.wire.tokens import read_token, write_token
 
 _LAUNCHER_CHECK_S = 0.5
+_REJOIN_PATIENCE_S = 600.0
+_LARGEST_LOG = 16 * 2**20
 _log = logging.getLogger("shoal")
 
 
 class _Node:
     def __init__(self, config: NodeConfig, launcher: socket.socket) -> None:
-        self.status = 0
+        self.ending: Ending | None = None
         self._config = config
         self._launcher = launcher
         self._launcher_pid = os.getppid()
         self._cleanup = contextlib.ExitStack()
         self._stations: list[Station] = []
-        self._is_running = True
+        self._loop = Loop()
+        self._agent: Agent | None = None
 
-    def run(self, template: socket.socket, template_pid: int) -> None:
+    def run(self, template: socket.socket, template_pid: int) -> int:
+        """Returns the exit status. A node that was declared dead starts over as a new one."""
+        config = self._config
         with self._cleanup:
+            self._obey_signals_and_launcher()
             try:
                 note = self._start(template, template_pid)
             except (OSError, ValueError, RayError) as error:
-                self.status = 1
                 self._reply(NotStarted(pickle.dumps(error)))
-                return
+                return 1
             self._reply(Started(note))
-            if self._config.outlives_launcher:
-                self._launcher.close()
-            else:
-                self._loop.watch(self._launcher.fileno(), self._stop)
-                self._check_launcher()
-            while self._is_running:
+            while self.ending is None:
                 self._turn()
-
-    def on_peer_lost(self, peer: str) -> None:
-        if peer == CONTROL:
-            self._is_running = False
-            if self._agent.cluster.has_joined and self._config.started_by == "start":
-                _log.warning("The cluster's control service is gone, so this node stops.")
+            self._stations[-1].outbox[CONTROL].append(Leaving(self.ending.value))
+            self._stations[-1].flush()
+            is_outcast = self.ending in (Ending.FENCED, Ending.CUT_OFF)
+            if rejoins := is_outcast and config.head and config.started_by != "driver":
+                config.folder = make_folder(config.temp_dir)
+                config.token_file = os.path.join(config.folder, "token")
+                write_token(config.token_file, read_token(note.site.token_file))
+            if self.ending is not Ending.STOPPED and config.started_by == "start":
+                _log.warning("%s It %s.", self.ending.value, "joins anew" if rejoins else "stops")
+        if rejoins:
+            os.dup2(self._launcher.fileno(), 0)
+            os.environ[REJOIN_VARIABLE] = msgspec.json.encode(config).decode()
+            os.execv(sys.executable, sys.orig_argv)
+        return 0
 
     def _start(self, template: socket.socket, template_pid: int) -> Note:
-        config = self._config
-        folder = make_folder(config.temp_dir)
+        config, loop = self._config, self._loop
+        folder = config.folder or make_folder(config.temp_dir)
         self._cleanup.callback(remove_folder, folder)
         log_file = os.path.join(folder, "node.log") if config.outlives_launcher else ""
         if log_file:  # Whoever reads the launcher's output must not be kept waiting by the node.
             log_to(log_file)
-        site = Site(folder, os.urandom(28).hex(), "", os.urandom(8).hex())
-        if config.head or config.port is not None:
-            from shoal.daemon.network import join_network
-
-            site = join_network(config, site, self._cleanup, [self._launcher, template])
-        self._loop = loop = Loop()
-        for number in signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
-            signal.signal(number, self._stop)
-        if not site.networked:
-            control = Station(loop, site, CONTROL)
-            self._stations.append(control)
-            Control(site.cluster_id, control.outbox, loop.clock).join(control.router)
+            self._bound_log(log_file)
+        site = self._find_cluster(Site(folder, os.urandom(28).hex(), "", os.urandom(8).hex()))
         station = Station(loop, site, AGENT)
         self._stations.append(station)
         view = describe_node(config, site, station.address)
@@ -99,40 +111,90 @@ class _Node:
         processes = Processes(loop, station, template, template_pid, setup)
         self._cleanup.callback(processes.close)
         self._cleanup.callback(station.abandon)  # So that nobody waits on a node that is ending.
-        self._agent = agent = Agent(view, station.outbox, loop.clock, processes, storage)
+        card = NodeCard(site.ip, socket.gethostname(), config.name or site.ip, not config.head)
+        agent = Agent(view, card, station.outbox, loop.clock, processes, storage, self._end)
         processes.pool, processes.questions = agent.pool, agent.questions
         storage.serve(agent.catalog)
-        agent.cluster.when_left.append(
-            lambda address: loop.clock.after(0, station.hang_up_site, site_of(address))
-        )
-        station.router.add(self)
-        agent.join(station.router, NodeCard(site.ip, socket.gethostname(), config.name or site.ip))
-        while self._is_running and not agent.cluster.has_joined:
+        agent.join(station.router, station.exchange.fence)
+        while self.ending is None and not agent.cluster.has_joined:
             self._turn()
         if not agent.cluster.has_joined:
             problem = station.last_problem or "it closed the connection"
             raise ConnectionError(f"Could not join the cluster at {site.control}: {problem}")
-        is_head = not config.head
-        note = Note(
-            site, station.address, os.getpid(), is_head, config.started_by, network_identity()
-        )
+        self._agent = agent
+        if config.memory_threshold < 1:
+            busy = lambda: len(agent.leases.table) > len(agent.leases.parked)  # noqa: E731
+            MemoryWatch(loop.clock, agent.pressure, config.memory_threshold, processes.pids, busy)
+        identity = network_identity()
+        note = Note(site, station.address, os.getpid(), card.is_head, config.started_by, identity)
         self._cleanup.enter_context(publish_note(note))
         return note
+
+    def _find_cluster(self, site: Site) -> Site:
+        config, loop = self._config, self._loop
+        if config.head:
+            return self._join(site)
+        if config.port is not None:
+            from shoal.daemon.network import found_cluster
+
+            site, supervisor = found_cluster(config, site, self._cleanup)
+            supervisor.keep_running(loop, self._stop)
+            return site
+        station, records = Station(loop, site, CONTROL), Records(None)
+        self._stations.append(station)
+        cluster = records.next_incarnation(site.cluster_id)
+        settings = Settings(site.node_id, config.node_timeout_s)
+        fence = station.exchange.fence
+        Control(cluster, settings, records, station.outbox, loop.clock, fence).join(station.router)
+        return site
+
+    def _join(self, site: Site) -> Site:
+        """A node that is rejoining may still be cut off, so it keeps trying for a while."""
+        from shoal.daemon.network import join_cluster
+
+        deadline = time.monotonic() + (_REJOIN_PATIENCE_S if self._config.folder else 0)
+        while True:
+            try:
+                return join_cluster(self._config, site)
+            except ConnectionError as error:
+                is_final = isinstance(error, AuthenticationError) or time.monotonic() >= deadline
+                if not is_final:
+                    self._loop.dispatch(self._loop.epoll.poll(1.0))
+                if is_final or self.ending is not None:
+                    raise
 
     def _turn(self) -> None:
         loop = self._loop
         while any(station.outbox for station in self._stations):
             for station in self._stations:
                 station.flush()
-        if self._is_running:
+        if self.ending is None:
             loop.dispatch(loop.epoll.poll(loop.idle_s()))
 
     def _reply(self, reply: Started | NotStarted) -> None:
-        with contextlib.suppress(ConnectionError):
-            self._launcher.send(msgspec.msgpack.encode(reply))
+        if not self._config.folder:
+            with contextlib.suppress(ConnectionError):
+                self._launcher.send(msgspec.msgpack.encode(reply))
+
+    def _obey_signals_and_launcher(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: self._loop.post(self._drain))
+        for number in signal.SIGINT, signal.SIGHUP:
+            signal.signal(number, self._stop)
+        if not self._config.outlives_launcher:
+            self._loop.watch(self._launcher.fileno(), self._stop)
+            self._check_launcher()
+
+    def _drain(self) -> None:
+        if self._agent is not None and self._config.head and self._config.started_by != "driver":
+            self._agent.draining.begin(self._config.drain_deadline_s)
+        else:
+            self._stop()
 
     def _stop(self, *_: object) -> None:
-        self._is_running = False
+        self._end(Ending.STOPPED)
+
+    def _end(self, ending: Ending) -> None:
+        self.ending = self.ending or ending
         self._loop.bell.ring()
 
     def _check_launcher(self) -> None:
@@ -141,15 +203,23 @@ class _Node:
             self._stop()
         self._loop.clock.after(_LAUNCHER_CHECK_S, self._check_launcher)
 
+    def _bound_log(self, path: str) -> None:
+        with contextlib.suppress(OSError):
+            if os.path.getsize(path) > _LARGEST_LOG:
+                os.truncate(path, 0)
+        self._loop.clock.after(60, self._bound_log, path)
 
-def run_node(launcher: socket.socket, template: socket.socket, template_pid: int) -> NoReturn:
+
+def run_node(
+    launcher: socket.socket, rejoin: str, template: socket.socket, template_pid: int
+) -> NoReturn:
     status = 1
     try:
-        if order := launcher.recv(LARGEST_ORDER):
-            config = msgspec.msgpack.decode(order, type=NodeConfig)
-            node = _Node(config, launcher)
-            node.run(template, template_pid)
-            status = node.status
+        if rejoin:
+            config = msgspec.json.decode(rejoin, type=NodeConfig)
+        else:
+            config = msgspec.msgpack.decode(launcher.recv(LARGEST_ORDER), type=NodeConfig)
+        status = _Node(config, launcher).run(template, template_pid)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -1,9 +1,14 @@
 """The machines of one agent, wired together."""
 
+from collections.abc import Callable
+
 from shoal.node.bundles import Bundles
 from shoal.node.cluster import ClusterView
+from shoal.node.drain import Draining
 from shoal.node.leases import Leases
+from shoal.node.liveness import Ending, Liveness
 from shoal.node.pool import Host, Pool
+from shoal.node.pressure import Pressure
 from shoal.node.scheduler import Scheduler
 from shoal.scheduling.request import NodeView
 from shoal.scheduling.resources import CPU, STORE, UNIT
@@ -18,28 +23,51 @@ _STORE_REPORT_INTERVAL_S = 0.05
 
 class Agent:
     def __init__(
-        self, view: NodeView, outbox: Outbox, clock: Clock, host: Host, storage: Storage
+        self,
+        view: NodeView,
+        card: NodeCard,
+        outbox: Outbox,
+        clock: Clock,
+        host: Host,
+        storage: Storage,
+        end: Callable[[Ending], None],
     ) -> None:
         amounts = view.room.total.amounts
+        self._card = card
         self._outbox = outbox
-        self.questions = Questions(outbox)
-        self.cluster = ClusterView(view, outbox, clock)
-        self.pool = Pool(outbox, clock, host, max(1, amounts.get(CPU, 0) // UNIT))
-        self.leases = Leases(view, outbox, clock, self.pool)
-        self.scheduler = Scheduler(self.cluster, self.leases, outbox, clock)
-        self.bundles = Bundles(self.cluster, self.leases, self.scheduler, outbox)
-        store_changed = Debounce(clock, self._report_store, _STORE_REPORT_INTERVAL_S)
+        self.questions = questions = Questions(outbox)
+        self.cluster = cluster = ClusterView(view, outbox, clock)
+        self.pool = pool = Pool(outbox, clock, host, max(1, amounts.get(CPU, 0) // UNIT))
+        self.leases = leases = Leases(view, outbox, clock, pool)
+        self.scheduler = Scheduler(cluster, leases, outbox, clock)
+        self.bundles = Bundles(cluster, leases, self.scheduler, outbox)
+        changed = Debounce(clock, self._report_store, _STORE_REPORT_INTERVAL_S)
         capacity = amounts.get(STORE, 0) // UNIT
-        self.catalog = Catalog(view.address, outbox, clock, storage, capacity, store_changed)
-        self.cluster.when_changed = self.scheduler.soon
-        self.leases.when_changed = self._on_resources_changed
-        self.leases.when_blocked = self.scheduler.run  # Before an `Unblocked` right behind it.
+        self.catalog = Catalog(view.address, outbox, clock, storage, capacity, changed, questions)
+        self.liveness = Liveness(cluster, outbox, clock, questions, card.is_head, end)
+        self.draining = Draining(cluster, leases, pool, self.catalog, outbox, clock, end)
+        self.pressure = Pressure(leases, pool, self.catalog, clock)
+        cluster.when_changed = self.scheduler.soon
+        leases.when_changed = self._on_resources_changed
+        leases.when_blocked = self.scheduler.run  # Before an `Unblocked` right behind it.
 
-    def join(self, router: Router, card: NodeCard) -> None:
+    def join(self, router: Router, fence: Callable[[str], None]) -> None:
+        self.cluster.fence = fence
         # The scheduler forgets a dead holder's wants before its leases are freed for others.
         router.add(self, self.questions, self.cluster, self.scheduler, self.leases, self.pool)
-        router.add(self.bundles, self.catalog)
-        self._outbox[CONTROL].append(RegisterNode(self.cluster.snapshot(), card))
+        router.add(self.bundles, self.catalog, self.liveness, self.draining)
+        self._outbox[CONTROL].append(RegisterNode(self.cluster.snapshot(), self._card))
+
+    def on_peer_restarted(self, peer: str) -> None:
+        leases = [
+            lease.number
+            for lease in self.leases.table.values()
+            if lease.request.for_actor and lease.granted_at is not None
+        ]
+        view, has_joined = self.cluster.snapshot(), self.cluster.has_joined
+        self._outbox[peer].append(
+            RegisterNode(view, self._card, has_joined, leases, self.bundles.holdings())
+        )
 
     def on_relabel(self, peer: str, message: Relabel) -> None:
         merged = {**self.cluster.here.labels, **message.labels}
@@ -47,7 +75,6 @@ class Agent:
         for lease in list(self.leases.table.values()):
             if not lease.request.for_actor and lease.granted_at is not None:
                 self.leases.revoke(lease)  # It was chosen under the old labels.
-        self.scheduler.soon()
         self._outbox[peer].append(Answer(message.number))
 
     def check(self) -> None:

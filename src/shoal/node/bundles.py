@@ -13,7 +13,7 @@ from shoal.scheduling.labels import failed_constraint
 from shoal.scheduling.request import Room
 from shoal.scheduling.resources import Devices, Shape
 from shoal.wire.machine import Outbox
-from shoal.wire.messages import Abort, Commit, GroupRemoved, Prepare, Prepared
+from shoal.wire.messages import Abort, Commit, Evict, GroupRemoved, Prepare, Prepared
 
 
 class _Bundle(NamedTuple):
@@ -67,16 +67,25 @@ class Bundles:
     def on_group_removed(self, peer: str, message: GroupRemoved) -> None:
         group = message.group
         self._scheduler.refuse_group(group)
+        self._dissolve(group, is_for_good=True)
+
+    def on_evict(self, peer: str, message: Evict) -> None:
+        self._dissolve(message.group, is_for_good=False)
+
+    def holdings(self) -> dict[str, list[int]]:
+        held: dict[str, list[int]] = {}
+        for group, bundles in (*self._committed.items(), *self._prepared.items()):
+            held.setdefault(group, []).extend(bundle.position for bundle in bundles)
+        return held
+
+    def _dissolve(self, group: str, is_for_good: bool) -> None:
         self._here.bundles.pop(group, None)
         self._removed += [*self._prepared.pop(group, ()), *self._committed.pop(group, ())]
         for lease in list(self._leases.table.values()):
             request = lease.request
             if request.membership is not None and request.membership.group == group:
-                error = pickle.dumps(group_removed(request, group))
-                if request.for_actor:
-                    self._leases.end_actor(lease, False, error)
-                else:
-                    self._leases.revoke(lease, error)
+                error = pickle.dumps(group_removed(request, group)) if is_for_good else b""
+                self._leases.end_now(lease, "was killed to repair another placement group", error)
         self._return_emptied()
 
     def check(self) -> None:

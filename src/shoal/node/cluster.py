@@ -5,11 +5,12 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from shoal.scheduling.request import NodeView
-from shoal.wire.addresses import CONTROL
+from shoal.wire.addresses import AGENT, CONTROL, make_address, site_of, site_of_node
 from shoal.wire.machine import Clock, Debounce, Outbox
-from shoal.wire.messages import Attach, Member, Members, Report, Views
+from shoal.wire.messages import Attach, Heartbeat, Member, Members, Report, Views
 
 _REPORT_INTERVAL_S = 0.005
+_FOLLOWS_LOAD_S = 5.0
 
 
 class ClusterView:
@@ -19,7 +20,11 @@ class ClusterView:
         self.has_joined = False
         self.report_soon = Debounce(clock, self.report, _REPORT_INTERVAL_S)
         self.when_changed: Callable[[], None] = lambda: None
-        self.when_left: list[Callable[[str], None]] = []
+        self.has_waiting: Callable[[], bool] = lambda: False
+        self.fence: Callable[[str], None] = lambda site: None
+        self._clock = clock
+        self._by_site: dict[str, str] = {}
+        self._last_choice = float("-inf")
         self._outbox = outbox
         self._listeners: set[str] = set()
 
@@ -35,10 +40,34 @@ class ClusterView:
     def report(self, peer: str = CONTROL) -> None:
         self._outbox[peer].append(Report(self.snapshot()))
 
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._listeners)
+
+    def agent_at(self, site: str) -> str | None:
+        return self.nodes[self._by_site[site]].address if site in self._by_site else None
+
+    def note_choice(self) -> None:
+        """In a large cluster, only agents that choose among nodes are told of their load."""
+        if not self.needs_loads() and len(self.nodes) > 1:
+            self._outbox[CONTROL].append(Heartbeat(follows_load=True))
+        self._last_choice = self._clock.now()
+
+    def needs_loads(self) -> bool:
+        return self._clock.now() < self._last_choice + _FOLLOWS_LOAD_S or self.has_waiting()
+
+    def replace_all(self, views: list[NodeView]) -> None:
+        self.has_joined = True
+        dead = self.nodes.keys() - {view.node_id for view in views}
+        self.on_views(CONTROL, Views(views, sorted(dead)))
+
     def relabel(self, labels: dict[str, str]) -> None:
         self.here.labels = labels
-        self.report()
-        self._tell_listeners(Members([_member(self.here)], []))
+        self._announce_self()
+
+    def close_to_work(self) -> None:
+        self.here.is_draining = True
+        self._announce_self()
 
     def on_attach(self, peer: str, message: Attach) -> None:
         self._listeners.add(peer)
@@ -49,27 +78,36 @@ class ClusterView:
             self.on_views(peer, Views([message.view], []))
 
     def on_views(self, peer: str, message: Views) -> None:
-        self.has_joined = True
         news = Members([], [])
         for view in message.changed:
             known = self.nodes.get(view.node_id)
             if known is self.here or (known is not None and known.version >= view.version):
                 continue
             self.nodes[view.node_id] = view
-            if known is None or known.labels != view.labels:
+            self._by_site[site_of(view.address)] = view.node_id
+            if known is None or (known.labels, known.is_draining) != (
+                view.labels,
+                view.is_draining,
+            ):
                 news.joined.append(_member(view))
-        for node_id in message.dead:
-            if node_id in self.nodes and node_id != self.here.node_id:
-                news.left.append(self.nodes.pop(node_id).address)
+        for site in map(site_of_node, message.dead):
+            if site != site_of(self.here.address):
+                gone = self._by_site.pop(site, "")
+                news.left.append(
+                    self.nodes.pop(gone).address if gone else make_address(AGENT, site)
+                )
+                self.fence(site)
         if news.joined or news.left:
             self._tell_listeners(news)
-        for address in news.left:
-            for listener in self.when_left:
-                listener(address)
         self.when_changed()
 
     def on_peer_lost(self, peer: str) -> None:
         self._listeners.discard(peer)
+
+    def _announce_self(self) -> None:
+        self.report()
+        self._tell_listeners(Members([_member(self.here)], []))
+        self.when_changed()
 
     def _tell_listeners(self, news: Members) -> None:
         for listener in sorted(self._listeners):
@@ -77,4 +115,10 @@ class ClusterView:
 
 
 def _member(node: NodeView) -> Member:
-    return Member(node.node_id, node.address, node.labels, node.room.total.amounts, node.is_guest)
+    return Member(
+        node.node_id,
+        node.address,
+        node.labels,
+        node.room.total.amounts,
+        not (node.is_guest or node.is_draining),
+    )

@@ -6,6 +6,7 @@ from shoal.wire.folder import Note, Site, Tls
 from shoal.wire.messages import Job
 
 LARGEST_ORDER = 200_000
+REJOIN_VARIABLE = "_SHOAL_REJOIN"  # Carries a node's configuration into its next life.
 
 
 class NodeConfig(Struct):
@@ -25,6 +26,11 @@ class NodeConfig(Struct):
     token_file: str = ""
     tls: Tls | None = None
     outlives_launcher: bool = False
+    state_dir: str = ""  # Of a head that can be started again.
+    node_timeout_s: float = 10.0
+    drain_deadline_s: float = 30.0  # After SIGTERM.
+    memory_threshold: float = 0.95
+    folder: str = ""  # Of a node that is rejoining: made for it already, with the token.
 
 
 class Started(Struct, tag=True):

@@ -11,7 +11,7 @@ _MANY_FILES = 65_536
 
 def usable_cpus(cgroup_root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
     limits = [len(os.sched_getaffinity(0))]
-    for folder in _cgroup_folders(cgroup_root, membership, "cpu"):
+    for folder in cgroup_folders(cgroup_root, membership, "cpu"):
         words = _read(folder, "cpu.max") or [
             *_read(folder, "cpu.cfs_quota_us"),
             *_read(folder, "cpu.cfs_period_us"),
@@ -25,7 +25,7 @@ def usable_memory(
     cgroup_root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup"
 ) -> int:
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for folder in _cgroup_folders(cgroup_root, membership, "memory"):
+    for folder in cgroup_folders(cgroup_root, membership, "memory"):
         words = _read(folder, "memory.max") or _read(folder, "memory.limit_in_bytes")
         if words and words[0].isdecimal():
             limits.append(int(words[0]))
@@ -86,7 +86,7 @@ def model_of(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", found[1] if found else name).strip("-")[:63]
 
 
-def _cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str]:
+def cgroup_folders(root: str, membership: str, controller: str) -> Iterator[str]:
     """This process's cgroup and all above it: a limit may be set on any of them."""
     try:
         with open(membership) as file:

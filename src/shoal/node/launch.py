@@ -101,7 +101,7 @@ class NodeProcess:
 
     def ask_to_stop(self, gracefully: bool = True) -> None:
         if self.is_running():
-            os.kill(self.pid, signal.SIGTERM if gracefully else signal.SIGKILL)
+            os.kill(self.pid, signal.SIGINT if gracefully else signal.SIGKILL)
         self.detach()
 
     def stop(self, gracefully: bool = True) -> None:

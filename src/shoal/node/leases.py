@@ -64,6 +64,9 @@ class Lease:
         self.finished = 0  # and the last known to have finished.
         self.is_cut = False
         self.is_watched = False
+        self.is_retriable = want.is_retriable
+        self.is_ordered = False  # These two for an actor.
+        self.is_constructed = False
 
     @property
     def claimant(self) -> tuple[str, int]:
@@ -123,7 +126,7 @@ class Leases:
             self._announce(lease)
 
     def revoke(self, lease: Lease, error: bytes = b"") -> None:
-        """Ends a task lease at its next task boundary or, given an error, at once."""
+        """Ends a task lease at its next task boundary. An error fails the running task."""
         if lease.granted_at is None:
             self._outbox[lease.holder].append(Refused(lease.queue, error))
             self._release(lease)
@@ -135,9 +138,7 @@ class Leases:
             self._outbox[lease.holder].append(
                 Recalled(lease.number, lease.begun, 0, error if is_running else b"")
             )
-            if is_running and error:
-                self._pool.kill(lease.seat)
-            elif is_running and not lease.seat.is_leaving:
+            if is_running and not lease.seat.is_leaving:
                 self._outbox[lease.seat.address].append(Watch(lease.begun))
         if lease.begun <= lease.finished:
             self._release(lease)
@@ -164,13 +165,12 @@ class Leases:
             self._unused_grace_s[lease.holder] = min(2 * grace_s, _LONGEST_UNUSED_S)
             self.revoke(lease)
 
-    def end_actor(self, lease: Lease, gracefully: bool, error: bytes = b"") -> None:
-        if lease.granted_at is None:
+    def end_now(self, lease: Lease, reason: str, error: bytes = b"") -> None:
+        """Kills what runs under a lease. Given an error, that is not tried again."""
+        if lease.granted_at is None or not lease.request.for_actor:
             self.revoke(lease, error)
-        elif gracefully:
-            self._pool.retire(lease.seat, is_urgent=True)
-        else:
-            self._pool.kill(lease.seat, error=error)
+        if lease.number in self.table:
+            self._pool.kill(lease.seat, reason, error, is_final=bool(error))
 
     def on_park(self, peer: str, message: Park) -> None:
         lease = self.table.get(message.lease)
@@ -236,18 +236,28 @@ class Leases:
 
     def on_construct(self, peer: str, message: Construct) -> None:
         lease = self.table.get(message.lease)
-        if lease is not None:
+        if lease is None:
+            return
+        # A restarted control service sends its order again.
+        if lease.is_constructed:
+            self._outbox[peer].append(Constructed(lease.number))
+        elif not lease.is_ordered:
+            lease.is_ordered = True
+            message.assignment = Assignment(lease.request, lease.devices)
             self._outbox[lease.seat.address].append(message)
 
     def on_constructed(self, peer: str, message: Constructed) -> None:
         lease = self.table.get(message.lease)
         if lease is not None:
+            lease.is_constructed = True
             self._outbox[lease.holder].append(message)
 
     def on_end_lease(self, peer: str, message: EndLease) -> None:
         lease = self.table.get(message.lease)
-        if lease is not None:
-            self.end_actor(lease, message.gracefully)
+        if lease is not None and message.gracefully:
+            self._pool.retire(lease.seat, is_urgent=True)
+        elif lease is not None:
+            self._pool.kill(lease.seat)
 
     def on_peer_lost(self, peer: str) -> None:
         self._unused_grace_s.pop(peer, None)

@@ -24,6 +24,7 @@ _SPARE_IDLE_S = 2.0  # How long a worker beyond the warm ones may idle.
 _EXIT_GRACE_S = 30.0
 _SILENT_GRACE_S = 1.0
 _FATES_KEPT = 10_000
+_MOST_FAILED_STARTS = 5
 
 
 class Host(Protocol):
@@ -45,8 +46,7 @@ class Seat:
         self.lease: Lease | None = None
         self.is_leaving = False
         self.idle_since = 0.0
-        self.last_words: WorkerExiting | None = None
-        self.kill_reason = ""
+        self.fate: Fate | None = None  # Once it is known better than its exit status would say.
         self.enquirers: list[str] = []
 
 
@@ -63,6 +63,7 @@ class Pool:
         self._drivers: set[str] = set()
         self._fates: dict[str, Fate] = {}
         self._will_trim = False
+        self._failed_starts = 0
 
     def has_idle(self, key: PoolKey) -> bool:
         return key in self._idle
@@ -94,17 +95,24 @@ class Pool:
         if is_urgent:
             self._clock.after(_EXIT_GRACE_S, self.kill, seat)
 
+    def retire_idle(self) -> bool:
+        idle = [seat for seats in self._idle.values() for seat in seats]
+        for seat in idle:
+            self.retire(seat)
+        return bool(idle)
+
     def write_off(self, seat: Seat) -> None:
         seat.is_leaving = True
         self._leave_idle(seat)
 
-    def kill(self, seat: Seat, reason: str = "", error: bytes = b"") -> None:
-        """The reason follows "it". An error means that its actor must not be restarted."""
+    def kill(
+        self, seat: Seat, reason: str = "", error: bytes = b"", is_final: bool = False
+    ) -> None:
+        """The reason follows "it". If it is final, an actor is not restarted."""
         if seat.name in self.seats:
             self.write_off(seat)
-            seat.kill_reason = seat.kill_reason or reason
-            if error:
-                seat.last_words = WorkerExiting(reason, error)
+            if seat.fate is None and reason:
+                seat.fate = Fate(seat.address, reason, is_final, error)
             self._host.kill(seat.name)
 
     def seat_of(self, address: str) -> Seat | None:
@@ -114,12 +122,13 @@ class Pool:
         seat = self.seat_of(peer)
         if seat is not None:
             seat.address = peer
+            self._failed_starts = 0
             self.when_ready(seat)
 
     def on_worker_exiting(self, peer: str, message: WorkerExiting) -> None:
         seat = self.seat_of(peer)
         if seat is not None:
-            seat.last_words = message
+            seat.fate = seat.fate or Fate(peer, message.reason, True, message.error)
             self.write_off(seat)
             self._clock.after(_EXIT_GRACE_S, self.kill, seat)
 
@@ -138,13 +147,12 @@ class Pool:
         if seat is None:
             return
         self.write_off(seat)
-        words = seat.last_words
-        if words is not None:
-            fate = Fate(seat.address, words.reason, True, words.error)
-        else:
-            fate = Fate(seat.address, seat.kill_reason or ending, False, error)
+        fate = seat.fate or Fate(seat.address, ending, False, error)
         if not seat.address and not fate.error:
-            fate.error = pickle.dumps(RaySystemError(f"A new worker {fate.reason}."))
+            self._failed_starts += 1
+            if self._failed_starts >= _MOST_FAILED_STARTS:
+                text = f"New workers keep failing. The last one {fate.reason}."
+                fate.error = pickle.dumps(RaySystemError(text))
         self.when_gone(seat, fate)
         for enquirer in seat.enquirers:
             self._outbox[enquirer].append(fate)

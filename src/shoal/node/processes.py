@@ -122,6 +122,7 @@ class Processes:
         self._environments: Environments | None = None
         base = _Template(loop, channel, pid, self._on_event)
         base.send(setup)
+        self._base_setup = setup
         self._templates = {_BASE: base}
 
     def spawn(self, job: Job, environment: str) -> tuple[str, AgentGate]:
@@ -139,6 +140,9 @@ class Processes:
             template.send(KillWorker(name))
         else:
             self._loop.clock.after(0, self._end, name, "was not needed any more")
+
+    def pids(self) -> dict[int, str]:
+        return {process.pid: name for name, process in self._processes.items() if process.pid}
 
     def close(self) -> None:
         if self._environments is not None:
@@ -192,7 +196,8 @@ class Processes:
             channel, pid = spawn_daemon("template", python or sys.executable, variables)
             template = self._templates[key] = _Template(self._loop, channel, pid, self._on_event)
             station = self._station
-            template.send(TemplateSetup(station.site, station.address, is_isolated=bool(python)))
+            setup = TemplateSetup(station.site, station.address, is_isolated=bool(python))
+            template.send(self._base_setup if key == _BASE else setup)
         return self._templates[key]
 
     def _on_event(self, template: _Template, event: WorkerEvent | None) -> None:

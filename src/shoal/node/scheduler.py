@@ -58,6 +58,7 @@ class Scheduler:
         self._followed_groups: set[str] = set()
         self._turns = itertools.count()
         self.soon = Debounce(clock, self.run)
+        cluster.has_waiting = lambda: bool(self._waiting)
         self._again_later = Debounce(clock, self.soon, SLICE_S / 2)
 
     def on_want(self, peer: str, message: Want) -> None:
@@ -85,6 +86,10 @@ class Scheduler:
     def on_peer_lost(self, peer: str) -> None:
         for claimant in [c for c in (*self._requests, *self._forwarded) if c[0] == peer]:
             self.on_withdraw(peer, Withdraw(*claimant))
+
+    def on_peer_restarted(self, peer: str) -> None:
+        self.on_peer_lost(peer)  # It asks again for the actors that it still wants.
+        self._outbox[peer] += [FollowGroup(group) for group in sorted(self._followed_groups)]
 
     def refuse_group(self, group: str) -> None:
         self._followed_groups.discard(group)
@@ -141,6 +146,7 @@ class Scheduler:
         return tokens[min(itertools.islice(tokens, 16), key=lambda claimant: held.get(claimant, 0))]
 
     def _forward(self, token: _Token, choice: Choice, room: Room) -> None:
+        self._cluster.note_choice()
         want, shape, agent = token.want, token.want.request.shape, choice.node.address
         count = want.count
         if choice.verdict.fit is Fit.NOW:

@@ -30,7 +30,6 @@ from shoal.wire.messages import (
 )
 
 _RESTART_GRACE_S = 0.25  # Most restarts take less, so calls wait this long before they fail.
-_SILENCE_S = 5.0  # For news of an actor whose connection has closed.
 
 
 class Draft:
@@ -57,11 +56,12 @@ class Draft:
 class Link:
     """This process's way to one actor."""
 
-    def __init__(self, links: "Links", actor_id: bytes, is_ordered: bool) -> None:
+    def __init__(self, links: "Links", actor_id: bytes, creator: str, is_ordered: bool) -> None:
         self._links = links
         self._tasks = links.tasks
         self._outbox = links.outbox
         self.actor_id = actor_id
+        self.creator = creator
         self.is_ordered = is_ordered
         self.news = ActorNews(actor_id, ActorState.PENDING, 0)
         self.worker = ""  # Whom `flight` was sent to. Empty once its connection has closed.
@@ -88,7 +88,7 @@ class Link:
         elif self.news.state is ActorState.DEAD:
             self._tasks.fail(task, self._death())
         elif self.is_overdue and not task.plan.max_retries:
-            self._tasks.fail(task, failure_of(self._unavailable("it is restarting")))
+            self._tasks.fail(task, self._unavailable("it is restarting"))
         elif self.is_open and (not self.is_ordered or task.attempts):
             self.waiting.pop(task.number, None)
             self._send(task)
@@ -109,6 +109,8 @@ class Link:
         """The worker hears of a cancellation; there is nothing more to take back."""
 
     def hear(self, news: ActorNews) -> None:
+        if news == self.news:  # A restarted control service says it all again.
+            return
         self.news = news
         self.is_overdue = False
         if news.state is ActorState.RESTARTING:
@@ -121,9 +123,7 @@ class Link:
 
     def disconnect(self) -> None:
         lost, self.worker, self.is_open = self.worker, "", False
-        if self.news.worker == lost:
-            self._links.clock.after(_SILENCE_S, self._reconnect, self.news)
-        else:
+        if self.news.worker != lost:
             self._follow_news()
 
     def _follow_news(self) -> None:
@@ -146,14 +146,10 @@ class Link:
             self._links.by_worker[news.worker] = self
             self._send_ready()
 
-    def _reconnect(self, news: ActorNews) -> None:
-        if self.news is news:
-            self._follow_news()
-
     def _lose_patience(self, news: ActorNews) -> None:
         if self.news is news:
             self.is_overdue = True
-            failure = failure_of(self._unavailable("it is restarting"))
+            failure = self._unavailable("it is restarting")
             for task in [task for task in self.waiting.values() if not task.plan.max_retries]:
                 self._tasks.fail(task, failure)
 
@@ -186,9 +182,9 @@ class Link:
     def _death(self) -> Packed:
         return Packed(self.news.error, [], Failure.SYSTEM)
 
-    def _unavailable(self, why: str) -> ActorUnavailableError:
+    def _unavailable(self, why: str) -> Packed:
         advice = "Set max_task_retries to have calls wait for it and run again."
-        return ActorUnavailableError(f"{why}. {advice}", self.actor_id)
+        return failure_of(ActorUnavailableError(f"{why}. {advice}", self.actor_id))
 
 
 class Links:
@@ -229,7 +225,7 @@ class Links:
     def link_to(self, actor_id: bytes, creator: str, is_ordered: bool) -> Link:
         link = self.by_actor.get(actor_id)
         if link is None:
-            link = self.by_actor[actor_id] = Link(self, actor_id, is_ordered)
+            link = self.by_actor[actor_id] = Link(self, actor_id, creator, is_ordered)
             self.outbox[CONTROL].append(FollowActor(actor_id, creator))
         return link
 
@@ -258,6 +254,9 @@ class Links:
         if link is not None and link.worker == peer:
             link.disconnect()
 
+    def on_peer_restarted(self, peer: str) -> None:
+        self.outbox[peer] += [FollowActor(k, link.creator) for k, link in self.by_actor.items()]
+
     def check(self) -> None:
         for link in self.by_actor.values():
             assert all(task.carrier is link for task in link.flight.values())
@@ -282,7 +281,10 @@ class Links:
 
         blueprint = draft.blueprint
         blueprint.code, blueprint.arguments = show(draft.code), show(draft.arguments)
-        blueprint.inputs = [(slot, show(record.value or b"")) for slot, record in draft.inputs]
+        blueprint.inputs = [
+            (slot, self.references.name_source(show(record.value or b""), record))
+            for slot, record in draft.inputs
+        ]
         anchor = self._members.anchor(draft.request, draft.inputs)
         agent = anchor or self._members.agent
         self.outbox[CONTROL].append(

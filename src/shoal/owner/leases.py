@@ -11,13 +11,14 @@ import heapq
 import itertools
 from collections import deque
 
-from shoal.exceptions import WorkerCrashedError
+from shoal.exceptions import NodeDiedError, WorkerCrashedError
 from shoal.owner.members import Membership
-from shoal.owner.records import Packed
+from shoal.owner.records import Packed, failure_of
 from shoal.owner.references import References
 from shoal.owner.tasks import Function, Task, Tasks
 from shoal.scheduling.request import Request
 from shoal.scheduling.resources import CPU, UNIT, amount_in
+from shoal.wire.addresses import site_of
 from shoal.wire.gate import LAST_COUNT
 from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import (
@@ -47,10 +48,14 @@ _FIRST_ASK = 4  # Leases asked for at once. It doubles as they are granted.
 _MOST_FUNCTIONS = 1024  # Defined at one worker.
 
 
+class WorkerLostWithNodeError(NodeDiedError, WorkerCrashedError):
+    """Programs catch either."""
+
+
 class _Queue:
     __slots__ = (
         *("number", "key", "request", "anchor", "fresh", "late", "leases", "idle"),
-        *("wanted", "mean_s", "window", "is_light", "is_moving"),
+        *("wanted", "mean_s", "window", "is_light", "is_retriable", "is_moving"),
     )
 
     def __init__(self, number: int, key: object, request: Request, anchor: str) -> None:
@@ -66,6 +71,7 @@ class _Queue:
         self.mean_s = 0.0
         self.window = 1
         self.is_light = amount_in(request.shape, CPU) < UNIT
+        self.is_retriable = True
         self.is_moving = False  # Whether a task has finished since the last review.
 
     def pop(self) -> Task | None:
@@ -160,10 +166,13 @@ class Leases:
         anchor = ""
         if (task.inputs or request.spread) and len(self._members.nodes) > 1:
             anchor = self._members.anchor(request, task.inputs)
-            key = (request, anchor) if anchor else request
+        is_retriable = task.plan.max_retries != 0  # Those are killed first when memory runs out.
+        if anchor or not is_retriable:
+            key = (request, anchor, is_retriable)
         queue = self._queues.get(key)
         if queue is None:
             queue = self._queues[key] = _Queue(next(self._numbers), key, request, anchor)
+            queue.is_retriable = is_retriable
             self._queues_by_number[queue.number] = queue
         if queue.idle:
             lease = queue.idle.pop()
@@ -245,9 +254,9 @@ class Leases:
         if queue is not None:
             self._withdraw_ask(queue)
             failure = Packed(message.error, [], Failure.SYSTEM)
-            for task in list(iter(queue.pop, None)):
+            for task in list(iter(queue.pop, None)) if message.error else ():
                 self._tasks.fail(task, failure)
-            self._unsettle(queue)
+            self._ask(queue)
 
     def on_recalled(self, peer: str, message: Recalled) -> None:
         lease = self._leases.get((peer, message.lease))
@@ -273,7 +282,7 @@ class Leases:
 
     def on_fate(self, peer: str, message: Fate) -> None:
         for lease in [lease for lease in self._leases.values() if lease.worker == message.worker]:
-            self._lose(lease, message.reason)
+            self._lose(lease, message.reason, message.error)
 
     def on_function_dropped(self, peer: str, message: FunctionDropped) -> None:
         for worker, defined in self._defined.items():
@@ -285,7 +294,7 @@ class Leases:
         self._defined.pop(peer, None)
         for lease in list(self._leases.values()):
             if lease.agent == peer:
-                self._lose(lease, "was lost with its node")
+                self._lose(lease, f"was lost with its node, {site_of(peer)}", node_died=True)
             elif lease.worker == peer and lease.flight:
                 self._close(lease)  # Only the agent knows which of its tasks had begun.
                 self._outbox[lease.agent].append(AskFate(peer))
@@ -340,11 +349,12 @@ class Leases:
             target = min(target, self._members.cpus - held)
         if target > queue.wanted:
             self.park_idle()
-            holder = self._references.address
             count, queue.wanted = target - queue.wanted, target
-            self._outbox[self._agent_for(queue)].append(
-                Want(holder, queue.number, self.job, queue.request, count, bool(queue.anchor))
+            want = Want(
+                *(self._references.address, queue.number, self.job, queue.request, count),
+                *(bool(queue.anchor), queue.is_retriable),
             )
+            self._outbox[self._agent_for(queue)].append(want)
         if queue not in self._unsettled:
             self._unsettle(queue)
 
@@ -382,13 +392,17 @@ class Leases:
             if lease in lease.queue.idle:
                 lease.queue.idle.remove(lease)
 
-    def _lose(self, lease: Lease, reason: str) -> None:
-        def crash(task: Task) -> WorkerCrashedError:
+    def _lose(self, lease: Lease, reason: str, error: bytes = b"", node_died: bool = False) -> None:
+        def crash(task: Task) -> Packed:
+            if error:
+                return Packed(error, [], Failure.SYSTEM)
+            kind = WorkerLostWithNodeError if node_died else WorkerCrashedError
             attempts = f"all {task.attempts + 1} attempts" if task.attempts else "its only attempt"
-            return WorkerCrashedError(
+            text = (
                 f"The worker died unexpectedly while executing {task.plan.name}: it {reason}. "
                 f"The task has used {attempts} (max_retries={task.plan.max_retries})."
             )
+            return failure_of(kind(text))
 
         self._close(lease)
         del self._leases[lease.agent, lease.number]

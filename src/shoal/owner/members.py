@@ -24,7 +24,7 @@ class Membership:
         for node in message.joined:
             room = Room.of(Ledger.of(node.resources))
             self.nodes[node.address] = NodeView(
-                node.node_id, node.address, node.labels, room, is_guest=node.is_guest
+                node.node_id, node.address, node.labels, room, is_guest=not node.takes_work
             )
         for address in message.left:
             self.nodes.pop(address, None)

@@ -4,13 +4,15 @@ from collections.abc import Callable
 
 from shoal.exceptions import RayError
 from shoal.owner.actors import Links
+from shoal.owner.blobs import Blobs
 from shoal.owner.history import Journal
 from shoal.owner.leases import Leases
+from shoal.owner.lineage import Lineage
 from shoal.owner.members import Membership
-from shoal.owner.records import Farewells, failure_of
+from shoal.owner.records import Directory, Farewells, failure_of, published
 from shoal.owner.references import References
 from shoal.owner.tasks import Tasks
-from shoal.wire.addresses import name_of
+from shoal.wire.addresses import endpoint_of, name_of
 from shoal.wire.machine import Clock, Outbox, Router
 from shoal.wire.messages import Job
 from shoal.wire.questions import Questions
@@ -25,6 +27,7 @@ class Owner:
         outbox: Outbox,
         clock: Clock,
         wake: Callable[[], None],
+        directory: Directory = published,
     ) -> None:
         self._outbox = outbox
         self.farewells = Farewells(wake)
@@ -32,15 +35,22 @@ class Owner:
         self.members = Membership(agent)
         self.journal = Journal(outbox, clock)
         process_id = bytes.fromhex(name_of(address))
-        self.references = References(address, process_id, outbox, self.farewells)
+        self.blobs = Blobs(outbox, clock, self.farewells)
+        self.references = References(
+            address, process_id, outbox, self.farewells, self.blobs, directory
+        )
         self.tasks = Tasks(self.references, outbox, self.journal)
         self.leases = Leases(job, outbox, clock, self.references, self.tasks, self.members)
         self.links = Links(job, outbox, clock, self.references, self.tasks, self.members)
+        self.lineage = Lineage(self.references, self.tasks)
+        if endpoint_of(address):  # On one machine, objects last for as long as their owner.
+            self.tasks.when_stored = self.lineage.note
 
     def join(self, router: Router) -> None:
         router.add(
             self.questions, self.members, self.references, self.tasks, self.leases, self.links
         )
+        router.add(self.blobs)
 
     @property
     def is_needed(self) -> bool:

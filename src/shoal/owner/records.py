@@ -16,6 +16,7 @@ from shoal.store.serialization import Tracked
 from shoal.wire.messages import Failure, Message, Stored
 
 if TYPE_CHECKING:
+    from shoal.owner.lineage import Recipe
     from shoal.owner.tasks import Task
 
 
@@ -49,7 +50,7 @@ class Farewell:
 class Packed:
     """A value that is more than a plain pickle. It keeps the objects that it mentions alive."""
 
-    __slots__ = ("data", "contained", "failure", "farewell", "is_fetched")
+    __slots__ = ("data", "contained", "failure", "farewell", "is_fetched", "source", "__weakref__")
 
     def __init__(
         self,
@@ -63,6 +64,7 @@ class Packed:
         self.failure = failure
         self.farewell = farewell  # Frees its blob, or reports an error that nobody looked at.
         self.is_fetched: bool | None = None  # False while a blob is being brought to this node.
+        self.source: tuple[bytes, str] | None = None  # Of a stored argument, at its worker.
 
     def mark_seen(self) -> None:
         if self.failure and self.farewell is not None:
@@ -90,7 +92,7 @@ class Origin:
 class Record(Tracked):
     __slots__ = (
         *("origin", "number", "index", "value", "waiters"),
-        *("task", "made_on", "farewell", "__weakref__"),
+        *("task", "made_on", "recipe", "farewell", "__weakref__"),
     )
 
     def __init__(self, origin: Origin, number: int, index: int, value: Value | None = None):
@@ -101,6 +103,7 @@ class Record(Tracked):
         self.waiters: list[Callable[[Record], None]] | None = None
         self.task: Task | None = None  # While this process's own task is making it.
         self.made_on = ""  # The agent of the node that made it, if known.
+        self.recipe: Recipe | None = None
         self.farewell: Farewell | None = None
 
     @property
@@ -122,7 +125,9 @@ class Record(Tracked):
         return self.reduce_tracked()
 
 
-published: weakref.WeakValueDictionary[bytes, Record] = weakref.WeakValueDictionary()
+Directory = weakref.WeakValueDictionary[bytes, Record]
+
+published: Directory = weakref.WeakValueDictionary()
 kept_for_good: set[Record] = set()
 stray_hooks: list[Callable[[bytes, str], Record]] = []
 """How the running session borrows an object whose reference came by a way of the program's own."""

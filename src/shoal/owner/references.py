@@ -8,13 +8,14 @@ loans back to the owner, whatever order messages arrive in. A dead process's loa
 """
 
 import itertools
-import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from shoal.exceptions import ObjectFreedError, OwnerDiedError
+from shoal.owner.blobs import Blobs, holds
 from shoal.owner.records import (
+    Directory,
     Farewell,
     Farewells,
     Origin,
@@ -23,7 +24,6 @@ from shoal.owner.records import (
     Value,
     failure_of,
     make_record,
-    published,
 )
 from shoal.wire.machine import Outbox
 from shoal.wire.messages import (
@@ -33,7 +33,6 @@ from shoal.wire.messages import (
     Failure,
     Fetch,
     Fetched,
-    Free,
     Parcel,
     Release,
     Stored,
@@ -42,7 +41,6 @@ from shoal.wire.messages import (
 )
 
 Inputs = list[tuple[int | str, Value]]
-_Directory = weakref.WeakValueDictionary[bytes, Record]
 
 
 class References:
@@ -52,11 +50,14 @@ class References:
         process_id: bytes,
         outbox: Outbox,
         farewells: Farewells,
-        directory: _Directory = published,
+        blobs: Blobs,
+        directory: Directory,
     ) -> None:
         self.address = address
         self.origin = Origin(address, process_id, self)
         self.farewells = farewells
+        self.blobs = blobs
+        self.remake: Callable[[Record, Record, str], None] = lambda record, stand_in, loss: None
         self.next_number = itertools.count(1).__next__
         self.settled_count = 0  # These two let a waiter skip a search that would find nothing.
         self.failed_count = 0
@@ -65,6 +66,7 @@ class References:
         self._loans: dict[str, dict[bytes, list[Record]]] = {}  # One entry in a list per loan.
         self._unconfirmed: dict[bytes, tuple[Record, list[str]]] = {}  # With its lenders.
         self._fetching: dict[bytes, Record] = {}
+        self._recovering: dict[bytes, Record] = {}
         self._to_notify: deque[tuple[Record, list[Callable[[Record], None]]]] = deque()
 
     @property
@@ -103,6 +105,35 @@ class References:
                 self._fetching[object_id] = record
                 self._outbox[record.origin.address].append(Fetch(object_id))
 
+    def recover(self, record: Record, lost: Stored) -> Record:
+        """A record that is settled once `record` has some other value than the lost one."""
+        if record.value is not None and not holds(record, lost):
+            return record
+        object_id = record.object_id
+        stand_in = self._recovering.get(object_id)
+        if stand_in is None:
+            stand_in = Record(record.origin, record.number, record.index)
+            stand_in.waiters = [partial(self._on_recovered, record)]
+            self._recovering[object_id] = stand_in
+            if record.origin is self.origin:
+                self.blobs.after_copies_have_spoken(lost, partial(self._remake, record, lost))
+            elif object_id in self._fetching:
+                self.when_settled(record, partial(self._stand_in_for, stand_in))
+            else:
+                self._fetching[object_id] = stand_in
+                self._outbox[record.origin.address].append(Fetch(object_id, lost))
+        return stand_in
+
+    def replace_if_lost(self, record: Record, value: Value) -> None:
+        if self.blobs.is_lost(record.value) and not (isinstance(value, Packed) and value.failure):
+            record.value = value
+
+    def name_source(self, value: WireValue, record: Record) -> WireValue:
+        """Lets the receiver of a stored argument ask for it again, should it be lost."""
+        if isinstance(value, Parcel) and isinstance(value.data, Stored):
+            value.source = (self._list(record), record.origin.address)
+        return value
+
     def lend(self, peer: str, value: Value) -> WireValue:
         if not isinstance(value, Packed):
             return value
@@ -113,12 +144,7 @@ class References:
 
     def show(self, value: Packed) -> Parcel:
         """A value for the wire whose references the caller keeps alive by other means."""
-        mentioned = []
-        for record in value.contained:
-            object_id = record.object_id
-            if object_id not in self._directory:
-                self._directory[object_id] = record
-            mentioned.append((object_id, record.origin.address))
+        mentioned = [(self._list(record), record.origin.address) for record in value.contained]
         return Parcel(value.data, mentioned, value.failure)
 
     def adopt(self, lender: str, value: WireValue) -> Value:
@@ -126,7 +152,9 @@ class References:
         if not isinstance(value, Parcel):
             return value
         contained = [self.borrow(lender, *reference) for reference in value.references]
-        return Packed(value.data, contained, value.failure)
+        packed = Packed(value.data, contained, value.failure)
+        packed.source = value.source
+        return packed
 
     def adopt_inputs(self, lender: str, inputs: WireInputs | None) -> Inputs | None:
         return [(slot, self.adopt(lender, value)) for slot, value in inputs] if inputs else None
@@ -136,7 +164,7 @@ class References:
         value = self.adopt(worker, parcel)
         assert isinstance(value, Packed)
         if isinstance(value.data, Stored):
-            value.farewell = Farewell(self.farewells, value.data.agent, Free(value.data.key))
+            self.blobs.own(value, value.data)
         elif value.failure is Failure.USER:
             value.farewell = Farewell(self.farewells, self.address, ErrorIgnored(value.data))
         return value
@@ -189,6 +217,8 @@ class References:
             lost = self.show(failure_of(ObjectFreedError(message.object_id.hex())))
             self._outbox[peer].append(Fetched(message.object_id, lost))
         else:
+            if message.lost is not None and record.value is not None:
+                record = self.recover(record, message.lost)
             self.when_settled(record, partial(self._send_value, peer))
 
     def on_fetched(self, peer: str, message: Fetched) -> None:
@@ -210,12 +240,36 @@ class References:
     def close(self, failure: Packed) -> None:
         self._loans.clear()
         self._unconfirmed.clear()
-        while self._fetching:
-            self.settle(self._fetching.popitem()[1], failure)
+        for waiting in self._fetching, self._recovering:
+            while waiting:
+                self.settle(waiting.popitem()[1], failure)
 
     def check(self) -> None:
         assert all(loans and all(loans.values()) for loans in self._loans.values())
         assert all(record.value is None for record in self._fetching.values())
+
+    def _list(self, record: Record) -> bytes:
+        object_id = record.object_id
+        if object_id not in self._directory:
+            self._directory[object_id] = record
+        return object_id
+
+    def _remake(self, record: Record, lost: Stored, loss: str) -> None:
+        stand_in = self._recovering.get(record.object_id)
+        if stand_in is not None and holds(record, lost):
+            self.remake(record, stand_in, loss)
+        elif stand_in is not None:
+            self._stand_in_for(stand_in, record)
+
+    def _stand_in_for(self, stand_in: Record, record: Record) -> None:
+        assert record.value is not None
+        self.settle(stand_in, record.value)
+
+    def _on_recovered(self, record: Record, stand_in: Record) -> None:
+        assert stand_in.value is not None
+        self._recovering.pop(record.object_id, None)
+        self._fetching.pop(record.object_id, None)
+        self.settle(record, stand_in.value)
 
     def _add_loan(self, peer: str, object_id: bytes, record: Record) -> None:
         self._loans.setdefault(peer, {}).setdefault(object_id, []).append(record)

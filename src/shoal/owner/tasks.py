@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from shoal.exceptions import RayError, TaskCancelledError
+from shoal.exceptions import TaskCancelledError
 from shoal.ids import TaskID
 from shoal.owner.history import Journal
 from shoal.owner.records import Farewell, Packed, Record, Value, failure_of
@@ -23,6 +23,8 @@ from shoal.wire.messages import (
     Done,
     Failure,
     Parcel,
+    Stored,
+    Stranded,
     StreamDropped,
     Terms,
     WireInputs,
@@ -83,7 +85,7 @@ class Carrier(Protocol):
 class Task:
     __slots__ = (
         *("number", "plan", "route", "arguments", "inputs", "returns", "stream", "parent"),
-        *("missing", "attempts", "carrier", "ticket", "cancelled", "ended", "keeps"),
+        *("missing", "attempts", "carrier", "ticket", "cancelled", "ended", "keeps", "is_rerun"),
     )
 
     def __init__(
@@ -111,6 +113,7 @@ class Task:
         self.cancelled = False
         self.ended = False
         self.keeps: Record | None = None  # A pending call keeps its actor alive.
+        self.is_rerun = False  # To make a lost result again.
 
     @property
     def may_retry(self) -> bool:
@@ -124,6 +127,7 @@ class Tasks:
         self._references = references
         self._outbox = outbox
         self._journal = journal
+        self.when_stored: Callable[[Task, Record], None] = lambda task, record: None
 
     def submit(self, task: Task) -> None:
         self.pending[task.number] = task
@@ -132,25 +136,27 @@ class Tasks:
         if task.inputs is None:
             task.route.enqueue(task)
             return
-        task.missing = len(task.inputs)
-        arrived = partial(self._on_input, task)
-        for _, record in task.inputs:
-            self._references.when_settled(record, arrived)
+        self._await(task, [record for _, record in task.inputs])
 
     def lend_inputs(self, task: Task, worker: str) -> WireInputs | None:
         if task.inputs is None:
             return None
-        lend = self._references.lend
-        return [(slot, lend(worker, record.value or b"")) for slot, record in task.inputs]
+        references = self._references
+        return [
+            (slot, value)
+            if type(value := record.value or b"") is bytes
+            else (slot, references.name_source(references.lend(worker, value), record))
+            for slot, record in task.inputs
+        ]
 
     def on_done(self, peer: str, message: Done) -> None:
         references = self._references
         values: list[Value] = message.values  # type: ignore[assignment]
-        succeeded = True
+        succeeded = is_plain = True
         for index, wire_value in enumerate(message.values):
             if type(wire_value) is Parcel:
                 values[index] = references.adopt_result(peer, wire_value)
-                succeeded = succeeded and not wire_value.failure
+                succeeded, is_plain = succeeded and not wire_value.failure, False
         task = self.pending.get(message.task)
         carrier = task.carrier if task is not None else None
         if task is None or carrier is None or carrier.worker != peer:
@@ -166,7 +172,24 @@ class Tasks:
             task.attempts += 1
             task.route.enqueue(task)
         else:
+            if not is_plain and task.stream is None:
+                for record, value in zip(task.returns, values, strict=True):
+                    self._note_if_stored(task, record, value)
             self._end(task, values, carrier.agent)
+
+    def on_stranded(self, peer: str, message: Stranded) -> None:
+        task = self.pending.get(message.task)
+        if task is None or task.carrier is None or task.carrier.worker != peer:
+            return
+        carrier, task.carrier = task.carrier, None
+        carrier.on_answered(task, 0.0)
+        if task.cancelled:
+            self.requeue(task)
+            return
+        awaited = [
+            self._references.recover(record, message.lost) for _, record in task.inputs or ()
+        ]
+        self._await(task, awaited)
 
     def on_yielded(self, peer: str, message: Yielded) -> None:
         references = self._references
@@ -183,6 +206,8 @@ class Tasks:
         if message.index == stream.received:  # A retry yields the earlier items again.
             item = Record(references.origin, task.number, message.index + 1, value)
             item.made_on = task.carrier.agent
+            if type(value) is not bytes:
+                self._note_if_stored(task, item, value)
             stream.add(item)
             references.settled_count += 1
         if message.index == 0 and (stream.taken or stream.dropped):  # Its worker may be new.
@@ -218,14 +243,14 @@ class Tasks:
         for task in [task for task in self.pending.values() if task.parent is parent]:
             self._cancel(task, force=False, recursive=True)
 
-    def retry_or_fail(self, task: Task, error: Callable[[Task], RayError]) -> None:
+    def retry_or_fail(self, task: Task, error: Callable[[Task], Packed]) -> None:
         """For an attempt that began and will never answer."""
         task.carrier = None
         if task.may_retry:
             task.attempts += 1
             task.route.enqueue(task)
         else:
-            self.fail(task, self._cancellation(task) if task.cancelled else failure_of(error(task)))
+            self.fail(task, self._cancellation(task) if task.cancelled else error(task))
 
     def requeue(self, task: Task) -> None:
         """For an attempt that never began, which costs no retry."""
@@ -251,6 +276,16 @@ class Tasks:
             assert task.number == number and not task.ended
             assert all(record.value is None for record in task.returns)
             assert not (task.missing and task.carrier), "sent before its arguments were ready"
+
+    def _await(self, task: Task, records: list[Record]) -> None:
+        task.missing = len(records)
+        arrived = partial(self._on_input, task)
+        for record in records:
+            self._references.when_settled(record, arrived)
+
+    def _note_if_stored(self, task: Task, record: Record, value: Value) -> None:
+        if isinstance(value, Packed) and isinstance(value.data, Stored):
+            self.when_stored(task, record)
 
     def _on_input(self, task: Task, record: Record) -> None:
         if task.ended:

@@ -29,7 +29,7 @@ _NOW = Verdict(Fit.NOW)
 
 
 def fit(request: Request, node: NodeView, selector: Selector = ()) -> Verdict:
-    if node.is_guest:
+    if node.is_guest or node.is_draining:
         return Verdict(Fit.TOO_LARGE, CPU)
     failed = failed_constraint(selector, node.labels)
     if failed is not None:

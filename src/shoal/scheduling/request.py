@@ -63,3 +63,4 @@ class NodeView(Struct, array_like=True):
     store_used: int = 0
     version: int = 0
     is_guest: bool = False  # It only lets a driver outside the cluster take part, and runs no work.
+    is_draining: bool = False

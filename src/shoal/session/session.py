@@ -22,7 +22,17 @@ from shoal.session.values import Values
 from shoal.wire.addresses import CONTROL, site_of
 from shoal.wire.folder import Site
 from shoal.wire.loop import Loop
-from shoal.wire.messages import ActorCard, Assignment, Job, Message, Question
+from shoal.wire.messages import (
+    ActorCard,
+    Assignment,
+    Job,
+    JobRecord,
+    Message,
+    Question,
+    RegisterJob,
+    Stored,
+    Suspect,
+)
 from shoal.wire.station import Station
 
 _DRIVER_TICK_S = 0.002
@@ -44,7 +54,9 @@ class Scope:
 class RunningCall(Protocol):
     caller: str
     number: int
+    ticket: int
     cancelled: bool
+    stranded_by: Stored | None
 
 
 class WorkerRole(Protocol):
@@ -155,15 +167,27 @@ class Session:
 
     def on_peer_lost(self, peer: str) -> None:
         if peer == self.agent:
-            self.reactor.fail(LocalRayletDiedError("The agent of this node is gone."))
+            self.reactor.fail(
+                LocalRayletDiedError(
+                    "The agent of this node is gone: it was stopped or killed, or lost the cluster."
+                )
+            )
         elif peer == CONTROL:
-            problem = self.station.last_problem
-            self.reactor.fail(RaySystemError(f"The cluster's control service is gone. {problem}"))
+            self.reactor.fail(
+                RaySystemError("The cluster has ended, or holds this node to be dead.")
+            )
+
+    def on_peer_unreachable(self, peer: str, was_refused: bool) -> None:
+        if peer != CONTROL:
+            self.station.outbox[self.agent].append(Suspect(site_of(peer)))
 
     def activate(self) -> None:
         global current
         current = self
         records.stray_hooks[:] = [self._borrow_stray]
+        if self.role is None:
+            record = JobRecord(self.job.job_id, self.address, self.job.namespace)
+            self.tell(CONTROL, RegisterJob(record))
         self.reactor.start()
 
     def close(self) -> None:
@@ -190,7 +214,7 @@ class Session:
 
     def _on_nodes_changed(self, left: list[str]) -> None:
         for agent in left:  # Its machine may be gone without having closed a connection.
-            self.loop.clock.after(0, self.station.hang_up_site, site_of(agent))
+            self.station.exchange.fence(site_of(agent))
 
     def _run_callbacks(self) -> None:
         while (callback := self._callbacks.get()) is not None:

@@ -1,6 +1,7 @@
 """Moves values in and out of the node's object store."""
 
 import socket
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,13 +11,15 @@ import msgspec
 from shoal.exceptions import (
     GetTimeoutError,
     LocalRayletDiedError,
+    ObjectFetchTimedOutError,
     ObjectLostError,
+    OutOfDiskError,
     OwnerDiedError,
     RayError,
     RaySystemError,
 )
 from shoal.owner.records import Farewell, Packed, Record, Value
-from shoal.store.catalog import FREED
+from shoal.store.catalog import GONE, NO_ROOM
 from shoal.store.serialization import INLINE_LIMIT, Pickled, loads
 from shoal.wire.folder import connect_local
 from shoal.wire.messages import Block, Create, Free, Pin, Seal, Stored, Unpin
@@ -50,7 +53,7 @@ class Values:
         give_up = Farewell(self._farewells, self._agent, Unpin(key))
         block = Block(*self._session.ask(self._agent, Create(0, key, pickled.size, owner)))
         self._open_arena().write(block, pickled.size, pickled.parts)
-        packed = Packed(Stored(key, pickled.size, self._agent), pickled.contained)
+        packed = Packed(Stored(key, pickled.size, self._agent, owner), pickled.contained)
         self._session.reactor.step(self._seal, key, packed, give_up)
         return packed
 
@@ -60,15 +63,14 @@ class Values:
         records: list[Record] | None = None,
         timeout_s: float | None = None,
     ) -> list[Any]:
-        """Raises the first failure among them. `records` serve to name them in errors."""
-        stored: dict[int, Stored] = {}
-        for index, value in enumerate(values):
-            if isinstance(value, Packed):
-                if value.failure:
-                    raise _first_error(values, value)
-                if isinstance(value.data, Stored):
-                    stored[index] = value.data
-        views = self._pin(stored, records, timeout_s) if stored else {}
+        """Raises the first failure among them. Lost values are made again, through `records`."""
+        deadline = None if timeout_s is None else time.monotonic() + timeout_s
+        views: dict[int, memoryview] = {}
+        while stored := _unread_blobs(values, views):
+            lost = self._pin(stored, views, deadline)
+            if lost:
+                records = records or self._sources_of(values, lost)
+                values = self._recover(values, records, lost, deadline)
         return [
             load(value if isinstance(value, bytes) else views.get(index) or value.data)  # type: ignore[arg-type]
             for index, value in enumerate(values)
@@ -105,26 +107,57 @@ class Values:
         self._session.station.outbox[self._agent].append(Seal(key))
 
     def _pin(
-        self, stored: dict[int, Stored], records: list[Record] | None, timeout_s: float | None
-    ) -> dict[int, memoryview]:
+        self, stored: dict[int, Stored], views: dict[int, memoryview], deadline: float | None
+    ) -> dict[int, Stored]:
+        """Adds to `views`, and returns those that are lost."""
         pins = [(self._new_key(), blob) for blob in stored.values()]
         unpins = [Farewell(self._farewells, self._agent, Unpin(pin)) for pin, _ in pins]
         is_local = all(blob.agent == self._agent for blob in stored.values())
         try:
-            places = self._session.ask(self._agent, Pin(0, pins), None if is_local else timeout_s)
+            places = self._session.ask(
+                self._agent, Pin(0, pins), None if is_local else _time_left(deadline)
+            )
         except TimeoutError:
             raise GetTimeoutError("Get timed out: an object is still on its way here.") from None
-        arena = self._open_arena()
-        views = {}
+        arena, lost = self._open_arena(), {}
         for (index, blob), place, unpin in zip(stored.items(), places, unpins, strict=True):
-            if isinstance(place, str):
-                name = (records[index].object_id if records else blob.key).hex()
-                # A blob that is still referenced is freed only when its owner dies.
-                raise (
-                    OwnerDiedError(name) if place == FREED else ObjectLostError(name, detail=place)
+            if place == GONE:
+                lost[index] = blob
+            elif place == NO_ROOM:
+                raise OutOfDiskError(
+                    f"Neither this node's store nor its disk has {blob.size} bytes."
                 )
-            views[index] = arena.read(msgspec.convert(place, Block), blob.size, unpin)
-        return views
+            elif isinstance(place, str):
+                raise ObjectFetchTimedOutError(blob.key.hex(), detail=place)
+            else:
+                views[index] = arena.read(msgspec.convert(place, Block), blob.size, unpin)
+        return lost
+
+    def _sources_of(self, values: list[Value], lost: dict[int, Stored]) -> list[Record]:
+        """The objects behind a call's arguments. A task is handed back instead of waiting."""
+        session, call = self._session, self._session.current_call()
+        sources = [value.source if isinstance(value, Packed) else None for value in values]
+        for index, blob in lost.items():
+            if sources[index] is None:  # It lay with the caller, which must have died.
+                raise OwnerDiedError(blob.key.hex(), blob.owner)
+            if call is not None and call.ticket:  # It may hold what making it again takes.
+                call.stranded_by = blob
+                raise ObjectLostError(blob.key.hex())
+        borrow, nothing = self._references.borrow, Record(self._references.origin, 0, 0)
+        return [session.reactor.step(borrow, "", *s) if s else nothing for s in sources]
+
+    def _recover(
+        self,
+        values: list[Value],
+        records: list[Record],
+        lost: dict[int, Stored],
+        deadline: float | None,
+    ) -> list[Value]:
+        session, recover = self._session, self._references.recover
+        anew = {i: session.reactor.step(recover, records[i], blob) for i, blob in lost.items()}
+        if not session.block(lambda: all(r.value for r in anew.values()), _time_left(deadline)):
+            raise GetTimeoutError("Get timed out: a lost object is still being made again.")
+        return [anew[i].value or b"" if i in anew else value for i, value in enumerate(values)]
 
     def _new_key(self) -> bytes:
         references = self._references
@@ -141,6 +174,21 @@ class Values:
                 raise LocalRayletDiedError from None
             self._arena = Arena(fd)
         return self._arena
+
+
+def _time_left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(0.0, deadline - time.monotonic())
+
+
+def _unread_blobs(values: list[Value], views: dict[int, memoryview]) -> dict[int, Stored]:
+    stored = {}
+    for index, value in enumerate(values):
+        if isinstance(value, Packed) and index not in views:
+            if value.failure:
+                raise _first_error(values, value)
+            if isinstance(value.data, Stored):
+                stored[index] = value.data
+    return stored
 
 
 def _first_error(values: list[Value], first: Packed) -> RayError:

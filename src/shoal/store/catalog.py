@@ -2,21 +2,40 @@
 
 A blob's space is given back when its owner has freed it (or died) and no process has it pinned.
 A blob that does not fit the arena overflows to a file. A blob from another node is pulled once,
-and that copy is owned by the agent that it came from, which passes `Free` on.
+and that copy is owned by the agent that it came from, which passes `Free` on. If that agent
+dies or leaves, a whole copy takes the original's place, and the real owner is told.
 """
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from shoal.store.allocator import Allocator
+from shoal.wire.addresses import AGENT, name_of, site_of
 from shoal.wire.machine import Clock, Outbox
-from shoal.wire.messages import Answer, Block, Create, Free, Pin, Ping, Seal, Stored, Unpin
+from shoal.wire.messages import (
+    Answer,
+    Block,
+    Create,
+    Free,
+    Pin,
+    Ping,
+    Relocated,
+    Seal,
+    Shelter,
+    Stored,
+    Unpin,
+)
+from shoal.wire.questions import Inquiry, Questions
 
-FREED = "freed"
-"""The reason given for a blob that its node no longer has."""
+GONE = "gone"
+"""The reason given for a blob whose node has died, or no longer has it."""
+
+NO_ROOM = "no room"
 
 _QUIET_BEFORE_TRIM_S = 10.0
+_PULL_ATTEMPTS = 5
 
 
 class Storage(Protocol):
@@ -31,7 +50,18 @@ class Storage(Protocol):
 
 
 class _Blob:
-    __slots__ = ("key", "size", "owner", "block", "pins", "waiting", "copied_to")
+    __slots__ = (
+        "key",
+        "size",
+        "owner",
+        "block",
+        "pins",
+        "waiting",
+        "copied_to",
+        "original",
+        "pulls",
+        "is_sheltered",
+    )
 
     def __init__(self, key: bytes, size: int, owner: str, block: Block) -> None:
         self.key = key
@@ -41,6 +71,9 @@ class _Blob:
         self.pins = 0
         self.waiting: list[tuple[_Reader, int]] | None = []  # None once it is whole.
         self.copied_to: set[str] = set()
+        self.original: Stored | None = None  # Of a copy.
+        self.pulls = 0
+        self.is_sheltered = False  # A copy that is to take its original's place.
 
 
 class _Reader:
@@ -51,7 +84,7 @@ class _Reader:
     def __init__(self, peer: str, number: int, count: int) -> None:
         self.peer = peer
         self.number = number
-        self.results: list[Block | str] = [FREED] * count
+        self.results: list[Block | str] = [GONE] * count
         self.missing = count
 
 
@@ -64,6 +97,7 @@ class Catalog:
         storage: Storage,
         capacity: int,
         changed: Callable[[], None],
+        questions: Questions,
     ) -> None:
         self.allocator = Allocator(capacity)
         self._address = address
@@ -71,6 +105,7 @@ class Catalog:
         self._clock = clock
         self._storage = storage
         self._changed = changed
+        self._questions = questions
         self._blobs: dict[bytes, _Blob] = {}
         self._owned: dict[str, set[bytes]] = {}
         self._copies: dict[bytes, _Blob] = {}  # Oldest first.
@@ -96,7 +131,7 @@ class Catalog:
             if blob is None and stored.agent != self._address:
                 blob = self._start_pull(stored)
             if blob is None:
-                self._tell(reader, index, FREED)
+                self._tell(reader, index, GONE)
                 continue
             self._pin(peer, pin, blob)
             if blob.waiting is None:
@@ -111,22 +146,41 @@ class Catalog:
 
     def on_free(self, peer: str, message: Free) -> None:
         blob = self._blobs.get(message.key)
-        if blob is not None:
+        if blob is not None and (peer == blob.owner or name_of(peer) != AGENT):
             self._free(blob)
+
+    def on_shelter(self, peer: str, message: Shelter) -> None:
+        blob = self._blobs.get(message.stored.key) or self._start_pull(message.stored)
+        blob.is_sheltered = True
+        if blob.waiting is None and blob.original is not None:
+            self._take_over(blob, message.stored)
+
+    def belongings_of_others(self) -> list[Stored]:
+        """The blobs that would be lost with this node although their owners live on."""
+        here = site_of(self._address)
+        return [
+            Stored(blob.key, blob.size, self._address, blob.owner)
+            for blob in self._blobs.values()
+            if blob.original is None and blob.waiting is None and site_of(blob.owner) != here
+        ]
 
     def on_peer_lost(self, peer: str) -> None:
         for pin, blob in self._pins.pop(peer, {}).items():
             self._drop_pin(pin, blob)
-        for key in list(self._owned.get(peer, ())):
-            self._free(self._blobs[key])
+        for blob in [self._blobs[key] for key in sorted(self._owned.get(peer, ()))]:
+            if blob.original is not None and blob.waiting is None:
+                self._take_over(blob, blob.original)
+            else:
+                self._complete(blob, GONE)
+                self._free(blob)
         self._owned.pop(peer, None)
 
     def on_pulled(self, key: bytes, block: Block, problem: str) -> None:
-        blob = self._pins[self._address].pop(_transfer_pin(key, block))
-        self._complete(blob, problem or blob.block)
-        if problem:
-            self._free(blob)
-        self._unpin(blob)
+        blob = self._pins[self._address][_transfer_pin(key, block)]
+        if problem in ("", GONE, NO_ROOM) or self._blobs.get(key) is not blob:
+            self._end_pull(blob, problem)
+        else:  # A broken transfer does not tell whether the node has died.
+            self._questions.ask(blob.owner, Ping(0), partial(self._pull_again, blob, problem))
 
     def begin_sending(self, key: bytes, receiver: str, pin: bytes) -> Block | None:
         """Pins a blob for a transfer. Whoever knows its key knows that it has been written."""
@@ -155,12 +209,38 @@ class Catalog:
             block = Block(offset, fresh=offset + size > self._warm_end)
             self._warm_end = max(self._warm_end, offset + size)
         blob = self._blobs[key] = _Blob(key, size, owner, block)
-        if owner not in self._owned:
-            self._owned[owner] = set()
-            self._outbox[owner].append(Ping(0))  # A connection is how its death is noticed.
-        self._owned[owner].add(key)
+        self._file_under_owner(blob)
         self._note_change()
         return blob
+
+    def _file_under_owner(self, blob: _Blob) -> None:
+        if blob.owner not in self._owned:
+            self._owned[blob.owner] = set()
+            self._outbox[blob.owner].append(Ping(0))  # A connection is how its death is noticed.
+        self._owned[blob.owner].add(blob.key)
+
+    def _take_over(self, blob: _Blob, stored: Stored) -> None:
+        self._owned[blob.owner].discard(blob.key)
+        del self._copies[blob.key]
+        blob.owner, blob.original = stored.owner, None
+        self._file_under_owner(blob)
+        self._outbox[blob.owner].append(Relocated(stored))
+
+    def _pull_again(self, blob: _Blob, problem: str, ping: Inquiry) -> None:
+        blob.pulls += 1
+        if ping.answered and blob.pulls < _PULL_ATTEMPTS and blob.original is not None:
+            self._storage.pull(blob.original, blob.block)
+        else:
+            self._end_pull(blob, problem if ping.answered else GONE)
+
+    def _end_pull(self, blob: _Blob, problem: str) -> None:
+        del self._pins[self._address][_transfer_pin(blob.key, blob.block)]
+        self._complete(blob, problem or blob.block)
+        if problem:
+            self._free(blob)
+        elif blob.is_sheltered and blob.original and self._blobs.get(blob.key) is blob:
+            self._take_over(blob, blob.original)
+        self._unpin(blob)
 
     def _allocate(self, size: int) -> int | None:
         offset = self.allocator.allocate(size)
@@ -173,6 +253,7 @@ class Catalog:
 
     def _start_pull(self, stored: Stored) -> _Blob:
         blob = self._copies[stored.key] = self._add(stored.key, stored.size, stored.agent)
+        blob.original = stored
         self._pin(self._address, _transfer_pin(stored.key, blob.block), blob)
         self._storage.pull(stored, blob.block)
         return blob
@@ -194,7 +275,7 @@ class Catalog:
 
     def _drop_pin(self, pin: bytes, blob: _Blob) -> None:
         if pin == blob.key:  # Its writer gave up.
-            self._complete(blob, FREED)
+            self._complete(blob, GONE)
             self._free(blob)
         self._unpin(blob)
 
@@ -209,7 +290,7 @@ class Catalog:
         del self._blobs[blob.key]
         self._copies.pop(blob.key, None)
         self._owned[blob.owner].discard(blob.key)
-        for agent in blob.copied_to:
+        for agent in sorted(blob.copied_to):
             self._outbox[agent].append(Free(blob.key))
         if not blob.pins:
             self._release(blob)
@@ -235,6 +316,9 @@ class Catalog:
             self._clock.after(remaining_s, self._trim)
             return
         self._will_trim = False
+        self.give_back_free_pages()
+
+    def give_back_free_pages(self) -> None:
         self._warm_end = 0
         for start, end in self.allocator.holes:
             self._storage.discard_pages(start, end)

@@ -12,8 +12,9 @@ import struct
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
+from shoal.exceptions import OutOfDiskError
 from shoal.store.arena import Arena
-from shoal.store.catalog import FREED, Catalog
+from shoal.store.catalog import GONE, NO_ROOM, Catalog
 from shoal.wire.addresses import endpoint_of
 from shoal.wire.loop import Loop
 from shoal.wire.messages import Block, Stored
@@ -22,8 +23,8 @@ from shoal.wire.tcp import BULK, Port
 _REQUEST = struct.Struct("<QHH")  # The sizes of the blob, its key and the receiver's address.
 _HAVE, _LACK = b"+", b"-"
 _CHUNK_BYTES = 2**22
-_PULLS_AT_ONCE = 8
-_SILENCE_S = 60.0
+_PULLS_AT_ONCE = 4  # From one node.
+_SILENCE_S = 15.0
 
 
 class Transfers:
@@ -33,13 +34,17 @@ class Transfers:
         self._credentials = port.credentials
         self._arena = arena
         self._catalog = catalog
-        self._pullers = ThreadPoolExecutor(_PULLS_AT_ONCE, "shoal-pull")
+        self._pullers: dict[str, ThreadPoolExecutor] = {}  # One stalled node holds up no other.
         self._idle: defaultdict[str, list[socket.socket]] = defaultdict(list)
 
     def pull(self, stored: Stored, block: Block) -> None:
-        self._pullers.submit(self._pull, stored, block)
+        if stored.agent not in self._pullers:
+            self._pullers[stored.agent] = ThreadPoolExecutor(_PULLS_AT_ONCE, "shoal-pull")
+        self._pullers[stored.agent].submit(self._pull, stored, block)
 
     def on_peer_lost(self, peer: str) -> None:
+        if peer in self._pullers:
+            self._pullers.pop(peer).shutdown(wait=False)
         for sock in self._idle.pop(peer, ()):
             sock.close()
 
@@ -71,7 +76,9 @@ class Transfers:
 
     def _pull(self, stored: Stored, block: Block) -> None:
         try:
-            problem = "" if self._fetch(stored, block) else FREED
+            problem = "" if self._fetch(stored, block) else GONE
+        except OutOfDiskError:
+            problem = NO_ROOM
         except Exception as error:
             problem = f"It could not be fetched from the node at {endpoint_of(stored.agent)}: "
             problem += str(error) or type(error).__name__

@@ -21,6 +21,10 @@ def site_of(address: str) -> str:
     return address.partition("/")[2].partition("/")[0]
 
 
+def site_of_node(node_id: str) -> str:
+    return node_id[:12]
+
+
 def endpoint_of(address: str) -> str:
     return address.rpartition("/")[2]
 

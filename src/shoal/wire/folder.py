@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from shoal.wire.addresses import site_of_node
 from shoal.wire.messages import PROTOCOL_VERSION
 
 PREFIX = "shoal-"
@@ -35,7 +36,7 @@ class Site(msgspec.Struct, frozen=True):
 
     @property
     def key(self) -> str:
-        return self.node_id[:12]
+        return site_of_node(self.node_id)
 
     @property
     def cluster_address(self) -> str:

@@ -1,8 +1,11 @@
 """What a state machine may touch: an outbox and a clock, both given to it.
 
-A machine handles the message `FooBar` in its method `on_foo_bar(peer, message)`, and a lost
-connection in `on_peer_lost(peer)`. Messages between two processes arrive in order; nothing is
-promised between different pairs. Writing to a peer that is gone ends in `on_peer_lost`.
+A machine handles the message `FooBar` in its method `on_foo_bar(peer, message)`. Messages between
+two processes arrive in order; nothing is promised between different pairs. It may also handle:
+
+    on_peer_lost(peer)                      the peer is dead; writing to a dead peer ends in this
+    on_peer_unreachable(peer, was_refused)  dialling has failed, and will be tried again
+    on_peer_restarted(peer)                 the control service has forgotten who follows what
 """
 
 import heapq
@@ -68,7 +71,7 @@ class Router:
 
     def __init__(self) -> None:
         self.handlers: dict[type, Callable[[str, Any], None]] = {}
-        self._mourners: list[Callable[[str], None]] = []
+        self._machines: list[object] = []
 
     def add(self, *machines: object) -> None:
         for machine in machines:
@@ -76,9 +79,9 @@ class Router:
                 if hasattr(machine, name):
                     assert kind not in self.handlers, f"two machines handle {kind.__name__}"
                     self.handlers[kind] = getattr(machine, name)
-            if hasattr(machine, "on_peer_lost"):
-                self._mourners.append(machine.on_peer_lost)
+            self._machines.append(machine)
 
-    def lose(self, peer: str) -> None:
-        for mourn in self._mourners:
-            mourn(peer)
+    def announce(self, event: str, *details: object) -> None:
+        for machine in self._machines:
+            if hasattr(machine, event):
+                getattr(machine, event)(*details)

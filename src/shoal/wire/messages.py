@@ -39,10 +39,24 @@ class Answer(Message):
 
 
 class Hello(Message):
-    """The first message on a connection, from the side that dialled."""
+    """The first message on a connection. If its messages are numbered, it is answered in kind."""
 
     sender: str
     receiver: str
+    incarnation: int = 0  # The sender's, or 0 if it does not number its messages.
+    expects: int = 0  # The receiver's, if the sender has heard it before.
+
+
+class Rejected(Message):
+    """In place of a `Hello`: the wanted process is not here, or holds the caller to be dead."""
+
+
+class Numbered(Message):
+    """Gives the number of the next message, and how many the sender has received."""
+
+    first: int
+    acknowledged: int
+    wants_acknowledgement: bool
 
 
 class Ping(Question):
@@ -58,6 +72,7 @@ class Stored(Part):
     key: bytes
     size: int
     agent: str
+    owner: str
 
 
 class Failure(enum.IntEnum):
@@ -72,6 +87,7 @@ class Parcel(Part):
     data: bytes | Stored
     references: list[tuple[bytes, str]] = []  # Object id and owner.
     failure: Failure = Failure.NONE
+    source: tuple[bytes, str] | None = None  # For a stored argument: the object, and its owner.
 
 
 WireValue = bytes | Parcel
@@ -96,6 +112,7 @@ class Release(Message):
 
 class Fetch(Message):
     object_id: bytes
+    lost: Stored | None = None  # Where the sender has looked for it in vain.
 
 
 class Fetched(Message):
@@ -189,6 +206,13 @@ class Done(Message):
     retriable: bool = False
 
 
+class Stranded(Message):
+    """In place of `Done`: the task did not run, because an argument is not where it was."""
+
+    task: int
+    lost: Stored
+
+
 class Yielded(Message):
     task: int
     index: int
@@ -239,6 +263,7 @@ class Want(Message):
     request: Request
     count: int
     anchored: bool
+    is_retriable: bool = False
 
 
 class Withdraw(Message):
@@ -256,6 +281,8 @@ class Granted(Message):
 
 
 class Refused(Message):
+    """Without an error, the holder should simply ask again."""
+
     queue: int
     error: bytes
 
@@ -309,7 +336,7 @@ class Member(Part):
     address: str
     labels: dict[str, str]
     resources: dict[str, int]
-    is_guest: bool
+    takes_work: bool
 
 
 class Attach(Message):
@@ -393,6 +420,18 @@ class Free(Message):
     key: bytes
 
 
+class Shelter(Message):
+    """A node that is leaving asks another to take a blob over."""
+
+    stored: Stored
+
+
+class Relocated(Message):
+    """Tells an owner that the sender has taken its blob over."""
+
+    stored: Stored
+
+
 # Actors
 
 
@@ -441,8 +480,8 @@ class Construct(Message):
     card: ActorCard
     creator: str
     blueprint: Blueprint
-    assignment: Assignment
     restarts: int
+    assignment: Assignment | None = None  # The agent adds it.
 
 
 class Constructed(Message):
@@ -500,11 +539,63 @@ class NodeCard(Part):
     ip: str
     hostname: str
     name: str
+    is_head: bool
 
 
 class RegisterNode(Message):
+    """Sent on joining, and to a restarted control service with all that the node holds for it."""
+
     view: NodeView
     card: NodeCard
+    is_returning: bool = False
+    actor_leases: list[int] = []
+    bundles: dict[str, list[int]] = {}  # Prepared or committed, by group.
+
+
+class Welcome(Message):
+    views: list[NodeView]  # Of every other live node.
+    node_timeout_s: float
+    is_durable: bool  # Whether the head can come back after it has ended.
+
+
+BEATS_PER_TIMEOUT = 10
+
+
+class Heartbeat(Message):
+    follows_load: bool = False  # Whether the agent has lately had to choose among nodes.
+
+
+class Suspect(Message):
+    """A process tells its agent, or an agent the control service, that it cannot reach a node."""
+
+    site: str
+    is_confirmed: bool = False  # Its agent does not answer either.
+
+
+class Drain(Question):
+    """Answered with None, or with why the node cannot be drained."""
+
+    node_id: str
+    deadline_s: float
+
+
+class Leaving(Message):
+    reason: str
+
+
+class JobRecord(Part):
+    job_id: str
+    driver: str
+    namespace: str
+    is_running: bool = True
+
+
+class RegisterJob(Message):
+    job: JobRecord
+
+
+class ListJobs(Question):
+    pass
 
 
 class Report(Message):
@@ -515,7 +606,7 @@ class Report(Message):
 
 class Views(Message):
     changed: list[NodeView]
-    dead: list[str]  # Node ids.
+    dead: list[str]  # Node ids, or just their sites.
 
 
 class NodeRecord(Part):
@@ -533,7 +624,7 @@ class ListNodes(Question):
 
 
 class Relabel(Question):
-    """Answered with whether the node is alive. A value of None removes the label."""
+    """Answered with None, or with what is wrong. A value of None removes the label."""
 
     node_id: str
     labels: dict[str, str | None]
@@ -639,6 +730,12 @@ class Commit(Message):
 
 
 class Abort(Message):
+    group: str
+
+
+class Evict(Message):
+    """Frees a group's bundles although the group lives on. Its work there is killed."""
+
     group: str
 
 

@@ -9,10 +9,13 @@ from shoal.wire.messages import Answer, Ping, Question
 
 
 class Inquiry:
-    __slots__ = ("peer", "callback", "settled", "answered", "body")
+    __slots__ = ("peer", "question", "callback", "settled", "answered", "body")
 
-    def __init__(self, peer: str, callback: Callable[["Inquiry"], object] | None) -> None:
+    def __init__(
+        self, peer: str, question: Question, callback: Callable[["Inquiry"], object] | None
+    ) -> None:
         self.peer = peer
+        self.question = question
         self.callback = callback
         self.settled = False
         self.answered = False  # Stays false if the peer was lost first.
@@ -20,16 +23,16 @@ class Inquiry:
 
 
 class Questions:
-    def __init__(self, outbox: Outbox) -> None:
+    def __init__(self, outbox: Outbox, first_number: int = 1) -> None:
         self._outbox = outbox
-        self._numbers = itertools.count(1)
+        self._numbers = itertools.count(first_number)
         self._open: dict[int, Inquiry] = {}
 
     def ask(
         self, peer: str, question: Question, callback: Callable[[Inquiry], object] | None = None
     ) -> Inquiry:
         question.number = next(self._numbers)
-        inquiry = self._open[question.number] = Inquiry(peer, callback)
+        inquiry = self._open[question.number] = Inquiry(peer, question, callback)
         self._outbox[peer].append(question)
         return inquiry
 
@@ -45,6 +48,9 @@ class Questions:
     def on_peer_lost(self, peer: str) -> None:
         for number in [n for n, inquiry in self._open.items() if inquiry.peer == peer]:
             self._settle(self._open.pop(number))
+
+    def on_peer_restarted(self, peer: str) -> None:
+        self._outbox[peer] += [i.question for i in self._open.values() if i.peer == peer]
 
     def close(self) -> None:
         while self._open:

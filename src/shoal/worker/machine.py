@@ -31,6 +31,8 @@ from shoal.wire.messages import (
     Idle,
     Retire,
     Run,
+    Stored,
+    Stranded,
     Terms,
     Unblocked,
     Watch,
@@ -77,6 +79,7 @@ class Invocation:
     __slots__ = (
         *("caller", "peer", "number", "ticket", "target", "arguments", "inputs", "terms"),
         *("assignment", "lane", "started", "cancelled", "consumed", "blocked", "notify"),
+        "stranded_by",
     )
 
     def __init__(
@@ -104,6 +107,7 @@ class Invocation:
         self.cancelled = False
         self.consumed = 0  # Items of its stream that the caller has taken.
         self.blocked = 0  # How many of its threads are waiting on other work.
+        self.stranded_by: Stored | None = None  # An argument that is not where it was.
         self.notify: Callable[[], None] | None = None  # Called on cancellation or consumption.
 
     @property
@@ -255,6 +259,10 @@ class Worker:
     ) -> None:
         call.peer.calls.pop(call.number, None)
         call.arguments, call.inputs, call.notify = b"", None, None
+        if call.stranded_by is not None:
+            self.current, self._finished_ticket = None, call.ticket
+            self._outbox[call.caller].append(Stranded(call.number, call.stranded_by))
+            return
         wire_values: list[WireValue] = values  # type: ignore[assignment]
         if len(values) != 1 or type(values[0]) is not bytes:
             wire_values = self._lend(call, values)

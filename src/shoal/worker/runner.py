@@ -232,7 +232,7 @@ class MainRunner:
 
     def _become_actor(self) -> None:
         order = self.worker.order
-        assert order is not None
+        assert order is not None and order.assignment is not None
         self.card, self.creator, self.restarts = order.card, order.creator, order.restarts
         self.interface = order.blueprint.interface
         self.calls.actor_id, self.calls.class_name = (

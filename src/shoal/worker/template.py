@@ -28,6 +28,8 @@ from shoal.wire.folder import log_to, remove_folder
 from shoal.worker.main import run_worker
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_WORKER_VARIABLE = "SHOAL_WORKER"  # Tells whose a process is after it has left its group.
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -47,6 +49,7 @@ class Template:
             log_to(self._setup.log_file)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._alarm_end, warn_on_full_buffer=False)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
         gc.freeze()  # Or each worker's first collection would copy every page.
         try:
             while self._take_turn():
@@ -91,7 +94,12 @@ class Template:
     def _become_worker(self, setup: WorkerSetup, fds: list[int], parent: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            end_with_parent(parent)
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != parent:
+                os._exit(1)
+            os.environ[_WORKER_VARIABLE] = setup.name
+            with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+                score.write("1000")  # If the kernel must kill, a worker is the cheapest loss.
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._channel.close()
@@ -108,32 +116,59 @@ class Template:
             os._exit(1)
 
     def _reap(self) -> None:
-        while self._names:
+        has_bereaved = False
+        with contextlib.suppress(ChildProcessError):
             # Until it is reaped, its id cannot pass to another process or group.
-            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if ended is None:
-                return
-            _kill_family(ended.si_pid)
-            status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
-            self._tell(WorkerEvent(self._names.pop(ended.si_pid), ended.si_pid, describe(status)))
+            while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                pid = ended.si_pid
+                if pid in self._names:
+                    _kill_family(pid)
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                if pid in self._names:
+                    self._tell(WorkerEvent(self._names.pop(pid), pid, describe(status)))
+                    has_bereaved = True
+                has_bereaved = has_bereaved or status == -signal.SIGKILL
+        if has_bereaved:
+            self._kill_orphans()
+
+    def _kill_orphans(self) -> None:
+        """Orphans become this process's children, even those that had left their worker's group."""
+        for pid in _children():
+            if pid not in self._names and _started_by(pid) not in self._names.values():
+                with contextlib.suppress(ProcessLookupError):
+                    if os.getpgid(pid) not in self._names:
+                        _kill_family(pid)
 
     def _tell(self, event: WorkerEvent) -> None:
         self._channel.send(msgspec.msgpack.encode(event))
 
     def _end_all(self) -> None:
-        for pid in self._names:
-            _kill_family(pid)
-        for pid in self._names:
-            with contextlib.suppress(ChildProcessError):
+        while children := _children():
+            for pid in children:
+                _kill_family(pid)
+            for pid in children:
                 os.waitpid(pid, 0)
         for folder in self._setup.folders_to_remove:
             remove_folder(folder)
 
 
-def end_with_parent(parent: int) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
+def _children() -> list[int]:
+    with contextlib.suppress(OSError), open(f"/proc/self/task/{os.getpid()}/children") as file:
+        return [int(pid) for pid in file.read().split()]
+    found = []  # The kernel was built without that file.
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(pid))
+    return found
+
+
+def _started_by(pid: int) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        for entry in file.read().decode(errors="replace").split("\0"):
+            if entry.startswith(f"{_WORKER_VARIABLE}="):
+                return entry.partition("=")[2]
+    return ""
 
 
 def describe(status: int) -> str:

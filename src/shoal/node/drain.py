@@ -1,0 +1,87 @@
+"""Empties a node before it leaves: no new work, time for what is running, and its objects moved."""
+
+from collections.abc import Callable
+
+from shoal.node.cluster import ClusterView
+from shoal.node.leases import Leases
+from shoal.node.liveness import Ending
+from shoal.node.pool import Pool
+from shoal.scheduling.resources import STORE, UNIT
+from shoal.store.catalog import Catalog
+from shoal.wire.addresses import site_of
+from shoal.wire.machine import Clock, Outbox
+from shoal.wire.messages import Answer, Drain, Shelter, Stored
+
+_LOOK_S = 0.02
+_ASK_AGAIN_S = 5.0
+_OVERTIME_S = 30.0  # Past the deadline, for objects that are still on their way out.
+
+
+class Draining:
+    def __init__(
+        self,
+        cluster: ClusterView,
+        leases: Leases,
+        pool: Pool,
+        catalog: Catalog,
+        outbox: Outbox,
+        clock: Clock,
+        end: Callable[[Ending], None],
+    ) -> None:
+        self._cluster = cluster
+        self._leases = leases
+        self._pool = pool
+        self._catalog = catalog
+        self._outbox = outbox
+        self._clock = clock
+        self._end = end
+        self._deadline = float("inf")
+        self._asked_at: dict[bytes, float] = {}
+
+    def on_drain(self, peer: str, message: Drain) -> None:
+        self.begin(message.deadline_s)
+        self._outbox[peer].append(Answer(message.number))
+
+    def begin(self, deadline_s: float) -> None:
+        """Draining again can only bring the deadline nearer."""
+        self._deadline = min(self._deadline, self._clock.now() + deadline_s)
+        if not self._cluster.here.is_draining:
+            self._cluster.close_to_work()
+            self._look()
+
+    def _look(self) -> None:
+        now = self._clock.now()
+        for lease in list(self._leases.table.values()):
+            if not lease.request.for_actor and lease.granted_at is not None:
+                self._leases.revoke(lease)
+        self._pool.retire_idle()
+        is_moving = self._move_objects(now)
+        # A worker that lingers owns what others need, and a driver would die with the node.
+        is_busy = bool(self._pool.seats) or self._cluster.has_listeners
+        if (is_busy and now < self._deadline) or (is_moving and now < self._deadline + _OVERTIME_S):
+            self._clock.after(_LOOK_S, self._look)
+        else:
+            self._end(Ending.DRAINED)
+
+    def _move_objects(self, now: float) -> bool:
+        room = {
+            node.address: node.room.total.amounts.get(STORE, 0) // UNIT - node.store_used
+            for node in self._cluster.nodes.values()
+            if not (node.is_draining or node.is_guest)
+        }
+        blobs = self._catalog.belongings_of_others() if room else []
+        for blob in blobs:
+            if now >= self._asked_at.get(blob.key, float("-inf")) + _ASK_AGAIN_S:
+                self._asked_at[blob.key] = now
+                self._outbox[_shelter_for(blob, room)].append(Shelter(blob))
+        return bool(blobs)
+
+
+def _shelter_for(blob: Stored, room: dict[str, int]) -> str:
+    """Its owner's node if that has room, since the blob could not outlast that node anyway."""
+    owners = [agent for agent in room if site_of(agent) == site_of(blob.owner)]
+    agent = (
+        owners[0] if owners and room[owners[0]] >= blob.size else max(room, key=room.__getitem__)
+    )
+    room[agent] -= blob.size
+    return agent

@@ -1,0 +1,102 @@
+"""Measures memory for `Pressure`: the machine's, or that of the cgroup that will run out first."""
+
+import contextlib
+import os
+from collections.abc import Callable
+
+from shoal.node.hardware import cgroup_folders
+from shoal.node.pressure import Pressure, Shortage, User
+from shoal.wire.machine import Clock
+
+_LONGEST_PAUSE_S = 0.5
+_SHORTEST_PAUSE_S = 0.01
+_FASTEST_GROWTH = 2 * 2**30  # Bytes a second, by one process.
+
+
+class Gauge:
+    def __init__(
+        self, cgroup_root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup"
+    ) -> None:
+        machine = _fields("/proc/meminfo")["MemTotal:"] * 1024
+        self._cgroups = [
+            (folder, files)
+            for folder in cgroup_folders(cgroup_root, membership, "memory")
+            for files in (
+                ("memory.max", "memory.current", ""),
+                ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+            )
+            if 0 < _number(os.path.join(folder, files[0])) < machine
+        ]
+
+    def read(self) -> tuple[int, int]:
+        """Bytes in use and the limit. The page cache is not counted: the kernel can drop it."""
+        machine = _fields("/proc/meminfo")
+        total = machine["MemTotal:"] * 1024
+        readings = [(total - machine.get("MemAvailable:", machine["MemFree:"]) * 1024, total)]
+        for folder, (limit_file, usage_file, prefix) in self._cgroups:
+            stat = _fields(os.path.join(folder, "memory.stat"))
+            cache = stat.get(f"{prefix}inactive_file", 0) + stat.get(f"{prefix}active_file", 0)
+            if limit := _number(os.path.join(folder, limit_file)):
+                readings.append((_number(os.path.join(folder, usage_file)) - cache, limit))
+        return max(readings, key=lambda reading: reading[0] / reading[1])
+
+
+class MemoryWatch:
+    def __init__(
+        self,
+        clock: Clock,
+        pressure: Pressure,
+        threshold: float,
+        workers: Callable[[], dict[int, str]],
+        is_busy: Callable[[], bool],
+    ) -> None:
+        self._clock = clock
+        self._pressure = pressure
+        self._threshold = threshold
+        self._workers = workers
+        self._is_busy = is_busy
+        self._gauge = Gauge()
+        self._last_used = 0
+        clock.after(_LONGEST_PAUSE_S, self._look)
+
+    def _look(self) -> None:
+        used, limit = self._gauge.read()
+        headroom = limit * self._threshold - used
+        if headroom > 0:
+            self._pressure.relax()
+        elif (workers := self._workers()) and self._pressure.is_ready:
+            self._pressure.relieve(Shortage(used, limit, self._threshold, _users(workers)))
+        pause_s = _LONGEST_PAUSE_S
+        if self._is_busy():  # Look again before the rest can have been used up.
+            is_growing = used > self._last_used + 2**20
+            shortest_s = _SHORTEST_PAUSE_S if is_growing else 5 * _SHORTEST_PAUSE_S
+            pause_s = min(pause_s, max(shortest_s, headroom / _FASTEST_GROWTH))
+        self._last_used = used
+        self._clock.after(pause_s, self._look)
+
+
+def _users(workers: dict[int, str]) -> list[User]:
+    """Every process's own memory. What a worker has started counts as the worker's."""
+    page, users = os.sysconf("SC_PAGE_SIZE"), dict[int, User]()
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as statm:
+            _, resident, shared, *_ = map(int, statm.read().split())
+            with open(f"/proc/{pid}/comm", errors="replace") as comm:
+                command = comm.read().strip()
+            group = os.getpgid(pid)
+            key = group if group in workers else pid
+            size = (resident - shared) * page + (users[key].size if key in users else 0)
+            users[key] = User(size, key, workers.get(key, ""), command)
+    return list(users.values())
+
+
+def _fields(path: str) -> dict[str, int]:
+    with contextlib.suppress(OSError), open(path) as file:
+        return {words[0]: int(words[1]) for words in map(str.split, file) if len(words) > 1}
+    return {}
+
+
+def _number(path: str) -> int:
+    with contextlib.suppress(OSError, ValueError), open(path) as file:
+        return int(file.read())
+    return 0

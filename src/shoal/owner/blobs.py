@@ -1,0 +1,57 @@
+"""Follows an owner's large values when they move, and replaces them when they are lost.
+
+A record's value never goes back to being unknown, because other threads read it without a lock.
+Whoever finds that its blob is gone calls `recover` and waits on the stand-in that it returns.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+from shoal.owner.records import Farewell, Farewells, Packed, Record, Value
+from shoal.wire.addresses import endpoint_of, site_of
+from shoal.wire.machine import Clock, Outbox
+from shoal.wire.messages import Free, Relocated, Stored
+
+_COPIES_SPEAK_UP_S = 0.2  # How long nodes get to say that they have a copy from a dead node.
+_LOST_NODES_KEPT = 1000
+
+
+class Blobs:
+    def __init__(self, outbox: Outbox, clock: Clock, farewells: Farewells) -> None:
+        self._outbox = outbox
+        self._clock = clock
+        self._farewells = farewells
+        self._own: weakref.WeakValueDictionary[bytes, Packed] = weakref.WeakValueDictionary()
+        self._lost_at: dict[str, float] = {}
+
+    def own(self, value: Packed, stored: Stored) -> None:
+        value.data = stored
+        value.farewell = Farewell(self._farewells, stored.agent, Free(stored.key))
+        self._own[stored.key] = value
+
+    def is_lost(self, value: Value | None) -> bool:
+        data = value.data if isinstance(value, Packed) else None
+        return isinstance(data, Stored) and data.agent in self._lost_at
+
+    def after_copies_have_spoken(self, stored: Stored, then: Callable[[str], None]) -> None:
+        now = self._clock.now()
+        since = self._lost_at.setdefault(stored.agent, now)
+        if len(self._lost_at) > _LOST_NODES_KEPT:
+            del self._lost_at[next(iter(self._lost_at))]
+        node = f"{site_of(stored.agent)} at {endpoint_of(stored.agent)}"
+        loss = f"Its only copy was on node {node}, which has died."
+        self._clock.after(max(0.0, since + _COPIES_SPEAK_UP_S - now), partial(then, loss))
+
+    def on_relocated(self, peer: str, message: Relocated) -> None:
+        old = message.stored
+        value = self._own.get(old.key)
+        if value is not None and value.data == old:
+            self.own(value, Stored(old.key, old.size, peer, old.owner))  # Which frees the old one.
+            value.is_fetched = None
+        elif value is None or not isinstance(value.data, Stored) or value.data.agent != peer:
+            self._outbox[peer].append(Free(old.key))
+
+
+def holds(record: Record, stored: Stored) -> bool:
+    return isinstance(record.value, Packed) and record.value.data == stored

@@ -1,0 +1,223 @@
+"""Makes a lost object again, by running the task that made it and, if need be, those before it.
+
+A task whose result lies in a store leaves a recipe on that result's record. A recipe keeps small
+arguments, but not large ones that were passed by reference: for those it keeps their own recipes.
+So lineage holds no memory in a store that the program has let go of, and lasts only as long as
+something made from it does. Past `LINEAGE_BYTES` the oldest recipes are dropped.
+"""
+
+import copy
+import weakref
+from collections import deque
+from functools import partial
+
+from msgspec.structs import replace
+
+from shoal.exceptions import ObjectReconstructionFailedError
+from shoal.owner.records import Packed, Record, Value, failure_of
+from shoal.owner.references import References
+from shoal.owner.streams import Stream
+from shoal.owner.tasks import Plan, Task, Tasks
+from shoal.wire.messages import STREAMING, Stored
+
+LINEAGE_BYTES = 256 * 2**20
+
+_RECIPE_BYTES = 600
+_INGREDIENT_BYTES = 200
+
+
+class _Memory:
+    """An object that a recipe needs but does not keep alive."""
+
+    __slots__ = ("record", "number", "index", "recipe")
+
+    def __init__(self, record: Record) -> None:
+        self.record = weakref.ref(record)
+        self.number, self.index, self.recipe = record.number, record.index, record.recipe
+
+
+_Ingredient = Record | _Memory
+
+
+class Recipe:
+    __slots__ = (
+        *("lineage", "size", "plan", "route", "attempts", "data", "keeper", "mentioned", "inputs"),
+        *("outputs", "wanted", "is_running", "__weakref__"),
+    )
+
+    def __init__(self, lineage: "Lineage", task: Task) -> None:
+        self.lineage = lineage
+        self.plan, self.route, self.attempts = task.plan, task.route, task.attempts
+        arguments = task.arguments
+        packed = arguments if isinstance(arguments, Packed) else Packed(arguments, [])
+        self.data: bytes | Stored | None = packed.data  # None once it has been dropped.
+        self.keeper = packed.farewell  # Large arguments by value: only this could keep them.
+        self.mentioned = [_ingredient(record) for record in packed.contained]
+        self.inputs = [(slot, _ingredient(record, True)) for slot, record in task.inputs or ()]
+        self.outputs: dict[int, weakref.ref[Record]] = {}
+        self.wanted: dict[int, Record] = {}
+        self.is_running = False
+        kept = [*self.mentioned, *(ingredient for _, ingredient in self.inputs)]
+        values = [packed, *(item.value for item in kept if isinstance(item, Record))]
+        self.size = _RECIPE_BYTES + _INGREDIENT_BYTES * len(kept) + sum(map(_size_of, values))
+        lineage.size += self.size
+
+    def drop(self) -> None:
+        self.__del__()
+        self.size, self.data, self.keeper, self.mentioned, self.inputs = 0, None, None, [], []
+
+    def __del__(self) -> None:
+        self.lineage.size -= self.size
+
+
+class Lineage:
+    def __init__(self, references: References, tasks: Tasks) -> None:
+        self.size = 0
+        self._references = references
+        self._tasks = tasks
+        self._recipes: weakref.WeakValueDictionary[int, Recipe] = weakref.WeakValueDictionary()
+        self._to_run: deque[Recipe] = deque()
+        references.remake = self.remake
+
+    def note(self, task: Task, record: Record) -> None:
+        """Hears that a task has put a result in a store."""
+        if task.is_rerun or not task.plan.max_retries:
+            return
+        recipe = self._recipes.get(task.number)
+        if recipe is None:
+            recipe = self._recipes[task.number] = Recipe(self, task)
+        recipe.outputs[record.index] = weakref.ref(record)
+        record.recipe = recipe
+        while self.size > LINEAGE_BYTES and self._recipes:
+            self._recipes.pop(next(iter(self._recipes))).drop()
+
+    def remake(self, record: Record, stand_in: Record, loss: str) -> None:
+        """Settles `stand_in` with a new value for `record`, or with why there can be none."""
+        if record.recipe is None:
+            why = "It cannot be made again: it came from put(), or from a call without retries."
+            self._give_up(stand_in, f"{loss} {why}")
+        else:
+            stand_in.made_on = loss
+            self._want(record.recipe, stand_in)
+
+    def _want(self, recipe: Recipe, record: Record) -> None:
+        recipe.wanted[record.index] = record
+        if recipe.is_running:
+            return
+        recipe.is_running = True
+        self._to_run.append(recipe)
+        if len(self._to_run) == 1:  # Not recursive: a chain may be very long.
+            while self._to_run:
+                self._run(self._to_run[0])
+                self._to_run.popleft()
+
+    def _run(self, recipe: Recipe) -> None:
+        plan = recipe.plan
+        if obstacle := _obstacle(recipe):
+            recipe.is_running = False
+            while recipe.wanted:
+                record = recipe.wanted.popitem()[1]
+                self._give_up(record, f"{record.made_on} {plan.name} cannot run again: {obstacle}.")
+            return
+        assert recipe.data is not None
+        references = self._references
+        arguments = Packed(recipe.data, list(map(self._recall, recipe.mentioned)))
+        arguments.farewell = recipe.keeper
+        inputs = [(slot, self._recall(ingredient)) for slot, ingredient in recipe.inputs]
+        count = max(1, plan.terms.num_returns) if plan.terms else 1
+        number = references.next_number()
+        returns = [Record(references.origin, number, index) for index in range(count)]
+        task = Task(
+            number, _unhurried(plan), recipe.route, arguments, inputs or None, returns, None
+        )
+        task.is_rerun = True
+        task.attempts = recipe.attempts = recipe.attempts + 1
+        if plan.terms and plan.terms.num_returns == STREAMING:
+            task.stream = Stream()
+            task.stream.listen(partial(self._take_items, recipe, task.stream))
+        returns[-1].waiters = [partial(self._finish, recipe, task, returns)]
+        self._tasks.submit(task)
+
+    def _recall(self, ingredient: _Ingredient) -> Record:
+        if isinstance(ingredient, Record):
+            return ingredient
+        record, recipe = ingredient.record(), ingredient.recipe
+        if record is None:
+            assert recipe is not None
+            record = recipe.outputs[ingredient.index]()
+        if record is None:
+            assert recipe is not None
+            record = Record(self._references.origin, ingredient.number, ingredient.index)
+            record.recipe, record.made_on = recipe, "It had been freed, and is needed again."
+            recipe.outputs[record.index] = weakref.ref(record)
+            self._want(recipe, record)
+        return record
+
+    def _take_items(self, recipe: Recipe, stream: Stream) -> None:
+        while stream.items:
+            item = stream.items.popleft()
+            if not (isinstance(item.value, Packed) and item.value.failure):
+                self._deliver(recipe, item)
+        if not stream.ended:
+            stream.listen(partial(self._take_items, recipe, stream))
+
+    def _finish(self, recipe: Recipe, task: Task, returns: list[Record], last: Record) -> None:
+        recipe.attempts, recipe.is_running = task.attempts, False
+        for made in returns if task.stream is None else ():
+            self._deliver(recipe, made)
+        wanted, recipe.wanted = recipe.wanted, {}
+        for record in wanted.values():
+            if isinstance(last.value, Packed) and last.value.failure:
+                self._references.settle(record, last.value)
+            elif task.stream is not None and record.index > task.stream.received:
+                self._give_up(record, f"{recipe.plan.name} yielded fewer items when run again.")
+            else:  # It was asked for after this run had passed it.
+                self._want(recipe, record)
+
+    def _deliver(self, recipe: Recipe, made: Record) -> None:
+        assert made.value is not None
+        record = recipe.wanted.pop(made.index, None)
+        if record is not None:
+            record.made_on = made.made_on
+            self._references.settle(record, made.value)
+        elif made.index in recipe.outputs and (sibling := recipe.outputs[made.index]()):
+            self._references.replace_if_lost(sibling, made.value)
+
+    def _give_up(self, record: Record, why: str) -> None:
+        error = ObjectReconstructionFailedError(record.object_id.hex(), detail=why)
+        self._references.settle(record, failure_of(error))
+
+
+def _obstacle(recipe: Recipe) -> str:
+    limit = recipe.plan.max_retries
+    if recipe.data is None:
+        return f"its lineage was dropped to stay within {LINEAGE_BYTES >> 20} MiB"
+    if 0 <= limit <= recipe.attempts:
+        return f"it has used all of its {limit} retries"
+    for ingredient in (*recipe.mentioned, *(ingredient for _, ingredient in recipe.inputs)):
+        if isinstance(ingredient, _Memory) and not (ingredient.recipe or ingredient.record()):
+            return "an argument that no task of this process made has been freed"
+    return ""
+
+
+def _ingredient(record: Record, by_value: bool = False) -> _Ingredient:
+    value = record.value
+    if isinstance(value, Packed) and (value.contained or isinstance(value.data, Stored)):
+        return _Memory(record)
+    if value is not None and by_value:  # A copy, which holds no loan.
+        return Record(record.origin, record.number, record.index, value)
+    return record if value is not None and record.farewell is None else _Memory(record)
+
+
+def _size_of(value: Value | None) -> int:
+    data = value.data if isinstance(value, Packed) else value or b""
+    return data.size if isinstance(data, Stored) else len(data)
+
+
+def _unhurried(plan: Plan) -> Plan:
+    """Nobody takes the items of a second run one by one, so it is not held back."""
+    if plan.terms is None or not plan.terms.backpressure:
+        return plan
+    again = copy.copy(plan)
+    again.terms = replace(plan.terms, backpressure=0)
+    return again
