@@ -85,6 +85,10 @@ if not TYPE_CHECKING:
             value = getattr(importlib.import_module(f"shoal.{_HOME_OF[name]}"), name)
         elif name in __all__:
             value = importlib.import_module(f"shoal.{name}")
+        elif name in ("cloudpickle", "types", "ray_constants", "_private", "_raylet"):
+            from shoal.compat.aliases import _MODULES
+
+            value = importlib.import_module(_MODULES[f"ray.{name}"])
         else:
             from shoal.spelling import suggestion
 

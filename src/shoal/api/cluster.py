@@ -18,11 +18,11 @@ from shoal.wire.messages import Drain, JobRecord, ListJobs, ListNodes, NodeRecor
 
 def nodes() -> list[dict[str, Any]]:
     """Every node, the dead ones included."""
-    return [_describe(record) for record in node_records()]
+    return [_describe(record) for record in node_records() if not record.view.is_guest]
 
 
 def cluster_resources() -> dict[str, float]:
-    return _sum([_total(view) for view in _live_views()])
+    return _sum([view.room.total.amounts for view in _live_views()])
 
 
 def available_resources() -> dict[str, float]:
@@ -35,7 +35,7 @@ def available_resources_per_node() -> dict[str, dict[str, float]]:
 
 
 def total_resources_per_node() -> dict[str, dict[str, float]]:
-    return {view.node_id: to_floats(_total(view)) for view in _live_views()}
+    return {view.node_id: to_floats(view.room.total.amounts) for view in _live_views()}
 
 
 def update_node_labels(node_id: str, labels: Mapping[str, str | None]) -> None:
@@ -78,15 +78,11 @@ def _as_hex(node_id: object) -> str:
 
 
 def _live_views() -> list[NodeView]:
-    return [record.view for record in node_records() if not record.death]
-
-
-def _total(view: NodeView) -> dict[str, int]:
-    return {} if view.is_guest else view.room.total.amounts
+    return [record.view for record in node_records() if not (record.death or record.view.is_guest)]
 
 
 def _free(view: NodeView) -> dict[str, int]:
-    free = {name: max(0, view.room.free.amounts[name]) for name in _total(view)}
+    free = {name: max(0, view.room.free.amounts[name]) for name in view.room.total.amounts}
     if STORE in free:
         free[STORE] -= view.store_used * UNIT
     return free
@@ -111,6 +107,6 @@ def _describe(record: NodeRecord) -> dict[str, Any]:
         "NodeName": card.name,
         "Draining": view.is_draining and not record.death,
         "DeathReasonMessage": record.death,
-        "Resources": {} if record.death else to_floats(_total(view)),
+        "Resources": {} if record.death else to_floats(view.room.total.amounts),
         "Labels": view.labels,
     }

@@ -72,6 +72,7 @@ class _Node:
             try:
                 note = self._start(template, template_pid)
             except (OSError, ValueError, RayError) as error:
+                self._cleanup.close()
                 self._reply(NotStarted(pickle.dumps(error)))
                 return 1
             self._reply(Started(note))

@@ -73,7 +73,7 @@ class Agent:
         merged = {**self.cluster.here.labels, **message.labels}
         self.cluster.relabel({key: value for key, value in merged.items() if value is not None})
         for lease in list(self.leases.table.values()):
-            if not lease.request.for_actor and lease.granted_at is not None:
+            if not lease.request.for_actor or lease.granted_at is None:
                 self.leases.revoke(lease)  # It was chosen under the old labels.
         self._outbox[peer].append(Answer(message.number))
 

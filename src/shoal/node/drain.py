@@ -52,7 +52,7 @@ class Draining:
     def _look(self) -> None:
         now = self._clock.now()
         for lease in list(self._leases.table.values()):
-            if not lease.request.for_actor and lease.granted_at is not None:
+            if not lease.request.for_actor or lease.granted_at is None:
                 self._leases.revoke(lease)
         self._pool.retire_idle()
         is_moving = self._move_objects(now)

@@ -396,10 +396,11 @@ class Leases:
         def crash(task: Task) -> Packed:
             if error:
                 return Packed(error, [], Failure.SYSTEM)
+            ending = reason.removeprefix("It ").rstrip(".")
             kind = WorkerLostWithNodeError if node_died else WorkerCrashedError
             attempts = f"all {task.attempts + 1} attempts" if task.attempts else "its only attempt"
             text = (
-                f"The worker died unexpectedly while executing {task.plan.name}: it {reason}. "
+                f"The worker died unexpectedly while executing {task.plan.name}: it {ending}. "
                 f"The task has used {attempts} (max_retries={task.plan.max_retries})."
             )
             return failure_of(kind(text))

@@ -6,14 +6,18 @@ from shoal.owner.records import Packed, Record
 from shoal.scheduling.fit import can_ever_run
 from shoal.scheduling.request import NodeView, Request, Room
 from shoal.scheduling.resources import CPU, UNIT, Ledger
-from shoal.wire.messages import Members, Stored
+from shoal.wire.addresses import CONTROL, site_of
+from shoal.wire.machine import Outbox
+from shoal.wire.messages import Members, Stored, Suspect
 
 _MOST_CACHED = 1024
 
 
 class Membership:
-    def __init__(self, agent: str) -> None:
+    def __init__(self, agent: str, outbox: Outbox) -> None:
         self.agent = agent
+        self.fence: Callable[[str], None] = lambda site: None
+        self._outbox = outbox
         self.nodes: dict[str, NodeView] = {}  # By address. Only labels and totals are real.
         self.cpus = 1
         self.on_change: list[Callable[[list[str]], None]] = []  # Given the agents that left.
@@ -28,11 +32,17 @@ class Membership:
             )
         for address in message.left:
             self.nodes.pop(address, None)
+            self.fence(site_of(address))  # Its machine may be gone without a word.
         self._suitable.clear()
         total = sum(node.room.total.amounts.get(CPU, 0) for node in self.nodes.values())
         self.cpus = max(1, total // UNIT)
         for listener in self.on_change:
             listener(message.left)
+
+    def on_peer_unreachable(self, peer: str, was_refused: bool) -> None:
+        """Has the agent find out whether the node of a peer that cannot be reached is there."""
+        if peer != CONTROL:
+            self._outbox[self.agent].append(Suspect(site_of(peer)))
 
     def anchor(self, request: Request, inputs: list[tuple[int | str, Record]] | None) -> str:
         """The agent of the node that the work belongs on, or nothing if any will do."""

@@ -32,7 +32,7 @@ class Owner:
         self._outbox = outbox
         self.farewells = Farewells(wake)
         self.questions = Questions(outbox)
-        self.members = Membership(agent)
+        self.members = Membership(agent, outbox)
         self.journal = Journal(outbox, clock)
         process_id = bytes.fromhex(name_of(address))
         self.blobs = Blobs(outbox, clock, self.farewells)
@@ -46,7 +46,8 @@ class Owner:
         if endpoint_of(address):  # On one machine, objects last for as long as their owner.
             self.tasks.when_stored = self.lineage.note
 
-    def join(self, router: Router) -> None:
+    def join(self, router: Router, fence: Callable[[str], None]) -> None:
+        self.members.fence = fence
         router.add(
             self.questions, self.members, self.references, self.tasks, self.leases, self.links
         )

@@ -19,7 +19,7 @@ from shoal.scheduling.request import Membership, NodeView
 from shoal.session.output import Printer
 from shoal.session.reactor import Condition, Reactor
 from shoal.session.values import Values
-from shoal.wire.addresses import CONTROL, site_of
+from shoal.wire.addresses import CONTROL
 from shoal.wire.folder import Site
 from shoal.wire.loop import Loop
 from shoal.wire.messages import (
@@ -31,7 +31,6 @@ from shoal.wire.messages import (
     Question,
     RegisterJob,
     Stored,
-    Suspect,
 )
 from shoal.wire.station import Station
 
@@ -109,8 +108,7 @@ class Session:
         self.wait_memo_expires = False
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._callback_thread: threading.Thread | None = None
-        self.owner.join(self.station.router)
-        self.owner.members.on_change.append(self._on_nodes_changed)
+        self.owner.join(self.station.router, self.station.exchange.fence)
         self.station.router.add(self, self.printer)
 
     def current_call(self) -> RunningCall | None:
@@ -177,10 +175,6 @@ class Session:
                 RaySystemError("The cluster has ended, or holds this node to be dead.")
             )
 
-    def on_peer_unreachable(self, peer: str, was_refused: bool) -> None:
-        if peer != CONTROL:
-            self.station.outbox[self.agent].append(Suspect(site_of(peer)))
-
     def activate(self) -> None:
         global current
         current = self
@@ -211,10 +205,6 @@ class Session:
     def _print(self) -> None:
         self.reactor.after_step = None
         self.printer.drain()
-
-    def _on_nodes_changed(self, left: list[str]) -> None:
-        for agent in left:  # Its machine may be gone without having closed a connection.
-            self.station.exchange.fence(site_of(agent))
 
     def _run_callbacks(self) -> None:
         while (callback := self._callbacks.get()) is not None:

@@ -1,0 +1,110 @@
+"""The things that go wrong, each chosen and timed by the seed."""
+
+from collections.abc import Callable
+
+from shoal.sim.cluster import Cluster
+from shoal.sim.nodes import Node
+from shoal.sim.work import WorkerProcess
+from shoal.sim.world import Process
+from shoal.wire.addresses import name_of
+
+
+class Faults:
+    def __init__(self, cluster: Cluster, when_lethal: Callable[[], None]) -> None:
+        self.quiet_at = 0.0  # When the last one that lasts will have passed.
+        self._cluster = cluster
+        self._world = cluster.world
+        self._random = cluster.world.random
+        self._timeout_s = cluster.settings.node_timeout_s
+        self._when_lethal = when_lethal
+
+    def strike(self, may_kill: bool) -> None:
+        """Faults that do not kill must cost no result at all."""
+        harmless = (self.disconnect, self.disconnect, self.crash_control, self.stall_briefly)
+        lethal = (self.kill_worker, self.kill_worker, self.kill_node, self.cut_power)
+        lasting = (self.freeze, self.isolate, self.separate, self.drain)
+        fault = self._random.choice((*harmless, *lethal, *lasting) if may_kill else harmless)
+        self._world.note(f"FAULT {fault.__name__}")
+        if fault not in harmless:
+            self._when_lethal()
+        fault()
+
+    def disconnect(self) -> None:
+        ends = [e for p in self._world.processes.values() for e in p.ends if not e.is_local]
+        busy = [end for end in ends if end.in_transit]
+        for end in busy + self._random.sample(ends, min(len(ends), 3)):
+            if end.other is not None:
+                end.reset()
+
+    def crash_control(self) -> None:
+        control = self._cluster.control
+        if self._random.random() < 0.5:
+            control.die()
+        control.dies_at_next_commit = True
+        outage_s = self._random.choice((0.01, 0.2, 0.4)) * self._timeout_s
+        self._after(outage_s / 2, control.die)
+        self._after(outage_s, self._cluster.restart_control)
+
+    def stall_briefly(self) -> None:
+        """A process that holds the GIL, or a node that is merely loaded."""
+        processes = [p for p in self._world.processes.values() if not p.is_frozen]
+        if self._world.now > self.quiet_at:
+            self._freeze([self._random.choice(processes)], 0.3 * self._timeout_s)
+
+    def kill_worker(self) -> None:
+        workers = [p for p in self._world.processes.values() if isinstance(p, WorkerProcess)]
+        busy = [worker for worker in workers if worker.using is not None]
+        if workers:
+            worker = self._random.choice(busy or workers)
+            worker.node.end_tenant(name_of(worker.address))
+
+    def kill_node(self) -> None:
+        if node := self._victim():
+            self._cluster.kill_node(node)
+
+    def cut_power(self) -> None:
+        """Nothing is closed, and nothing is ever heard of the machine again."""
+        if node := self._victim():
+            self._cluster.network.cut(node.host)
+            self._cluster.kill_node(node)
+
+    def freeze(self) -> None:
+        if node := self._victim():
+            self._freeze(node.family, self._duration())
+
+    def isolate(self) -> None:
+        if node := self._victim():
+            self._cut(node.host)
+
+    def separate(self) -> None:
+        if len(self._cluster.nodes) > 1:
+            self._cut(*(node.host for node in self._random.sample(self._cluster.nodes, 2)))
+
+    def drain(self) -> None:
+        if node := self._victim():
+            node.step(node.agent.draining.begin, self._random.choice((0.0, 0.1, 1.0)))
+
+    def _victim(self) -> Node | None:
+        others = [node for node in self._cluster.nodes if node is not self._cluster.head]
+        return self._random.choice(others) if others else None
+
+    def _duration(self) -> float:
+        return self._random.choice((0.3, 0.95, 1.1, 2.0, 4.0)) * self._timeout_s
+
+    def _freeze(self, processes: list[Process], duration_s: float) -> None:
+        for process in processes:
+            process.is_frozen = True
+            self._after(duration_s, process.thaw)
+
+    def _cut(self, *hosts: str) -> None:
+        network = self._cluster.network
+        if not network.is_cut_between(hosts[0], hosts[-1] if hosts[1:] else ""):
+            network.cut(*hosts)
+            self._after(self._duration(), lambda: self._heal(hosts))
+
+    def _heal(self, hosts: tuple[str, ...]) -> None:
+        self._cluster.network.cuts.discard(frozenset(hosts))
+
+    def _after(self, delay_s: float, action: Callable[[], None]) -> None:
+        self.quiet_at = max(self.quiet_at, self._world.now + delay_s)
+        self._world.after(delay_s, action)

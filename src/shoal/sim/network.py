@@ -1,0 +1,171 @@
+"""Virtual connections: each in order, each with its own delays, and those between hosts fragile."""
+
+from collections import deque
+from collections.abc import Callable
+
+from shoal.sim.world import Process, World
+from shoal.wire.addresses import CONTROL, site_of
+from shoal.wire.framing import FrameReader
+from shoal.wire.messages import Heartbeat, Message, Numbered
+
+_RETRY_S = 0.2
+
+
+class End:
+    """One process's end of a connection."""
+
+    def __init__(self, network: "Network", process: Process, is_local: bool) -> None:
+        self.process = process
+        self.is_local = is_local
+        self.other: End | None = None
+        self.is_open = True
+        self.in_transit: deque[bytes | None] = deque()  # Towards this end. None is the end of it.
+        self._network = network
+        self._world = network.world
+        self._unsent: list[bytes] = []
+        self._last_arrival = 0.0
+        self._stalled_since: float | None = None
+        process.ends[self] = None
+
+    def join(self, other: "End") -> None:
+        self.other, other.other = other, self
+        for data in self._unsent:
+            other._expect(data)
+
+    def send(self, data: bytes) -> None:
+        self.process.bytes_sent += len(data)
+        if self.other is None:
+            self._unsent.append(data)
+        else:
+            self.other._expect(data)
+
+    def drain(self) -> None:
+        while self.is_local and self.in_transit and self.is_open:
+            self._read()
+
+    def close(self, problem: str = "", was_refused: bool = False) -> None:
+        assert not problem, f"{self.process.address} was sent nonsense: {problem}"
+        if self.is_open:
+            self.shut()
+            self.process.exchange.on_closed(self, problem, was_refused)
+
+    def shut(self) -> None:
+        self.is_open = False
+        del self.process.ends[self]
+        if self.other is not None:
+            self.other._expect(None)
+
+    def reset(self) -> None:
+        """Loses what is on its way, and breaks the connection."""
+        for end in filter(None, (self, self.other)):
+            end.in_transit.clear()
+            end.other = None
+            self._world.after(self._network.delay(False), end.process.step, end.close)
+
+    def _expect(self, data: bytes | None) -> None:
+        if self.is_open:
+            self.in_transit.append(data)
+            arrival = self._world.now + self._network.delay(self.is_local)
+            self._last_arrival = max(self._last_arrival, arrival)
+            self._world.at(self._last_arrival, self._arrive)
+
+    def _arrive(self) -> None:
+        if not (self.in_transit and self.is_open):
+            return
+        if self.other is None or not self._network.is_cut(self.process, self.other.process):
+            self._stalled_since = None
+            self.process.step(self._read)
+            return
+        if self._stalled_since is None:
+            self._stalled_since = self._world.now
+        if self._world.now > self._stalled_since + self._network.patience_s:
+            self.reset()
+        else:
+            self._world.after(_RETRY_S, self._arrive)
+
+    def _read(self) -> None:
+        if not (self.in_transit and self.is_open):
+            return
+        data = self.in_transit.popleft()
+        if data is None:
+            self.close()
+            return
+        self.process.bytes_received += len(data)
+        messages = FrameReader().feed(data)
+        self._network.on_delivery(self.process, data, messages)
+        self.process.exchange.on_messages(self, messages)
+
+
+class Network:
+    def __init__(self, world: World, slowest_s: float, patience_s: float) -> None:
+        self.world = world
+        self.patience_s = patience_s  # After which a silent connection, or a dial, is given up.
+        self.cuts: set[frozenset[str]] = set()  # Pairs of hosts, or single hosts cut off from all.
+        self.on_delivery: Callable[[Process, bytes, list[Message]], None] = self._note
+        self._slowest_s = slowest_s
+        world.network = self
+
+    def delay(self, is_local: bool) -> float:
+        """Mostly short, so that the rare long one reorders things."""
+        chance = self.world.random.random()
+        return (1e-5 if is_local else 1e-4) + self._slowest_s * chance**8
+
+    def is_local(self, address: str, peer: str) -> bool:
+        return CONTROL not in (address, peer) and site_of(address) == site_of(peer)
+
+    def is_cut(self, one: Process, other: Process) -> bool:
+        return self.is_cut_between(one.host, other.host)
+
+    def is_cut_between(self, one: str, other: str) -> bool:
+        if not self.cuts or one == other:
+            return False
+        return not self.cuts.isdisjoint(map(frozenset, ([one], [other], [one, other])))
+
+    def cut(self, *hosts: str) -> None:
+        self.cuts.add(frozenset(hosts))
+        self.world.after(self.patience_s, self._fail_keepalives)
+
+    def dial(self, process: Process, peer: str) -> End | None:
+        if not self.is_local(process.address, peer):
+            end = End(self, process, False)
+            self.world.after(self.delay(False), self._connect, end, peer, self.world.now)
+            return end
+        target = self.world.processes.get(peer)
+        if target is None:
+            return None
+        end = End(self, process, True)
+        end.join(End(self, target, True))
+        return end
+
+    def _connect(self, end: End, peer: str, since: float) -> None:
+        if not end.is_open:
+            return
+        target = self.world.processes.get(peer)
+        host = self.host_of(peer)
+        # The head keeps the control service's port open while it restarts.
+        is_silent = target.is_frozen if target else peer == CONTROL
+        if not is_silent and not self.is_cut_between(end.process.host, host):
+            if target is None:
+                end.process.step(end.close, "", True)
+            else:
+                end.join(End(self, target, False))
+        elif self.world.now > since + self.patience_s:
+            end.process.step(end.close)
+        else:
+            self.world.after(_RETRY_S / 4, self._connect, end, peer, since)
+
+    @staticmethod
+    def host_of(address: str) -> str:
+        return "head" if address == CONTROL else address.rpartition("/")[2].partition(":")[0]
+
+    def _fail_keepalives(self) -> None:
+        for process in list(self.world.processes.values()):
+            for end in list(process.ends):
+                if end.other is not None and self.is_cut(process, end.other.process):
+                    end.reset()
+
+    def _note(self, process: Process, data: bytes, messages: list[Message]) -> None:
+        if self.world.trace is None:
+            self.world.note(f"{process.address} {len(data)}")
+        elif told := [m for m in messages if not isinstance(m, Numbered | Heartbeat)]:
+            self.world.note(f"{process.address} <- {told!r:.1500}")

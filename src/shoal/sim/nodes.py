@@ -1,0 +1,196 @@
+"""The shells of a simulated agent and control service."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from shoal.control.nodes import Settings
+from shoal.control.records import Records, Rows
+from shoal.control.service import Control
+from shoal.node.agent import Agent
+from shoal.node.liveness import Ending
+from shoal.scheduling.labels import NODE_ID
+from shoal.scheduling.request import NodeView, Room
+from shoal.scheduling.resources import UNIT, Ledger
+from shoal.sim.world import Action, Process, World
+from shoal.store.catalog import GONE
+from shoal.wire.addresses import AGENT, CONTROL, make_address, name_of, site_of_node
+from shoal.wire.gate import AgentGate, FetchAndAdd
+from shoal.wire.messages import Block, Job, Leaving, NodeCard, Stored
+
+StartWorker = Callable[["Node", str, Job, FetchAndAdd], Process]
+
+
+class ControlProcess(Process):
+    def __init__(self, world: World, settings: Settings, disk: Rows) -> None:
+        self.cpu_s = 0.0
+        self._disk = disk
+        self._records = Records(dict(disk))
+        cluster = self._records.next_incarnation("simulated")
+        super().__init__(world, CONTROL, "head", cluster.incarnation)
+        self.control = Control(
+            cluster, settings, self._records, self.outbox, self.clock, self.exchange.fence
+        )
+        self.control.join(self.exchange.router)
+        self.exchange.before_sending = self._commit
+        self.dies_at_next_commit = False
+        self._commit()
+        self.step()
+
+    def take_turn(self, action: Action, args: tuple[Any, ...]) -> None:
+        began = time.process_time()
+        action(*args)
+        self.clock.run_due()
+        if self.dies_at_next_commit and self._records.changes:  # Written, but nobody told.
+            self._commit()
+            self.die()
+        else:
+            self.exchange.flush()
+            self._commit()
+        self.cpu_s += time.process_time() - began
+
+    def check(self) -> None:
+        self.control.check()
+
+    def _commit(self) -> None:
+        for key, value in self._records.changes.items():
+            if value is None:
+                self._disk.pop(key, None)
+            else:
+                self._disk[key] = value
+        self._records.changes.clear()
+
+
+class Node(Process):
+    """An agent, and the machine under it: its workers' processes and its store's memory."""
+
+    def __init__(
+        self,
+        world: World,
+        node_id: str,
+        host: str,
+        resources: dict[str, float],
+        start_worker: StartWorker,
+        when_ended: Callable[["Node", Ending], None],
+    ) -> None:
+        self.site = site_of_node(node_id)
+        super().__init__(world, make_address(AGENT, self.site, f"{host}:1"), host)
+        self.node_id = node_id
+        self.resources = resources
+        self.tenants: dict[str, Process | None] = {}  # By name. None until it has started.
+        self.memory: dict[int | str, tuple[bytes, int, Any]] = {}  # Key, size and content.
+        self._start_worker = start_worker
+        self._when_ended = when_ended
+        total = Ledger.of({name: round(amount * UNIT) for name, amount in resources.items()})
+        view = NodeView(node_id, self.address, {NODE_ID: node_id}, Room.of(total))
+        card = NodeCard(host, host, host, host == "head")
+        self.agent = Agent(view, card, self.outbox, self.clock, self, self, self._end)
+        self.agent.join(self.exchange.router, self.exchange.fence)
+        self.step()
+
+    @property
+    def family(self) -> list[Process]:
+        return [self, *filter(None, self.tenants.values())]
+
+    def address_for(self, name: str) -> str:
+        return make_address(name, self.site, f"{self.host}:2")
+
+    def die(self) -> None:
+        super().die()
+        for process in self.family[1:]:
+            process.die()
+
+    def check(self) -> None:
+        self.agent.check()
+
+    def spawn(self, job: Job, environment: str) -> tuple[str, AgentGate]:
+        name, word = self.world.name(12) + job.job_id, [0]
+
+        def add(amount: int) -> int:
+            word[0] += amount
+            return word[0]
+
+        def fork() -> None:
+            if name in self.tenants:
+                self.tenants[name] = self._start_worker(self, name, job, add)
+
+        self.tenants[name] = None
+        self.clock.after(0.001 + self.world.network.delay(True), fork)
+        return name, AgentGate(add)
+
+    def kill(self, name: str) -> None:
+        self.clock.after(self.world.network.delay(True), self.end_tenant, name)
+
+    def end_tenant(self, name: str) -> None:
+        """Ends a process of this node, and has the agent hear of it a little later."""
+        if name in self.tenants:
+            process = self.tenants.pop(name)
+            if process is not None:
+                process.die()
+            self.world.after(self.world.network.delay(True), self.step, self._reap, name)
+
+    def write(self, block: Block, key: bytes, size: int, content: Any) -> None:
+        for place, (_, length, _) in list(self.memory.items()) if not block.path else ():
+            if isinstance(place, int) and block.offset - length < place < block.offset + size:
+                del self.memory[place]
+        self.memory[block.path or block.offset] = (key, size, content)
+
+    def read(self, block: Block, key: bytes) -> Any:
+        found = self.memory.get(block.path or block.offset)
+        assert found is not None and found[0] == key, "a pinned block was given to another"
+        return found[2]
+
+    def overflow_path(self, key: bytes) -> str:
+        return self.world.name(4)
+
+    def remove_file(self, path: str) -> None:
+        self.memory.pop(path, None)
+
+    def discard_pages(self, start: int, end: int) -> None:
+        self.memory = {
+            place: held
+            for place, held in self.memory.items()
+            if isinstance(place, str) or not start <= place < end
+        }
+
+    def pull(self, stored: Stored, block: Block) -> None:
+        self.world.after(self.world.network.delay(False), self._begin_transfer, stored, block)
+
+    def _begin_transfer(self, stored: Stored, block: Block) -> None:
+        network, source = self.world.network, self.world.processes.get(stored.agent)
+        fail = (self.step, self.agent.catalog.on_pulled, stored.key, block, "it broke")
+        if not isinstance(source, Node):
+            self.world.after(network.delay(False), *fail)
+        elif source.is_frozen or network.is_cut(self, source):
+            self.world.after(network.patience_s, *fail)
+        else:
+            source.step(source._send_blob, self, stored, block)
+
+    def _send_blob(self, receiver: "Node", stored: Stored, block: Block) -> None:
+        pin, delay_s = self.world.random.randbytes(8), self.world.network.delay(False)
+        found = self.agent.catalog.begin_sending(stored.key, receiver.address, pin)
+
+        def finish() -> None:
+            if found is not None and self.is_alive:
+                receiver.write(block, stored.key, stored.size, self.read(found, stored.key))
+                self.step(self.agent.catalog.end_sending, pin)
+            problem = GONE if found is None else "" if self.is_alive else "it broke"
+            receiver.step(receiver.agent.catalog.on_pulled, stored.key, block, problem)
+
+        self.world.after(delay_s, finish)
+
+    def _reap(self, name: str) -> None:
+        for end in list(self.ends):
+            if end.other is not None and name_of(end.other.process.address) == name:
+                end.drain()
+        self.exchange.hang_up(self.address_for(name))
+        self.agent.pool.on_exit(name, "was killed")
+
+    def _end(self, ending: Ending) -> None:
+        def leave() -> None:
+            self.outbox[CONTROL].append(Leaving(ending.value))
+            self.exchange.flush()
+            self.die()
+            self._when_ended(self, ending)
+
+        self.world.after(0, self.step, leave)

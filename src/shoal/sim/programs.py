@@ -1,0 +1,169 @@
+"""The shell of a simulated driver or worker. Its "user code" is a generator that yields waits."""
+
+import pickle
+import weakref
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+from shoal.exceptions import OwnerDiedError, RayError
+from shoal.owner.owner import Owner
+from shoal.owner.records import Directory, Farewell, Packed, Record, Value
+from shoal.sim.nodes import Node
+from shoal.sim.world import Action, Process
+from shoal.store.catalog import GONE
+from shoal.wire.addresses import name_of
+from shoal.wire.messages import Attach, Block, Create, Free, Job, Pin, Question, Seal, Stored, Unpin
+
+Wait = float | Callable[[], object]
+"""Seconds to sleep, or a condition."""
+
+Code = Generator[Wait, None, Any]
+
+
+class Interrupt(BaseException):
+    pass
+
+
+class ArgumentLost(Exception):
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
+
+
+class Content(NamedTuple):
+    value: Any
+    mentioned: list[Record]
+
+
+class Program(Process):
+    def __init__(self, node: Node, name: str, job: Job) -> None:
+        super().__init__(node.world, node.address_for(name), node.host)
+        self.node = node
+        self.job = job
+        self.directory: Directory = weakref.WeakValueDictionary()
+        self.owner = Owner(
+            self.address, node.address, job, self.outbox, self.clock, lambda: None, self.directory
+        )
+        self.references = self.owner.references
+        self.owner.join(self.exchange.router, self.exchange.fence)
+        self.outbox[node.address].append(Attach())
+        self._code: Code | None = None
+        self._waits_for: Callable[[], object] = lambda: True
+        self._interrupt = False
+
+    def begin(self, code: Code) -> None:
+        self._code = code
+        self.world.after(0, self.step)
+
+    def interrupt_code(self) -> None:
+        self._interrupt = True
+
+    def exit(self) -> None:
+        self.exchange.flush()
+        self.node.end_tenant(name_of(self.address))
+
+    def take_turn(self, action: Action, args: tuple[Any, ...]) -> None:
+        action(*args)
+        self.clock.run_due()
+        while self.is_alive and self._code is not None and (self._interrupt or self._waits_for()):
+            self._advance(self._code)
+            self._post()
+        self._post()
+
+    def check(self) -> None:
+        self.owner.check()
+
+    def ask(self, peer: str, question: Question) -> Code:
+        inquiry = self.owner.questions.ask(peer, question)
+        yield lambda: inquiry.settled
+        return inquiry.body
+
+    def pack(self, value: Any, mentioned: list[Record], size: int, owner: str) -> Code:
+        """A `Value`: in the store if a size is given."""
+        if not size:
+            data = pickle.dumps(value)
+            return Packed(data, mentioned) if mentioned else data
+        agent, key = self.node.address, self._new_key()
+        give_up = Farewell(self.owner.farewells, agent, Unpin(key))
+        block = Block(*(yield from self.ask(agent, Create(0, key, size, owner))))
+        self.node.write(block, key, size, value)
+        give_up.call_off()
+        self.outbox[agent].append(Seal(key))
+        packed = Packed(Stored(key, size, agent, owner), mentioned)
+        packed.farewell = Farewell(self.owner.farewells, agent, Free(key))
+        return packed
+
+    def put(self, value: Any, size: int) -> Code:
+        packed = yield from self.pack(value, [], size, self.address)
+        return Record(self.references.origin, self.references.next_number(), 0, packed)
+
+    def block(self, condition: Callable[[], object]) -> Code:
+        yield condition
+
+    def get(self, record: Record) -> Code:
+        """The `Content` of an object, made again if it is lost."""
+        self.references.request(record)
+        current = record
+        while True:
+            yield from self.block(lambda waited=current: waited.value is not None)  # type: ignore[misc]
+            assert current.value is not None
+            try:
+                return (yield from self.unpack(current.value))
+            except ArgumentLost as lost:
+                current = self.references.recover(record, lost.stored)
+
+    def unpack(self, value: Value) -> Code:
+        if not isinstance(value, Packed):
+            return Content(pickle.loads(value), [])
+        stored = value.data
+        if isinstance(stored, bytes):
+            if value.failure:
+                raise pickle.loads(stored)
+            return Content(pickle.loads(stored), value.contained)
+        pin = self._new_key()
+        unpin = Farewell(self.owner.farewells, self.node.address, Unpin(pin))
+        (place,) = yield from self.ask(self.node.address, Pin(0, [(pin, stored)]))
+        if place == GONE:
+            raise ArgumentLost(stored)
+        if isinstance(place, str):
+            raise RayError(place)
+        yield self.world.network.delay(True)  # It stays pinned while it is read.
+        content = self.node.read(Block(*place), stored.key)
+        del unpin
+        return Content(content, value.contained)
+
+    def unpack_argument(self, value: Value, can_hand_back: bool) -> Code:
+        try:
+            return (yield from self.unpack(value))
+        except ArgumentLost as lost:
+            assert isinstance(value, Packed)
+            if value.source is None:
+                raise OwnerDiedError(lost.stored.key.hex()) from None
+            if can_hand_back:
+                raise
+            record = self.references.borrow("", *value.source)
+            stand_in = self.references.recover(record, lost.stored)
+        yield lambda: stand_in.value is not None
+        return (yield from self.get(record))
+
+    def _advance(self, code: Code) -> None:
+        interrupted, self._interrupt = self._interrupt, False
+        self._waits_for = bool
+        try:
+            wait = code.throw(Interrupt()) if interrupted else next(code)
+        except StopIteration:
+            self._code = None
+            return
+        if callable(wait):
+            self._waits_for = wait
+        else:
+            wakes_at = self.world.now + wait
+            self._waits_for = lambda: self.world.now >= wakes_at
+            self.clock.after(wait, bool)
+
+    def _post(self) -> None:
+        while self.is_alive and (self.outbox or self.owner.farewells.queue):
+            self.owner.post_farewells()
+            self.exchange.flush()
+
+    def _new_key(self) -> bytes:
+        return self.references.origin.process_id + self.references.next_number().to_bytes(8)
