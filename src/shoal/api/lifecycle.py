@@ -6,7 +6,6 @@ import inspect
 import os
 import sys
 import threading
-import time
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
@@ -302,12 +301,8 @@ def _say_goodbye(session: Session, cluster_goes_on: bool) -> None:
     with contextlib.suppress(RayError, TimeoutError):
         session.ask(session.agent, Ping(0), _FAREWELL_S)
         if cluster_goes_on:
-            deadline = time.monotonic() + _FAREWELL_S
-            session.reactor.step(session.owner.journal.ship)
             session.reactor.wait_until(session.owner.links.has_handed_over, _FAREWELL_S)
-            session.reactor.wait_until(
-                lambda: not session.station.has_backlog(), max(0.1, deadline - time.monotonic())
-            )
+            session.finish_sending(_FAREWELL_S)
     session.printer.drain()
 
 

@@ -11,14 +11,18 @@ from functools import partial
 from shoal.owner.records import Farewell, Farewells, Packed, Record, Value
 from shoal.wire.addresses import endpoint_of, site_of
 from shoal.wire.machine import Clock, Outbox
-from shoal.wire.messages import Free, Relocated, Stored
+from shoal.wire.messages import Free, Orphaned, Ping, Relocated, Stored
+from shoal.wire.questions import Questions
 
 _COPIES_SPEAK_UP_S = 0.2  # How long nodes get to say that they have a copy from a dead node.
 _LOST_NODES_KEPT = 1000
 
 
 class Blobs:
-    def __init__(self, outbox: Outbox, clock: Clock, farewells: Farewells) -> None:
+    def __init__(
+        self, outbox: Outbox, clock: Clock, farewells: Farewells, questions: Questions
+    ) -> None:
+        self._questions = questions
         self._outbox = outbox
         self._clock = clock
         self._farewells = farewells
@@ -42,6 +46,13 @@ class Blobs:
         node = f"{site_of(stored.agent)} at {endpoint_of(stored.agent)}"
         loss = f"Its only copy was on node {node}, which has died."
         self._clock.after(max(0.0, since + _COPIES_SPEAK_UP_S - now), partial(then, loss))
+
+    def on_orphaned(self, peer: str, message: Orphaned) -> None:
+        def free_unknown(_: object) -> None:
+            self._outbox[peer] += [Free(key) for key in message.keys if key not in self._own]
+
+        # The question fails only after all that the worker had sent has been read.
+        self._questions.ask(message.worker, Ping(0), free_unknown)
 
     def on_relocated(self, peer: str, message: Relocated) -> None:
         old = message.stored

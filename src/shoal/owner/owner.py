@@ -35,7 +35,7 @@ class Owner:
         self.members = Membership(agent, outbox)
         self.journal = Journal(outbox, clock)
         process_id = bytes.fromhex(name_of(address))
-        self.blobs = Blobs(outbox, clock, self.farewells)
+        self.blobs = Blobs(outbox, clock, self.farewells, self.questions)
         self.references = References(
             address, process_id, outbox, self.farewells, self.blobs, directory
         )

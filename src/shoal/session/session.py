@@ -134,6 +134,12 @@ class Session:
     def tell(self, peer: str, message: Message) -> None:
         self.reactor.step(lambda: self.station.outbox[peer].append(message))
 
+    def finish_sending(self, timeout_s: float) -> None:
+        """For a process that is about to end."""
+        self.reactor.step(self.owner.journal.ship)
+        self.reactor.step(self.station.exchange.ask_for_acknowledgements)
+        self.reactor.wait_until(lambda: not self.station.has_backlog(), timeout_s)
+
     def serve_as_ray(self) -> None:
         """Has workers make `import ray` mean Shoal, although the job began without that."""
         self.job = self.owner.leases.job = self.owner.links.job = replace(self.job, as_ray=True)

@@ -125,6 +125,9 @@ class WorkerProcess(Program):
             )
             worker.litter.clear()
             if worker.may_exit:
+                self.exchange.flush()
+                self.exchange.ask_for_acknowledgements()
+                yield lambda: not self.exchange.has_unacknowledged()
                 self.exit()
                 return
             if worker.order is not None and not is_actor:

@@ -19,6 +19,7 @@ from shoal.wire.messages import (
     Block,
     Create,
     Free,
+    Orphaned,
     Pin,
     Ping,
     Relocated,
@@ -61,6 +62,7 @@ class _Blob:
         "original",
         "pulls",
         "is_sheltered",
+        "writer",
     )
 
     def __init__(self, key: bytes, size: int, owner: str, block: Block) -> None:
@@ -73,6 +75,7 @@ class _Blob:
         self.copied_to: set[str] = set()
         self.original: Stored | None = None  # Of a copy.
         self.pulls = 0
+        self.writer = ""  # If that is not its owner.
         self.is_sheltered = False  # A copy that is to take its original's place.
 
 
@@ -116,6 +119,7 @@ class Catalog:
 
     def on_create(self, peer: str, message: Create) -> None:
         blob = self._add(message.key, message.size, message.owner)
+        blob.writer = peer if peer != message.owner else ""
         self._pin(peer, message.key, blob)
         self._outbox[peer].append(Answer(message.number, blob.block))
 
@@ -174,6 +178,12 @@ class Catalog:
                 self._complete(blob, GONE)
                 self._free(blob)
         self._owned.pop(peer, None)
+        written: defaultdict[str, list[bytes]] = defaultdict(list)
+        for blob in self._blobs.values():
+            if blob.writer == peer:
+                written[blob.owner].append(blob.key)
+        for owner, keys in written.items():
+            self._outbox[owner].append(Orphaned(peer, keys))
 
     def on_pulled(self, key: bytes, block: Block, problem: str) -> None:
         blob = self._pins[self._address][_transfer_pin(key, block)]

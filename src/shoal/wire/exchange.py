@@ -17,7 +17,7 @@ from typing import Protocol
 from shoal.wire.addresses import CONTROL, site_of
 from shoal.wire.framing import FrameReader, encode
 from shoal.wire.machine import Clock, Outbox, Router
-from shoal.wire.messages import Hello, Message, Numbered, Rejected
+from shoal.wire.messages import Hello, Message, Numbered, Ping, Rejected
 
 _log = logging.getLogger("shoal")
 _UNACKNOWLEDGED_BYTES = 2**18  # Beyond this, an acknowledgement is asked for.
@@ -98,6 +98,15 @@ class Exchange:
                     self._send_numbered(channel, messages)
                 elif messages:
                     channel.pipes[0].send(encode(messages))
+
+    def ask_for_acknowledgements(self) -> None:
+        """For a process that is about to end, and could not send anything again."""
+        for channel in self.channels.values():
+            if channel.log:
+                self._send_numbered(channel, [Ping(0)])
+
+    def has_unacknowledged(self) -> bool:
+        return any(channel.log for channel in list(self.channels.values()))
 
     def knows(self, pipe: Pipe) -> bool:
         return pipe in self._ends

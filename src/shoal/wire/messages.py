@@ -426,6 +426,13 @@ class Shelter(Message):
     stored: Stored
 
 
+class Orphaned(Message):
+    """Tells an owner of blobs that a worker wrote for it, and may have died without delivering."""
+
+    worker: str
+    keys: list[bytes]
+
+
 class Relocated(Message):
     """Tells an owner that the sender has taken its blob over."""
 

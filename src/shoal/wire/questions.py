@@ -37,7 +37,8 @@ class Questions:
         return inquiry
 
     def on_ping(self, peer: str, message: Ping) -> None:
-        self._outbox[peer].append(Answer(message.number))
+        """Number 0 wants no answer, but is acknowledged."""
+        self._outbox[peer] += [Answer(message.number)] if message.number else []
 
     def on_answer(self, peer: str, message: Answer) -> None:
         inquiry = self._open.pop(message.number, None)

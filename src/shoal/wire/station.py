@@ -73,7 +73,8 @@ class Station:
         return connection
 
     def has_backlog(self) -> bool:
-        return any(connection.unsent for connection in list(self._connections))
+        is_writing = any(connection.unsent for connection in list(self._connections))
+        return is_writing or self.exchange.has_unacknowledged()
 
     def backlog(self, peer: str) -> int:
         """The bytes for a peer that no socket has taken yet."""

@@ -182,8 +182,7 @@ class MainRunner:
             self._drop_instance()
             atexit._run_exitfuncs()
             self.printing.finish()
-            self.reactor.step(self.session.owner.journal.ship)
-            self.reactor.wait_until(lambda: not self.session.station.has_backlog(), _LAST_WORDS_S)
+            self.session.finish_sending(_LAST_WORDS_S)
         os._exit(status)
 
     def tell_agent(self, message: Message) -> None:
