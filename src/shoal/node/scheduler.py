@@ -34,6 +34,7 @@ _Claimant = tuple[str, int]
 
 _NEWS_DELAY_S = 0.5  # A node that has just joined may not be in the view yet.
 _FORWARDS_KEPT = 10_000
+_EVERY_ROUND = 2**62
 
 
 class _Token:
@@ -53,7 +54,7 @@ class Scheduler:
         self._clock = clock
         self._waiting: dict[Request, OrderedDict[_Claimant, _Token]] = {}
         self._requests: dict[_Claimant, Request] = {}
-        self._forwarded: OrderedDict[_Claimant, set[str]] = OrderedDict()
+        self._forwarded: OrderedDict[_Claimant, dict[str, int]] = OrderedDict()  # Agent and round.
         self._to_correct: set[str] = set()  # Agents that have spilled here since the last pass.
         self._followed_groups: set[str] = set()
         self._turns = itertools.count()
@@ -65,7 +66,11 @@ class Scheduler:
         claimant, request = (message.holder, message.queue), message.request
         tokens = self._waiting.setdefault(request, OrderedDict())
         if claimant in tokens:
-            tokens[claimant].want.count += message.count
+            known = tokens[claimant].want
+            if message.round == known.round:
+                known.count += message.count
+            elif message.round > known.round:
+                tokens[claimant].want = message
         else:
             tokens[claimant] = _Token(message, next(self._turns), self._clock.now())
             self._requests[claimant] = request
@@ -79,13 +84,23 @@ class Scheduler:
 
     def on_withdraw(self, peer: str, message: Withdraw) -> None:
         claimant = (message.holder, message.queue)
-        self._drop(claimant)
-        for agent in sorted(self._forwarded.pop(claimant, ())):
+        request = self._requests.get(claimant)
+        if request is not None and self._waiting[request][claimant].want.round <= message.round:
+            self._drop(claimant)
+        forwards = self._forwarded.get(claimant, {})
+        for agent in [agent for agent, sent in forwards.items() if sent <= message.round]:
+            del forwards[agent]
             self._outbox[agent].append(message)
+        if not forwards:
+            self._forwarded.pop(claimant, None)
 
     def on_peer_lost(self, peer: str) -> None:
         for claimant in [c for c in (*self._requests, *self._forwarded) if c[0] == peer]:
-            self.on_withdraw(peer, Withdraw(*claimant))
+            self.on_withdraw(peer, Withdraw(*claimant, _EVERY_ROUND))
+        for (holder, queue), agents in self._forwarded.items() if name_of(peer) == AGENT else ():
+            if peer in agents:  # Its holder may have heard of this death before the want was sent.
+                del agents[peer]
+                self._outbox[holder].append(Refused(queue, b""))
 
     def on_peer_restarted(self, peer: str) -> None:
         self.on_peer_lost(peer)  # It asks again for the actors that it still wants.
@@ -154,7 +169,7 @@ class Scheduler:
             room.free.take(shape, room.free.devices_for(shape))  # Until it says otherwise.
             choice.node.actors += want.request.for_actor
         self._outbox[agent].append(replace(want, count=count, anchored=True))
-        self._forwarded.setdefault((want.holder, want.queue), set()).add(agent)
+        self._forwarded.setdefault((want.holder, want.queue), {})[agent] = want.round
         if len(self._forwarded) > _FORWARDS_KEPT:
             self._forwarded.popitem(last=False)
         self._spend(token, count)

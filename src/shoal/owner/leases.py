@@ -55,7 +55,7 @@ class WorkerLostWithNodeError(NodeDiedError, WorkerCrashedError):
 class _Queue:
     __slots__ = (
         *("number", "key", "request", "anchor", "fresh", "late", "leases", "idle"),
-        *("wanted", "mean_s", "window", "is_light", "is_retriable", "is_moving"),
+        *("wanted", "round", "mean_s", "window", "is_light", "is_retriable", "is_moving"),
     )
 
     def __init__(self, number: int, key: object, request: Request, anchor: str) -> None:
@@ -68,6 +68,7 @@ class _Queue:
         self.leases: list[Lease] = []  # Those that can take tasks, now or after a recall.
         self.idle: list[Lease] = []
         self.wanted = 0
+        self.round = 0
         self.mean_s = 0.0
         self.window = 1
         self.is_light = amount_in(request.shape, CPU) < UNIT
@@ -352,7 +353,7 @@ class Leases:
             count, queue.wanted = target - queue.wanted, target
             want = Want(
                 *(self._references.address, queue.number, self.job, queue.request, count),
-                *(bool(queue.anchor), queue.is_retriable),
+                *(bool(queue.anchor), queue.is_retriable, queue.round),
             )
             self._outbox[self._agent_for(queue)].append(want)
         if queue not in self._unsettled:
@@ -361,7 +362,8 @@ class Leases:
     def _withdraw_ask(self, queue: _Queue) -> None:
         if queue.wanted:
             queue.wanted = 0
-            withdrawal = Withdraw(self._references.address, queue.number)
+            withdrawal = Withdraw(self._references.address, queue.number, queue.round)
+            queue.round += 1
             self._outbox[self._agent_for(queue)].append(withdrawal)
 
     def _agent_for(self, queue: _Queue) -> str:

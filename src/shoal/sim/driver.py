@@ -63,7 +63,7 @@ class Driver(Program):
         self.is_done = False
         self.errors_are_excused = False  # Set once anything has been killed or written off.
         self._random = node.world.random
-        self._touched: set[object] = set()  # What this program has killed, removed or cancelled.
+        self._may_have_killed = False  # A worker, by a forced cancel or with its group.
         self._streams: list[tuple[Task, Expected]] = []
 
     @property
@@ -110,7 +110,6 @@ class Driver(Program):
         while self.groups:
             yield from self._remove_group()
         self.actors.clear()
-        self._touched.clear()
         self.is_done = True
 
     def _chore(self, depth: int = 0, is_call: bool = False) -> Chore:
@@ -203,7 +202,7 @@ class Driver(Program):
         self.expected.append(Expected(task.returns[0], answer_of(chore, [], []), False, True))
         yield self._random.choice((0.0, 0.002, 0.02))
         force = self._random.random() < 0.3
-        self._touched.add("a worker" if force else "")
+        self._may_have_killed |= force
         self.owner.tasks.cancel(task.returns[0], force, True)
 
     def _new_actor(self) -> Code:
@@ -226,6 +225,8 @@ class Driver(Program):
 
     def _remove_group(self) -> Code:
         if self.groups:
+            pending = self.owner.tasks.pending.values()
+            self._may_have_killed |= any(task.plan.request.membership for task in pending)
             yield from self.ask(CONTROL, RemoveGroup(0, self.groups.pop()))
 
     def _read_streams(self) -> Code:
@@ -249,7 +250,7 @@ class Driver(Program):
         try:
             answer = yield from open_box(self, expected.record)
         except RayError as error:
-            has_deaths = self.errors_are_excused or "a worker" in self._touched
+            has_deaths = self.errors_are_excused or self._may_have_killed
             is_excused = expected.is_doomed or (has_deaths and not expected.survives)
             assert is_excused, f"{name} should have survived, but: {error!r}"
             error.__traceback__ = None

@@ -81,6 +81,7 @@ class Exchange:
         self._clock = clock
         self._transport = transport
         self._incarnation = incarnation
+        self._is_ending = False
         self._ends: dict[Pipe, _End] = {}
         self._dead_sites: dict[str, None] = {}
 
@@ -101,6 +102,7 @@ class Exchange:
 
     def ask_for_acknowledgements(self) -> None:
         """For a process that is about to end, and could not send anything again."""
+        self._is_ending = True
         for channel in self.channels.values():
             if channel.log:
                 self._send_numbered(channel, [Ping(0)])
@@ -259,7 +261,8 @@ class Exchange:
 
     def _send_numbered(self, channel: _Channel, messages: list[Message]) -> None:
         self.before_sending()
-        is_urgent = channel.peer == CONTROL or channel.log_bytes > _UNACKNOWLEDGED_BYTES
+        is_urgent = self._is_ending or channel.peer == CONTROL
+        is_urgent = is_urgent or channel.log_bytes > _UNACKNOWLEDGED_BYTES
         header = Numbered(channel.sent, channel.received, is_urgent and bool(messages))
         frame = encode([header, *messages])
         if messages:

@@ -264,11 +264,13 @@ class Want(Message):
     count: int
     anchored: bool
     is_retriable: bool = False
+    round: int = 0  # Counts withdrawals: one may travel a longer way than the next `Want`.
 
 
 class Withdraw(Message):
     holder: str
     queue: int
+    round: int = 0
 
 
 class Granted(Message):
