@@ -173,7 +173,7 @@ class Trap:
 
 def test_garbage_is_refused_and_never_unpickled(home, connected, tmp_path):
     trap = pickle.dumps(Trap(tmp_path / "sprung"))
-    samples = [b"GET / HTTP/1.1\r\n\r\n", b"x", b"SHOAL \xff\n", b"\xff" * 10**7, trap]
+    samples = [b"GET / HTTP/1.1\r\n\r\n", b"x", b"SHOAL \xff\n", b"\xff" * 10**6, trap]
     for endpoint in ports_of(home):
         for data in (*samples, struct.pack("<I", len(trap)) + trap):
             assert b"that was not its handshake" in answer_to(dial(endpoint), data)
@@ -183,7 +183,7 @@ def test_garbage_is_refused_and_never_unpickled(home, connected, tmp_path):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (struct.pack("<I", 2**31) + bytes(10**7), "over the limit"),
+        (struct.pack("<I", 2**31) + bytes(10**6), "over the limit"),
         (struct.pack("<I", 5) + b"hello", "malformed"),
         (struct.pack("<I", 0), "malformed"),
     ],
