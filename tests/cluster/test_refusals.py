@@ -143,6 +143,7 @@ def test_a_wrong_token_is_refused(home, tmp_path, monkeypatch):
     with Machine(tmp_path) as machine:
         refusal = machine.refusal("start", f"--address={home.address}", *SMALL)
         assert "refused the token" in refusal and "0" * 16 not in refusal
+        assert not list(tmp_path.glob("shoal-*"))
     assert "is not that of the cluster" in home.refusal("status")
     monkeypatch.delenv("SHOAL_TOKEN_FILE")
     assert "2 nodes" in home.shoal("status")

@@ -82,10 +82,10 @@ def test_a_driver_outside_the_cluster_can_do_everything(hosts):
         doubler = Doubler.options(placement_group=group).remote()
         doubled = ray.get(doubler.double.remote([ray.put(np.ones(2**20))]))
         homes = ray.get([ray.remote(ray.util.get_node_ip_address).remote() for _ in range(20)])
-        print(json.dumps([doubled.sum(), homes, ray.cluster_resources()["CPU"]]))
+        print(json.dumps([doubled.sum(), homes, len(ray.nodes())]))
         """,
     )
-    assert found[0] == 2 * MIB and found[2] == 6
+    assert found[0] == 2 * MIB and found[2] == 3
     assert set(found[1]) <= {hosts["a"].ip, hosts["b"].ip}
     eventually(lambda: not hosts["outside"].pids())
     assert not list(hosts["outside"].folder.iterdir())

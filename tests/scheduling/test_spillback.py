@@ -142,3 +142,30 @@ def test_a_first_choice_that_has_only_just_been_freed_is_not_passed_over(boot):
     first = zone.options(label_selector={"zone": "a"})
     either = first.options(fallback_strategy=[{"label_selector": {"zone": "b"}}])
     assert {get(task.remote()) for task in [first, either] * 30} == {"a"}
+
+
+def test_relabelling_stops_new_work_and_leaves_running_work_alone(boot):
+    _, other = boot(node("head"), {"num_cpus": 2, "labels": {"zone": "a", "pool": "x"}})
+    task, holder = zone.options(label_selector={"pool": "x"}), hold(label_selector={"pool": "x"})
+    assert get([task.remote() for _ in range(50)]) == ["a"] * 50
+    ray.update_node_labels(other.node_id, {"pool": None})
+    assert is_stuck(task.remote())
+    assert get(holder.zone.remote()) == "a"
+    assert not any("pool" in entry["Labels"] for entry in ray.nodes())
+
+
+def test_relabelling_reaches_work_whose_worker_is_still_starting(boot, tmp_path):
+    (head,) = boot(node("a"))
+
+    def hook():
+        (tmp_path / "starting").touch()
+        eventually((tmp_path / "go").exists)
+
+    environment = {"worker_process_setup_hook": hook}
+    ref = zone.options(label_selector={"zone": "a"}, runtime_env=environment).remote()
+    eventually((tmp_path / "starting").exists)
+    ray.update_node_labels(head.node_id, {"zone": "b"})
+    (tmp_path / "go").touch()
+    assert is_stuck(ref)
+    ray.update_node_labels(head.node_id, {"zone": "a"})
+    assert get(ref) == "a"
