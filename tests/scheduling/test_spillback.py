@@ -169,3 +169,15 @@ def test_relabelling_reaches_work_whose_worker_is_still_starting(boot, tmp_path)
     assert is_stuck(ref)
     ray.update_node_labels(head.node_id, {"zone": "a"})
     assert get(ref) == "a"
+
+
+def test_a_group_does_not_settle_for_second_best_just_after_a_removal(boot):
+    boot(node("a"), node("b"))
+    only_b = [{"bundle_label_selector": [{"zone": "b"}] * 2}]
+    for options in [{"strategy": "SPREAD"}, {"strategy": "SPREAD", "fallback_strategy": only_b}]:
+        hog = placement_group([{"CPU": 1}], bundle_label_selector=[{"zone": "a"}])
+        get(hog.ready())
+        ray.util.remove_placement_group(hog)
+        group = get(placement_group([{"CPU": 0.5}] * 2, **options).ready())
+        assert len(set(ray.util.placement_group_table(group)["bundles_to_node_id"].values())) == 2
+        ray.util.remove_placement_group(group)

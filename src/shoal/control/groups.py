@@ -7,7 +7,7 @@ the view was stale, the rest are aborted and the group is planned again from tha
 from shoal.control.nodes import Nodes
 from shoal.control.records import Records
 from shoal.control.repair import is_idle, missing_from, who_must_yield
-from shoal.scheduling.bundles import Spot, place
+from shoal.scheduling.bundles import Spot, could_do_better, place
 from shoal.scheduling.request import NodeView
 from shoal.wire.machine import Clock, Debounce, Outbox
 from shoal.wire.messages import (
@@ -32,6 +32,7 @@ BUSY_GRACE_S = 20.0
 """How long a damaged group with work in it may keep another from being repaired."""
 
 _REMOVED_KEPT = 1000
+_SETTLING_S = 0.2  # What was freed just before a group was made shows in the view by then.
 
 
 class _Group:
@@ -40,6 +41,7 @@ class _Group:
         self.record = record
         self.damaged_at = now
         self.attempt = 0
+        self.is_choosy = True  # Too young to settle for second best.
         self.planned: dict[int, Spot] = {}  # By bundle, while nodes are preparing.
         self.planned_layout = 0
         self.unprepared: set[str] = set()
@@ -151,6 +153,7 @@ class Groups:
         if record.state != "CREATED":
             self._pending[spec.group] = group
             self._plan_soon()
+            self._clock.after(_SETTLING_S, self._stop_being_choosy, group)
         return group
 
     def _save(self, group: _Group) -> None:
@@ -158,6 +161,12 @@ class Groups:
 
     def _on_view_changed(self) -> None:
         if self._pending:
+            self._plan_soon()
+
+    def _stop_being_choosy(self, group: _Group) -> None:
+        group.is_choosy = False
+        if group.spec.group in self._pending:
+            self._hopeless.discard(group.demand)
             self._plan_soon()
 
     def _plan_pending(self) -> None:
@@ -209,7 +218,11 @@ class Groups:
         is_new = record.state == "PENDING"
         for number in range(len(spec.layouts)) if is_new else [record.layout]:
             missing, bundles = missing_from(record, number, is_new)
-            if spots := place(bundles, spec.strategy, views, spec.domain_label, survivors):
+            problem = bundles, spec.strategy, views, spec.domain_label
+            spots = place(*problem, survivors)
+            if is_new and group.is_choosy and could_do_better(*problem, spots):
+                return False
+            if spots:
                 self._prepare(group, number, dict(zip(missing, spots, strict=True)))
                 return True
         return False

@@ -22,7 +22,12 @@ _LOOPBACK = "127.0.0.1"
 
 
 def join_cluster(config: NodeConfig, site: Site) -> Site:
-    ip = config.ip or _own_address_towards(config.head)
+    towards_head = _own_address_towards(config.head)
+    ip = config.ip or towards_head
+    if _is_loopback(ip) and not _is_loopback(towards_head):
+        raise ValueError(
+            f"Other nodes cannot reach {ip}. Leave out --node-ip-address, or give {towards_head}."
+        )
     _listen(ip, 0, False).close()
     site = _with_token(config, site, ip, config.token_file)
     try:
@@ -69,6 +74,10 @@ def _listen(ip: str, port: int, any_port_will_do: bool) -> socket.socket:
                 f"Port {port} of {ip} is in use. Choose another with --port."
             ) from None
         raise ValueError(f"Cannot listen on {ip}: {error}. Is it this machine's?") from None
+
+
+def _is_loopback(ip: str) -> bool:
+    return ip.startswith("127.") or ip == "::1"
 
 
 def _own_address_towards(endpoint: str) -> str:

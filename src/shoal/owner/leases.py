@@ -201,7 +201,7 @@ class Leases:
         queue, flight = lease.queue, lease.flight
         if not lease.is_open:
             if lease.is_over and not flight:
-                self._leases.pop((lease.agent, lease.number), None)
+                self._give_up(lease)
             return
         if queue.fresh or queue.late:
             # Near the end of the queue, leave the other leases their share.
@@ -381,10 +381,10 @@ class Leases:
             self._outbox[lease.agent].append(Park(lease.number, lease.ticket - 1, False))
 
     def _give_up(self, lease: Lease) -> None:
-        if not lease.is_over:
-            self._outbox[lease.agent].append(Park(lease.number, lease.ticket - 1, True))
+        # Also if it is over: were this process to end now, the agent would kill a busy worker.
+        self._outbox[lease.agent].append(Park(lease.number, lease.ticket - 1, True))
         self._close(lease)
-        del self._leases[lease.agent, lease.number]
+        self._leases.pop((lease.agent, lease.number), None)
         self._ask(lease.queue)
 
     def _close(self, lease: Lease) -> None:

@@ -8,6 +8,7 @@ from shoal.owner.records import Farewell, Record
 from shoal.owner.tasks import Task
 from shoal.scheduling.request import Membership, Request
 from shoal.scheduling.resources import CPU, GPU, UNIT, Shape
+from shoal.sim.cluster import Cluster
 from shoal.sim.nodes import Node
 from shoal.sim.programs import Code, Program
 from shoal.sim.work import Chore, answer_of, open_box, submit
@@ -53,7 +54,8 @@ def make_job(node: Node) -> tuple[str, Job]:
 
 
 class Driver(Program):
-    def __init__(self, node: Node) -> None:
+    def __init__(self, cluster: Cluster, node: Node) -> None:
+        self._cluster = cluster
         name, job = make_job(node)
         super().__init__(node, name, job)
         node.tenants[name] = self
@@ -103,7 +105,8 @@ class Driver(Program):
             yield self._random.choice((0.0, 0.0, 0.001, 0.03, 0.3))
         yield from self._read_streams()
         for group in self.groups:
-            assert (yield from self.ask(CONTROL, AwaitGroup(0, group))), "a group has vanished"
+            is_placed = yield from self.ask(CONTROL, AwaitGroup(0, group))
+            assert is_placed or not self._is_member(), "a group has vanished"
         while self.expected:
             yield from self._verify(self.expected[-1])
             self.expected.pop()
@@ -111,6 +114,10 @@ class Driver(Program):
             yield from self._remove_group()
         self.actors.clear()
         self.is_done = True
+
+    def _is_member(self) -> bool:
+        """A program on a node that has been declared dead can expect nothing but errors."""
+        return self._cluster.control.control.nodes.is_alive(self.address)
 
     def _chore(self, depth: int = 0, is_call: bool = False) -> Chore:
         choice, chance = self._random.choice, self._random.random
@@ -252,6 +259,7 @@ class Driver(Program):
         except RayError as error:
             has_deaths = self.errors_are_excused or self._may_have_killed
             is_excused = expected.is_doomed or (has_deaths and not expected.survives)
+            is_excused = is_excused or not self._is_member()
             assert is_excused, f"{name} should have survived, but: {error!r}"
             error.__traceback__ = None
         else:

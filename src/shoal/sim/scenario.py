@@ -46,7 +46,7 @@ def _play(world: World) -> None:
     world.after_step = inspector.after_step
     assert world.run_until(lambda: all(n.agent.cluster.has_joined for n in cluster.nodes), 5)
 
-    drivers = [Driver(node) for node in cluster.nodes[: random.choice((1, 1, 2))]]
+    drivers = [Driver(cluster, node) for node in cluster.nodes[: random.choice((1, 1, 2))]]
     for driver in drivers:
         driver.begin(driver.run(random.randint(5, 30) // len(drivers)))
 

@@ -187,7 +187,7 @@ class Catalog:
 
     def on_pulled(self, key: bytes, block: Block, problem: str) -> None:
         blob = self._pins[self._address][_transfer_pin(key, block)]
-        if problem in ("", GONE, NO_ROOM) or self._blobs.get(key) is not blob:
+        if problem in ("", GONE, NO_ROOM):
             self._end_pull(blob, problem)
         else:  # A broken transfer does not tell whether the node has died.
             self._questions.ask(blob.owner, Ping(0), partial(self._pull_again, blob, problem))
@@ -238,10 +238,12 @@ class Catalog:
 
     def _pull_again(self, blob: _Blob, problem: str, ping: Inquiry) -> None:
         blob.pulls += 1
-        if ping.answered and blob.pulls < _PULL_ATTEMPTS and blob.original is not None:
+        if not ping.answered or self._blobs.get(blob.key) is not blob:
+            self._end_pull(blob, GONE)
+        elif blob.pulls < _PULL_ATTEMPTS and blob.original is not None:
             self._storage.pull(blob.original, blob.block)
         else:
-            self._end_pull(blob, problem if ping.answered else GONE)
+            self._end_pull(blob, problem)
 
     def _end_pull(self, blob: _Blob, problem: str) -> None:
         del self._pins[self._address][_transfer_pin(blob.key, blob.block)]

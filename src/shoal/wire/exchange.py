@@ -219,6 +219,11 @@ class Exchange:
         channel.incarnation, channel.failures = hello.incarnation, 0
         end = self._ends[pipe] = _End(channel, True)
         if dialled is None and channel.is_numbered:
+            # A dial that is still under way might reach a later incarnation, and mislead it.
+            for other in list(channel.pipes) if channel.peer == CONTROL else ():
+                channel.pipes.remove(other)
+                del self._ends[other]
+                other.close()
             channel.pipes.insert(0, pipe)  # The peer has dialled because the others are no good.
             pipe.send(encode([self._hello(channel)]))
             self._resend(channel)
