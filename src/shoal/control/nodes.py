@@ -14,6 +14,7 @@ from shoal.wire.addresses import site_of, site_of_node
 from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import (
     BEATS_PER_TIMEOUT,
+    SMALL_CLUSTER,
     Answer,
     Drain,
     Heartbeat,
@@ -30,9 +31,6 @@ from shoal.wire.messages import (
     Welcome,
 )
 from shoal.wire.questions import Inquiry, Questions
-
-SMALL_CLUSTER = 64
-"""Up to this size every agent hears of every change in load. Beyond it, only those that spill."""
 
 _BROADCAST_S = 0.005
 _BROADCAST_S_PER_NODE = 0.0005

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from shoal.scheduling.request import NodeView
 from shoal.wire.addresses import AGENT, CONTROL, make_address, site_of, site_of_node
 from shoal.wire.machine import Clock, Debounce, Outbox
-from shoal.wire.messages import Attach, Heartbeat, Member, Members, Report, Views
+from shoal.wire.messages import SMALL_CLUSTER, Attach, Heartbeat, Member, Members, Report, Views
 
 _REPORT_INTERVAL_S = 0.005
 _FOLLOWS_LOAD_S = 5.0
@@ -26,16 +24,11 @@ class ClusterView:
         self._by_site: dict[str, str] = {}
         self._last_choice = float("-inf")
         self._outbox = outbox
-        self._listeners: set[str] = set()
+        self._listeners: dict[str, bool] = {}
 
     def snapshot(self) -> NodeView:
-        here = self.here
-        here.version += 1
-        bundles = {
-            group: {index: room.copy() for index, room in rooms.items()}
-            for group, rooms in here.bundles.items()
-        }
-        return replace(here, room=here.room.copy(), bundles=bundles)
+        self.here.version += 1
+        return self.here.copy()
 
     def report(self, peer: str = CONTROL) -> None:
         self._outbox[peer].append(Report(self.snapshot()))
@@ -70,8 +63,10 @@ class ClusterView:
         self._announce_self()
 
     def on_attach(self, peer: str, message: Attach) -> None:
-        self._listeners.add(peer)
-        self._outbox[peer].append(Members([_member(node) for node in self.nodes.values()], []))
+        """In a large cluster, only a process that submits work is told of the other nodes."""
+        wants_all = self._listeners[peer] = message.wants_all or len(self.nodes) <= SMALL_CLUSTER
+        nodes = self.nodes.values() if wants_all else [self.here]
+        self._outbox[peer].append(Members(list(map(_member, nodes)), [], not wants_all))
 
     def on_report(self, peer: str, message: Report) -> None:
         if message.view.node_id in self.nodes:  # Only the control service says who is a member.
@@ -102,7 +97,7 @@ class ClusterView:
         self.when_changed()
 
     def on_peer_lost(self, peer: str) -> None:
-        self._listeners.discard(peer)
+        self._listeners.pop(peer, None)
 
     def _announce_self(self) -> None:
         self.report()
@@ -110,8 +105,12 @@ class ClusterView:
         self.when_changed()
 
     def _tell_listeners(self, news: Members) -> None:
-        for listener in sorted(self._listeners):
-            self._outbox[listener].append(news)
+        joined_here = [member for member in news.joined if member.address == self.here.address]
+        for listener, wants_all in self._listeners.items():
+            if wants_all:
+                self._outbox[listener].append(news)
+            elif joined_here or news.left:
+                self._outbox[listener].append(Members(joined_here, news.left, True))
 
 
 def _member(node: NodeView) -> Member:

@@ -21,6 +21,7 @@ from shoal.exceptions import (
 )
 from shoal.node.cluster import ClusterView
 from shoal.node.leases import SLICE_S, Lease, Leases
+from shoal.node.waiting import Claimant, Family, Token, Waiting
 from shoal.scheduling.fit import Fit, room_for
 from shoal.scheduling.labels import failed_constraint
 from shoal.scheduling.placement import Choice, affinity_obstacle, choose
@@ -30,20 +31,9 @@ from shoal.wire.addresses import AGENT, CONTROL, name_of
 from shoal.wire.machine import Clock, Debounce, Outbox
 from shoal.wire.messages import FollowGroup, Refused, Want, Withdraw
 
-_Claimant = tuple[str, int]
-
 _NEWS_DELAY_S = 0.5  # A node that has just joined may not be in the view yet.
 _FORWARDS_KEPT = 10_000
 _EVERY_ROUND = 2**62
-
-
-class _Token:
-    __slots__ = ("want", "turn", "since")
-
-    def __init__(self, want: Want, turn: int, since: float) -> None:
-        self.want = want
-        self.turn = turn
-        self.since = since
 
 
 class Scheduler:
@@ -52,31 +42,21 @@ class Scheduler:
         self._leases = leases
         self._outbox = outbox
         self._clock = clock
-        self._waiting: dict[Request, OrderedDict[_Claimant, _Token]] = {}
-        self._requests: dict[_Claimant, Request] = {}
-        self._forwarded: OrderedDict[_Claimant, dict[str, int]] = OrderedDict()  # Agent and round.
+        self._waiting = Waiting()
+        self._forwarded: OrderedDict[Claimant, dict[str, int]] = OrderedDict()  # Agent and round.
         self._to_correct: set[str] = set()  # Agents that have spilled here since the last pass.
         self._followed_groups: set[str] = set()
-        self._turns = itertools.count()
+        self._reclaiming: set[Family] = set()  # In this pass.
+        self._choices = itertools.count()
         self.soon = Debounce(clock, self.run)
-        cluster.has_waiting = lambda: bool(self._waiting)
+        cluster.has_waiting = lambda: bool(self._waiting.tokens)
         self._again_later = Debounce(clock, self.soon, SLICE_S / 2)
 
     def on_want(self, peer: str, message: Want) -> None:
-        claimant, request = (message.holder, message.queue), message.request
-        tokens = self._waiting.setdefault(request, OrderedDict())
-        if claimant in tokens:
-            known = tokens[claimant].want
-            if message.round == known.round:
-                known.count += message.count
-            elif message.round > known.round:
-                tokens[claimant].want = message
-        else:
-            tokens[claimant] = _Token(message, next(self._turns), self._clock.now())
-            self._requests[claimant] = request
+        self._waiting.add(message, self._clock.now())
         if name_of(peer) == AGENT:
             self._to_correct.add(peer)
-        membership = request.membership
+        membership = message.request.membership
         if membership is not None and membership.group not in self._followed_groups:
             self._followed_groups.add(membership.group)
             self._outbox[CONTROL].append(FollowGroup(membership.group))
@@ -84,9 +64,9 @@ class Scheduler:
 
     def on_withdraw(self, peer: str, message: Withdraw) -> None:
         claimant = (message.holder, message.queue)
-        request = self._requests.get(claimant)
-        if request is not None and self._waiting[request][claimant].want.round <= message.round:
-            self._drop(claimant)
+        token = self._waiting.tokens.get(claimant)
+        if token is not None and token.want.round <= message.round:
+            self._waiting.remove(token)
         forwards = self._forwarded.get(claimant, {})
         for agent in [agent for agent, sent in forwards.items() if sent <= message.round]:
             del forwards[agent]
@@ -95,7 +75,7 @@ class Scheduler:
             self._forwarded.pop(claimant, None)
 
     def on_peer_lost(self, peer: str) -> None:
-        for claimant in [c for c in (*self._requests, *self._forwarded) if c[0] == peer]:
+        for claimant in [c for c in (*self._waiting.tokens, *self._forwarded) if c[0] == peer]:
             self.on_withdraw(peer, Withdraw(*claimant, _EVERY_ROUND))
         for (holder, queue), agents in self._forwarded.items() if name_of(peer) == AGENT else ():
             if peer in agents:  # Its holder may have heard of this death before the want was sent.
@@ -108,17 +88,16 @@ class Scheduler:
 
     def refuse_group(self, group: str) -> None:
         self._followed_groups.discard(group)
-        for request in list(self._waiting):
+        for token in list(self._waiting.tokens.values()):
+            request = token.want.request
             if request.membership is not None and request.membership.group == group:
-                for token in list(self._waiting[request].values()):
-                    self._refuse(token, group_removed(request, group))
+                self._refuse(token, group_removed(request, group))
 
     def run(self) -> None:
-        def order(request: Request) -> tuple[int, int]:
-            return -request.depth, next(iter(self._waiting[request].values())).turn
-
-        for request in sorted(self._waiting, key=order):
-            while request in self._waiting and self._serve_first(request):
+        waiting, held = self._waiting, self._leases.counts
+        self._reclaiming.clear()
+        for request, family in waiting.in_order(self._is_hopeless):
+            while (token := waiting.neediest(request, held)) and self._serve(token, family):
                 pass
         self._shed_excess()
         for agent in sorted(self._to_correct):
@@ -126,14 +105,18 @@ class Scheduler:
         self._to_correct.clear()
 
     def check(self) -> None:
-        listed = {c: request for request, tokens in self._waiting.items() for c in tokens}
-        assert listed == self._requests
-        assert all(t.want.count > 0 for tokens in self._waiting.values() for t in tokens.values())
+        self._waiting.check()
 
-    def _serve_first(self, request: Request) -> bool:
-        """Returns whether anything changed for the request's first token."""
-        tokens, here, nodes = self._waiting[request], self._cluster.here, self._cluster.nodes
-        token = self._neediest(tokens)
+    def _is_hopeless(self, family: Family) -> bool:
+        """Whether the rest of a family can wait: it has no room, and room is being made."""
+        if family not in self._reclaiming or len(family.members) < 2:
+            return False
+        choice = choose(family.least, self._cluster.here, self._cluster.nodes, True)
+        return choice is None or choice.verdict.fit is not Fit.NOW
+
+    def _serve(self, token: Token, family: Family) -> bool:
+        """Returns whether anything changed for the token."""
+        request, here, nodes = token.want.request, self._cluster.here, self._cluster.nodes
         if obstacle := affinity_obstacle(request, nodes):
             assert request.affinity is not None
             if request.affinity.node_id in nodes or self._clock.now() > token.since + _NEWS_DELAY_S:
@@ -141,13 +124,14 @@ class Scheduler:
                 return True
             self._again_later()
             return False
-        choice = choose(request, here, nodes, token.want.anchored)
+        choice = choose(request, here, nodes, token.want.anchored, next(self._choices))
         if choice is None:
             return False
         room = room_for(request, choice.node, choice.verdict.bundle)
         if choice.node is not here:
-            self._forward(token, choice, room)
+            self._forward(token, choice)
         elif choice.verdict.fit is not Fit.NOW:
+            self._reclaiming.add(family)
             self._reclaim(token.want, room, choice.verdict.detail)
             return False
         elif not self._leases.make_way(room, request.shape):
@@ -155,19 +139,17 @@ class Scheduler:
             self._spend(token, 1)
         return True
 
-    def _neediest(self, tokens: OrderedDict[_Claimant, _Token]) -> _Token:
-        """Of the first few in line, the one that holds the fewest leases."""
-        held = self._leases.counts
-        return tokens[min(itertools.islice(tokens, 16), key=lambda claimant: held.get(claimant, 0))]
-
-    def _forward(self, token: _Token, choice: Choice, room: Room) -> None:
+    def _forward(self, token: Token, choice: Choice) -> None:
         self._cluster.note_choice()
         want, shape, agent = token.want, token.want.request.shape, choice.node.address
         count = want.count
         if choice.verdict.fit is Fit.NOW:
             count = 1
-            room.free.take(shape, room.free.devices_for(shape))  # Until it says otherwise.
-            choice.node.actors += want.request.for_actor
+            # Until it says otherwise. Views may be shared, so this changes a copy.
+            node = self._cluster.nodes[choice.node.node_id] = choice.node.copy()
+            node.actors += want.request.for_actor
+            free = room_for(want.request, node, choice.verdict.bundle).free
+            free.take(shape, free.devices_for(shape))
         self._outbox[agent].append(replace(want, count=count, anchored=True))
         self._forwarded.setdefault((want.holder, want.queue), {})[agent] = want.round
         if len(self._forwarded) > _FORWARDS_KEPT:
@@ -183,7 +165,7 @@ class Scheduler:
             own = leases.counts.get(claimant, 0)
             is_deeper = lease.request.depth > want.request.depth
             if not is_deeper and (not own or leases.counts[lease.claimant] > own + 1):
-                self._send_to_back(lease.claimant)
+                self._waiting.send_to_back(lease.claimant)
                 leases.revoke_if_due(lease)
                 self._again_later()
             leases.revoke_when_idle(lease)
@@ -217,31 +199,16 @@ class Scheduler:
             or failed_constraint(request.preferred, here.labels)
         )
 
-    def _spend(self, token: _Token, count: int) -> None:
+    def _spend(self, token: Token, count: int) -> None:
         token.want.count -= count
-        claimant = (token.want.holder, token.want.queue)
         if token.want.count:
-            self._send_to_back(claimant)
+            self._waiting.send_to_back(token.claimant)
         else:
-            self._drop(claimant)
+            self._waiting.remove(token)
 
-    def _send_to_back(self, claimant: _Claimant) -> None:
-        if claimant in self._requests:
-            tokens = self._waiting[self._requests[claimant]]
-            tokens.move_to_end(claimant)
-            tokens[claimant].turn = next(self._turns)
-
-    def _refuse(self, token: _Token, error: RayError) -> None:
-        want = token.want
-        self._outbox[want.holder].append(Refused(want.queue, pickle.dumps(error)))
-        self._drop((want.holder, want.queue))
-
-    def _drop(self, claimant: _Claimant) -> None:
-        request = self._requests.pop(claimant, None)
-        if request is not None:
-            del self._waiting[request][claimant]
-            if not self._waiting[request]:
-                del self._waiting[request]
+    def _refuse(self, token: Token, error: RayError) -> None:
+        self._outbox[token.want.holder].append(Refused(token.want.queue, pickle.dumps(error)))
+        self._waiting.remove(token)
 
 
 def group_removed(request: Request, group: str) -> RayError:

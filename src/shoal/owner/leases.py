@@ -174,6 +174,7 @@ class Leases:
         if queue is None:
             queue = self._queues[key] = _Queue(next(self._numbers), key, request, anchor)
             queue.is_retriable = is_retriable
+            self._members.learn_all()
             self._queues_by_number[queue.number] = queue
         if queue.idle:
             lease = queue.idle.pop()

@@ -8,7 +8,7 @@ from shoal.scheduling.request import NodeView, Request, Room
 from shoal.scheduling.resources import CPU, UNIT, Ledger
 from shoal.wire.addresses import CONTROL, site_of
 from shoal.wire.machine import Outbox
-from shoal.wire.messages import Members, Stored, Suspect
+from shoal.wire.messages import Attach, Members, Stored, Suspect
 
 _MOST_CACHED = 1024
 
@@ -23,6 +23,7 @@ class Membership:
         self.on_change: list[Callable[[list[str]], None]] = []  # Given the agents that left.
         self._suitable: dict[Request, list[str]] = {}
         self._turn = 0
+        self._is_partial = False
 
     def on_members(self, peer: str, message: Members) -> None:
         for node in message.joined:
@@ -33,6 +34,7 @@ class Membership:
         for address in message.left:
             self.nodes.pop(address, None)
             self.fence(site_of(address))  # Its machine may be gone without a word.
+        self._is_partial = message.is_partial
         self._suitable.clear()
         total = sum(node.room.total.amounts.get(CPU, 0) for node in self.nodes.values())
         self.cpus = max(1, total // UNIT)
@@ -43,6 +45,11 @@ class Membership:
         """Has the agent find out whether the node of a peer that cannot be reached is there."""
         if peer != CONTROL:
             self._outbox[self.agent].append(Suspect(site_of(peer)))
+
+    def learn_all(self) -> None:
+        if self._is_partial:
+            self._is_partial = False
+            self._outbox[self.agent].append(Attach(wants_all=True))
 
     def anchor(self, request: Request, inputs: list[tuple[int | str, Record]] | None) -> str:
         """The agent of the node that the work belongs on, or nothing if any will do."""

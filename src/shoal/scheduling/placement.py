@@ -1,5 +1,6 @@
 """Chooses a node for one request, from one agent's view of the cluster."""
 
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from shoal.scheduling.request import NodeView, Request
 from shoal.scheduling.resources import CPU, GPU, amount_in
 
 _SPREAD_THRESHOLD = 0.5
+_ENOUGH = 32
 
 
 class Choice(NamedTuple):
@@ -18,14 +20,23 @@ class Choice(NamedTuple):
 
 
 def choose(
-    request: Request, here: NodeView, nodes: Mapping[str, NodeView], anchored: bool
+    request: Request, here: NodeView, nodes: Mapping[str, NodeView], anchored: bool, turn: int = 0
 ) -> Choice | None:
     """The node that should take the request now or, failing that, the one to wait on.
 
     `anchored` says that the request was sent here on purpose (its data is here, or another node
     spilled it), so it stays whenever there is room. None means that no node will do for now.
+    In a large cluster the choice is among the first `_ENOUGH` with room, from a start that moves
+    on with `turn`.
     """
     candidates = _candidates(request, nodes)
+    enough = len(candidates)
+    if enough > _ENOUGH and not request.preferred:
+        start, enough = (
+            (zlib.crc32(here.node_id.encode()) + turn * _ENOUGH) % len(candidates),
+            _ENOUGH,
+        )
+        candidates = [here, *candidates[start:], *candidates[:start]]
     waiting_room: Choice | None = None
     passed_over: Choice | None = None
     for rank, selector in enumerate(request.selectors):
@@ -34,6 +45,8 @@ def choose(
             verdict = fit(request, node, selector)
             if verdict.fit is Fit.NOW:
                 roomy.append(Choice(node, verdict, rank))
+                if len(roomy) == enough:
+                    break
                 continue
             if verdict.fit is Fit.AFTER_TASKS and (waiting_room is None or node is here):
                 waiting_room = Choice(node, verdict, rank)

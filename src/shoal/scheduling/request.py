@@ -1,6 +1,7 @@
 """What work asks for, and what is known of a node."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from shoal.scheduling.labels import Selector
 from shoal.scheduling.resources import Ledger, Shape
@@ -64,3 +65,10 @@ class NodeView(Struct, array_like=True):
     version: int = 0
     is_guest: bool = False  # It only lets a driver outside the cluster take part, and runs no work.
     is_draining: bool = False
+
+    def copy(self) -> "NodeView":
+        bundles = {
+            group: {index: room.copy() for index, room in rooms.items()}
+            for group, rooms in self.bundles.items()
+        }
+        return replace(self, room=self.room.copy(), bundles=bundles)

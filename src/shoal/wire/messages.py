@@ -344,10 +344,13 @@ class Member(Part):
 class Attach(Message):
     """Asks to be told of the cluster's nodes."""
 
+    wants_all: bool = False
+
 
 class Members(Message):
     joined: list[Member]
     left: list[str]  # Addresses.
+    is_partial: bool = False  # Other nodes' joining is left out until it is asked for.
 
 
 class WorkerReady(Message):
@@ -568,6 +571,9 @@ class Welcome(Message):
 
 
 BEATS_PER_TIMEOUT = 10
+
+SMALL_CLUSTER = 64
+"""Up to this size everyone is told everything. Beyond it, only those who need to know."""
 
 
 class Heartbeat(Message):

@@ -1,0 +1,126 @@
+"""A large simulated cluster, to see what its control service costs: `python -m shoal.sim.scale`."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import click
+
+from shoal.scheduling.request import NodeView
+from shoal.scheduling.resources import CPU, UNIT
+from shoal.sim.cluster import Cluster
+from shoal.sim.driver import Driver
+from shoal.sim.programs import Code
+from shoal.sim.work import Chore, WorkerProcess, submit
+from shoal.sim.world import Process, World
+from shoal.wire.messages import ActorState, Message, Views, Welcome
+
+ACTORS_PER_NODE, TASKS_PER_NODE, NODES_PER_GROUP = 20, 5, 2
+
+_NODE: dict[str, float] = {"CPU": 8, "desk": 32, "seat": 2, "object_store_memory": 2**30}
+_JOINING_S, _STARTING_S, _STEADY_S = 20.0, 20.0, 10.0
+_NODES_PER_DRIVER = 200
+_LIMIT_S = 600.0
+
+
+class Phase(NamedTuple):
+    name: str
+    seconds: float  # Virtual.
+    cpu_s: float  # Real, in the control service's machines and their encoding.
+    received: int
+    sent: int
+
+
+def measure(node_count: int) -> Iterator[Phase]:
+    """Nodes join, then actors, groups and long tasks start, each at an even pace."""
+    world = World(0)
+    cluster = Cluster(world, {**_NODE, "CPU": 0}, node_timeout_s=10.0, slowest_s=0.001)
+    cluster.network.on_delivery = _share_views()
+    control = cluster.control
+
+    def phase(name: str, least_s: float, is_done: Callable[[], object]) -> Phase:
+        before = (world.now, control.cpu_s, control.bytes_received, control.bytes_sent)
+        world.run_until(bool, least_s)
+        assert world.run_until(is_done, _LIMIT_S, 0.25), f"{name}: it never finished"
+        now, cpu_s, received, sent = before
+        traffic = (control.bytes_received - received, control.bytes_sent - sent)
+        return Phase(name, world.now - now, control.cpu_s - cpu_s, *traffic)
+
+    for number in range(node_count):
+        world.after(_JOINING_S * number / node_count, cluster.add_node, _NODE)
+    yield phase(
+        "nodes join",
+        _JOINING_S,
+        lambda: all(len(node.agent.cluster.nodes) == node_count + 1 for node in cluster.nodes),
+    )
+
+    drivers = [Driver(cluster, node) for node in cluster.nodes[1::_NODES_PER_DRIVER]]
+    for driver in drivers:
+        driver.begin(_fill(driver, node_count // len(drivers)))
+
+    def all_runs() -> bool:
+        actors = control.control.actors._live.values()
+        workers = [p for p in world.processes.values() if isinstance(p, WorkerProcess)]
+        return (
+            all(driver.is_done for driver in drivers)
+            and all(actor.news.state is ActorState.ALIVE for actor in actors)
+            and not control.control.groups._pending
+            and sum(w.worker.current is not None for w in workers) == node_count * TASKS_PER_NODE
+        )
+
+    yield phase("work starts", _STARTING_S, all_runs)
+    world.run_until(bool, _STEADY_S)
+    yield phase("all runs", _STEADY_S, lambda: True)
+    assert len(control.control.nodes.alive) == node_count + 1, "a healthy node was declared dead"
+
+
+def _fill(driver: Driver, share: int) -> Code:
+    began = driver.world.now
+    for number in range(share):
+        for _ in range(ACTORS_PER_NODE):
+            driver.actors.append(driver.create_actor((("desk", UNIT),), 0))
+        for _ in range(TASKS_PER_NODE):
+            yield from submit(driver, Chore(number, ((CPU, UNIT),), 10 * _LIMIT_S), [], [])
+        if number % NODES_PER_GROUP == 0:
+            yield from driver.create_group([(("seat", UNIT),)] * 2, "STRICT_SPREAD")
+        yield max(0.0, began + _STARTING_S * number / share - driver.world.now)
+    driver.is_done = True
+
+
+def _share_views() -> Callable[[Process, bytes, list[Message]], None]:
+    """Real agents have a machine each. Here millions of equal views would fill one's memory."""
+    latest: dict[str, NodeView] = {}
+
+    def share(process: Process, data: bytes, messages: list[Message]) -> None:
+        for message in messages:
+            if isinstance(message, Views | Welcome):
+                views = message.changed if isinstance(message, Views) else message.views
+                for index, view in enumerate(views):
+                    known = latest.get(view.node_id)
+                    if known is not None and known.version == view.version:
+                        views[index] = known
+                    else:
+                        latest[view.node_id] = view
+
+    return share
+
+
+@click.command()
+@click.argument("sizes", nargs=-1, type=click.IntRange(2))
+def main(sizes: tuple[int, ...]) -> None:
+    gc.disable()
+    print("nodes  phase        virtual s  control CPU s  of a core  in KB/s  out KB/s")
+    for size in sizes or (200, 2000):
+        began = time.monotonic()
+        for name, seconds, cpu_s, received, sent in measure(size):
+            print(
+                f"{size:5}  {name:12} {seconds:9.1f} {cpu_s:14.2f} {cpu_s / seconds:10.1%} "
+                f"{received / seconds / 1000:8.0f} {sent / seconds / 1000:9.0f}",
+                flush=True,
+            )
+        print(f"       simulated in {time.monotonic() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    main()
