@@ -118,7 +118,7 @@ def test_format_1_opens_whole(stored):
     control = Control(cluster, settings, records, process.outbox, process.clock, lambda site: None)
     assert not rows, "some kind of record was not restored"
     assert (cluster.cluster_id, cluster.incarnation) == ("simulated", 2)
-    assert len(control.nodes.alive) == 2
+    assert len(control.nodes.alive) == 3
     assert control.actors._names.keys() == {("kept", "counter")}
     assert control.actors._names["kept", "counter"].order.request.shape == (("desk", 10_000),)
     assert len(control.actors._dead) == 1

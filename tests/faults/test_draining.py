@@ -56,9 +56,9 @@ def test_running_work_finishes_new_work_goes_elsewhere_and_objects_move(
 
 def test_at_the_deadline_what_is_left_is_retried_and_restarted_elsewhere(boot, cluster, tmp_path):
     _, leaving = boot({"num_cpus": 0}, {})
-    actor = Counter.options(max_restarts=1, max_task_retries=1).remote()
+    actor = Counter.options(num_cpus=0.5, max_restarts=1, max_task_retries=1).remote()
     assert ray.get(actor.node.remote()) == leaving.node_id
-    ref = stall_once.remote(tmp_path / "pid")
+    ref = stall_once.options(num_cpus=0.5).remote(tmp_path / "pid")
     stalled_worker(tmp_path / "pid")
     staying = cluster.add_node()
     ray.drain_node(leaving.node_id, deadline_s=0.2)

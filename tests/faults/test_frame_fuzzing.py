@@ -1,3 +1,4 @@
+import itertools
 import struct
 
 import pytest
@@ -32,11 +33,7 @@ batches = st.lists(st.lists(st.sampled_from(SAMPLES), max_size=3), min_size=1, m
 
 def _read(data, cuts):
     reader, edges = FrameReader(), [0, *sorted(cut % (len(data) + 1) for cut in cuts), len(data)]
-    return [
-        m
-        for start, end in zip(edges, edges[1:], strict=False)
-        for m in reader.feed(data[start:end])
-    ]
+    return [m for start, end in itertools.pairwise(edges) for m in reader.feed(data[start:end])]
 
 
 def _is_read_or_refused(data, cuts):

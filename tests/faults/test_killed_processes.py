@@ -42,7 +42,8 @@ def test_what_a_killed_actor_started_ends_with_it_and_nothing_else_does(start, o
 
     def spawn(_):
         nap = "import time; time.sleep(600)"
-        program = f"import subprocess, sys; print(subprocess.Popen([sys.executable, '-c', {nap!r}]).pid, flush=True); {nap}"
+        grandchild = f"subprocess.Popen([sys.executable, '-c', {nap!r}])"
+        program = f"import subprocess, sys; print({grandchild}.pid, flush=True); {nap}"
         child = subprocess.Popen(
             [sys.executable, "-c", program], stdout=subprocess.PIPE, start_new_session=own_session
         )
@@ -110,7 +111,8 @@ class Actor:
         return "pong"
 
 actors = [Actor.remote(), Actor.options(name="stays", lifetime="detached").remote()]
-groups = [ray.util.placement_group([{"CPU": 1}], **o) for o in ({}, dict(name="stays", lifetime="detached"))]
+kinds = [{}, {"name": "stays", "lifetime": "detached"}]
+groups = [ray.util.placement_group([{"CPU": 1}], **kind) for kind in kinds]
 ray.get([a.ping.remote() for a in actors] + [g.ready() for g in groups])
 large = ray.remote(lambda: np.zeros(2**20))
 objects = [ray.put(np.zeros(2**20)) for _ in range(4)] + [large.remote() for _ in range(4)]

@@ -155,7 +155,7 @@ def test_the_oldest_lineage_is_dropped_at_the_limit(lose, tmp_path, monkeypatch)
 
 
 def test_an_actor_restarts_on_another_node_and_its_results_are_rebuilt(lose):
-    counter = Counter.options(max_restarts=1, max_task_retries=1).remote()
+    counter = Counter.options(num_cpus=1, max_restarts=1, max_task_retries=1).remote()
     home, large = (
         ray.get(counter.node.remote()),
         counter.__ray_call__.remote(lambda _: np.ones(MIB)),

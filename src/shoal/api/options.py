@@ -4,6 +4,7 @@ Each check returns the value in the form that the runtime uses. None always mean
 """
 
 import operator
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -152,6 +153,7 @@ def _concurrency_groups(name: str, value: Any) -> dict[str, int]:
 
 def _without_effect(name: str, value: Any) -> None:
     """For what Ray accepts too, and does not act on."""
+    warnings.warn(f"The option {name} has no effect in Shoal.", stacklevel=4)
 
 
 _PLACEMENT: dict[str, Check] = {

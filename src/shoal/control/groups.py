@@ -7,10 +7,11 @@ the view was stale, the rest are aborted and the group is planned again from tha
 from shoal.control.nodes import Nodes
 from shoal.control.records import Records
 from shoal.control.repair import is_idle, missing_from, who_must_yield
-from shoal.scheduling.bundles import Spot, could_do_better, place
+from shoal.scheduling.bundles import Bundle, Spot, could_do_better, place
 from shoal.scheduling.request import NodeView
 from shoal.wire.machine import Clock, Debounce, Outbox
 from shoal.wire.messages import (
+    SMALL_CLUSTER,
     Abort,
     Answer,
     AwaitGroup,
@@ -67,11 +68,13 @@ class Groups:
         self._removed: dict[str, GroupRecord] = {}
         self._names: dict[tuple[str, str], _Group] = {}
         self._creators: set[str] = set()
-        self._hopeless: set[object] = set()  # Demands that did not fit when the view was:
-        self._hopeless_view: list[object] = []
+        self._hopeless: set[object] = (
+            set()
+        )  # Demands that have not fitted since room was last made.
+        self._turn = 0
         self._next_repair = 0.0
         self._plan_soon = Debounce(clock, self._plan_pending)
-        nodes.when_changed.append(self._on_view_changed)
+        nodes.when_room_made.append(self._on_room_made)
         self._plan_later = Debounce(clock, self._plan_soon, 1.0)
         nodes.when_dead.append(self._on_node_dead)
         nodes.when_back.append(self._on_node_back)
@@ -159,7 +162,8 @@ class Groups:
     def _save(self, group: _Group) -> None:
         self._records.save("group", group.spec.group, group.record)
 
-    def _on_view_changed(self) -> None:
+    def _on_room_made(self) -> None:
+        self._hopeless.clear()
         if self._pending:
             self._plan_soon()
 
@@ -170,23 +174,16 @@ class Groups:
             self._plan_soon()
 
     def _plan_pending(self) -> None:
-        nodes = self._nodes
-        views = [r.view for node_id, r in nodes.alive.items() if node_id not in nodes.absent]
-        state: list[object] = [(v.node_id, v.labels, v.room.free.copy()) for v in views]
-        if state != self._hopeless_view:
-            self._hopeless, self._hopeless_view = set(), state
         ahead: set[object] = set()  # Equal groups are granted in order.
         for group in self._pending.values():
             demand = group.demand
-            if not (group.planned or demand in ahead or demand in self._hopeless):
-                if not self._plan(group, views):
-                    self._hopeless.add(demand)
-                else:
-                    self._hopeless_view = []
+            is_due = not (group.planned or demand in ahead or demand in self._hopeless)
+            if is_due and not self._plan(group):
+                self._hopeless.add(demand)
             ahead.add(demand)
-        self._break_stalemate({view.node_id: view for view in views})
+        self._break_stalemate()
 
-    def _break_stalemate(self, views: dict[str, NodeView]) -> None:
+    def _break_stalemate(self) -> None:
         damaged = [g for g in self._pending.values() if g.record.state == "RESCHEDULING"]
         if not damaged or self._nodes.absent or any(g.planned for g in self._pending.values()):
             return
@@ -194,6 +191,7 @@ class Groups:
         now = self._clock.now()
         if now < self._next_repair:  # What was given up last time may not show as free yet.
             return
+        views = {view.node_id: view for view in self._nodes.present_views()}
         willing = [
             group.record
             for group in damaged
@@ -210,8 +208,8 @@ class Groups:
                 self._next_repair = now + 1.0
                 return
 
-    def _plan(self, group: _Group, views: list[NodeView]) -> bool:
-        spec, record = group.spec, group.record
+    def _plan(self, group: _Group) -> bool:
+        spec, record, views = group.spec, group.record, self._nodes.present_views()
         survivors = [self._nodes.alive[home].view for home in record.homes if home]
         if self._nodes.absent.intersection(record.homes):
             return False
@@ -219,13 +217,24 @@ class Groups:
         for number in range(len(spec.layouts)) if is_new else [record.layout]:
             missing, bundles = missing_from(record, number, is_new)
             problem = bundles, spec.strategy, views, spec.domain_label
-            spots = place(*problem, survivors)
+            spots = (is_new and self._place_nearby(*problem)) or place(*problem, survivors)
             if is_new and group.is_choosy and could_do_better(*problem, spots):
                 return False
             if spots:
                 self._prepare(group, number, dict(zip(missing, spots, strict=True)))
                 return True
         return False
+
+    def _place_nearby(
+        self, bundles: list[Bundle], strategy: str, views: list[NodeView], domain_label: str
+    ) -> list[Spot] | None:
+        """In a large cluster, a few nodes usually offer a place that none could better."""
+        count = SMALL_CLUSTER + 2 * len(bundles)
+        if len(views) <= count:
+            return None
+        self._turn = (self._turn + count) % len(views)
+        some = (views[self._turn :] + views[:count])[:count]
+        return place(bundles, "STRICT_" + strategy.removeprefix("STRICT_"), some, domain_label)
 
     def _prepare(self, group: _Group, number: int, spots: dict[int, Spot]) -> None:
         layout = group.spec.layouts[number]
@@ -254,13 +263,13 @@ class Groups:
             del self._pending[group.spec.group]
             self._answer_waiters(group, True)
         self._save(group)
-        self._on_view_changed()
+        self._plan_soon()
 
     def _abort(self, group: _Group) -> None:
         for agent in self._agents_of([spot.node_id for spot in group.planned.values()]):
             self._outbox[agent].append(Abort(group.spec.group))
         group.planned = {}
-        self._plan_soon()
+        self._on_room_made()
 
     def _remove(self, group: _Group) -> None:
         spec, record = group.spec, group.record
@@ -276,7 +285,7 @@ class Groups:
         self._save(group)
         if len(self._removed) > _REMOVED_KEPT:
             self._records.erase("group", self._removed.pop(next(iter(self._removed))).spec.group)
-        self._on_view_changed()
+        self._plan_soon()
 
     def _answer_waiters(self, group: _Group, is_placed: bool) -> None:
         for peer, number in group.waiters:
@@ -295,12 +304,11 @@ class Groups:
         record.state = "RESCHEDULING"
         self._pending[group.spec.group] = group
         self._save(group)
-        self._plan_soon()
+        self._on_room_made()
 
     def _on_node_back(self, message: RegisterNode) -> None:
         """Sends again whatever orders an earlier incarnation may have died without sending."""
         node_id, orders = message.view.node_id, self._outbox[message.view.address]
-        self._hopeless_view = []
         for name, held in message.bundles.items():
             group = self._live.get(name)
             if group is None:

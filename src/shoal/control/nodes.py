@@ -5,8 +5,11 @@ blames nobody. The head's node is never declared dead: the service would end wit
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
+
+import msgspec
 
 from shoal.control.records import Records
 from shoal.scheduling.request import NodeView
@@ -55,7 +58,7 @@ class Nodes:
     ) -> None:
         self.alive: dict[str, NodeRecord] = {}
         self.absent: set[str] = set()  # Restored from the records, and not yet heard from.
-        self.when_changed: list[Callable[[], None]] = []
+        self.when_room_made: list[Callable[[], None]] = []
         self.when_dead: list[Callable[[NodeView], None]] = []
         self.when_back: list[Callable[[RegisterNode], None]] = []
         self._settings = settings
@@ -69,8 +72,9 @@ class Nodes:
         self._silence: dict[str, int] = {}  # In ticks, by site.
         self._quarrels: set[tuple[str, str]] = set()  # Sites that cannot reach each other.
         self._followers: set[str] = set()  # Sites that want to hear of load.
-        self._news: dict[str, NodeView] = {}  # For everyone,
-        self._loads: dict[str, NodeView] = {}  # and for followers.
+        self._news: dict[str, None] = {}  # For everyone,
+        self._loads: dict[str, None] = {}  # and for followers.
+        self._encoded: dict[str, Any] = {}  # Each view, ready to be copied into many messages.
         self._will_broadcast = False
         self._is_ticking = False
         for node_id, record in records.restore("node", NodeRecord).items():
@@ -85,6 +89,9 @@ class Nodes:
     def is_alive(self, address: str) -> bool:
         return site_of(address) in self._by_site
 
+    def present_views(self) -> list[NodeView]:
+        return [record.view for node_id, record in self.alive.items() if node_id not in self.absent]
+
     def agent_or_any(self, agent: str) -> str:
         """The agent to ask for a lease. The head's is the one that is sure to stay."""
         if self.is_alive(agent):
@@ -97,14 +104,16 @@ class Nodes:
         if record is None or view.version < record.view.version:
             return
         old, record.view = record.view, view
+        self._encoded.pop(view.node_id, None)
         if (old.labels, old.is_draining) != (view.labels, view.is_draining):
             self._records.save("node", view.node_id, record)
-            self._news[view.node_id] = view
+            self._news[view.node_id] = None
         if len(self.alive) > 1:
-            self._loads[view.node_id] = view
+            self._loads[view.node_id] = None
             self._broadcast_soon()
-        for listener in self.when_changed:
-            listener()
+        if old.labels != view.labels or view.room.free.exceeds(old.room.free):
+            for listener in self.when_room_made:
+                listener()
 
     def on_register_node(self, peer: str, message: RegisterNode) -> None:
         view, settings = message.view, self._settings
@@ -112,8 +121,9 @@ class Nodes:
         if not is_known and (message.is_returning or view.node_id in self._dead):
             self._fence(site_of(peer))
             return
-        self._news[view.node_id] = view
-        others = [record.view for record in self.alive.values() if record.view.address != peer]
+        self._news[view.node_id] = None
+        others = self._views(self.alive)
+        self._encoded[view.node_id] = msgspec.Raw(msgspec.msgpack.encode(view))
         self._outbox[peer].append(Welcome(others, settings.node_timeout_s, settings.is_durable))
         if len(self.alive) <= SMALL_CLUSTER:  # Those who started it expect it to be known at once.
             self._broadcast()
@@ -125,7 +135,7 @@ class Nodes:
         self.absent.discard(view.node_id)
         for on_back in self.when_back if is_known else ():
             on_back(message)
-        for listener in self.when_changed:
+        for listener in self.when_room_made:
             listener()
 
     def on_report(self, peer: str, message: Report) -> None:
@@ -142,7 +152,7 @@ class Nodes:
         elif site not in self._followers:
             self._followers.add(site)
             if len(self.alive) > SMALL_CLUSTER:
-                self._outbox[peer].append(Views([r.view for r in self.alive.values()], []))
+                self._outbox[peer].append(Views(self._views(self.alive), []))
 
     def on_suspect(self, peer: str, message: Suspect) -> None:
         if message.site not in self._by_site:
@@ -223,6 +233,7 @@ class Nodes:
         self._followers.discard(site)
         self._news.pop(node_id, None)
         self._loads.pop(node_id, None)
+        self._encoded.pop(node_id, None)
         self._dead[node_id] = record
         self._records.save("node", node_id, record)
         if record.view.is_guest or len(self._dead) > _DEAD_KEPT:
@@ -235,6 +246,12 @@ class Nodes:
         for listener in self.when_dead:
             listener(record.view)
 
+    def _views(self, node_ids: Collection[str]) -> list[NodeView]:
+        encoded = self._encoded
+        for node_id in [node_id for node_id in node_ids if node_id not in encoded]:
+            encoded[node_id] = msgspec.Raw(msgspec.msgpack.encode(self.alive[node_id].view))
+        return [encoded[node_id] for node_id in node_ids]
+
     def _broadcast_soon(self) -> None:
         if not self._will_broadcast:
             self._will_broadcast = True
@@ -246,11 +263,11 @@ class Nodes:
         self._broadcast()
 
     def _broadcast(self) -> None:
-        news = Views(list(self._news.values()), [])
-        everything = Views(list((self._news | self._loads).values()), [])
+        changed = list(self._news | self._loads)
+        news, everything = Views(self._views(self._news), []), Views(self._views(changed), [])
         self._news, self._loads = {}, {}
         is_small = len(self.alive) <= SMALL_CLUSTER
         for site, record in self._by_site.items():
             views = everything if is_small or site in self._followers else news
-            if len(views.changed) > 1 or (views.changed and views.changed[0] is not record.view):
+            if views.changed and changed != [record.view.node_id]:
                 self._outbox[record.view.address].append(views)

@@ -92,6 +92,13 @@ class Ledger(Struct, array_like=True):
                 counts.append(self.gpus.count(UNIT) * UNIT // amount)
         return min(counts)
 
+    def exceeds(self, other: "Ledger") -> bool:
+        """Whether it has more of anything."""
+        theirs = other.amounts
+        return any(amount > theirs.get(name, 0) for name, amount in self.amounts.items()) or any(
+            map(int.__gt__, self.gpus, other.gpus)
+        )
+
     def devices_for(self, shape: Shape) -> Devices:
         """The GPUs that a shape which is not lacking should get."""
         wanted = amount_in(shape, GPU)

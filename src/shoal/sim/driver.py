@@ -62,6 +62,7 @@ class Driver(Program):
         self.expected: list[Expected] = []
         self.actors: list[Actor] = []
         self.groups: list[str] = []
+        self.shapes = _SHAPES
         self.is_done = False
         self.errors_are_excused = False  # Set once anything has been killed or written off.
         self._random = node.world.random
@@ -98,6 +99,7 @@ class Driver(Program):
             *[self._task] * 8,
             *[self._call] * 4,
             *(self._burst, self._put, self._drop, self._drop, self._verify_one, self._cancel),
+            self._hand_on,
             *(self._new_actor, self._end_actor, self._new_group, self._remove_group),
         )
         for _ in range(length):
@@ -125,13 +127,13 @@ class Driver(Program):
         boxes = chance() < 0.15
         return Chore(
             self._random.getrandbits(48),
-            _ONE_CPU if child else choice(_SHAPES),  # A parent keeps all but its CPU.
+            _ONE_CPU if child else choice(self.shapes),  # A parent keeps all but its CPU.
             choice((0.0, 0.0, 0.001, 0.02, 0.4)),
             choice((0, 0, 200_000, 600_000)),
             -1 if depth else choice((-1, -1, -1, 1, 0)),
             choice((0, 0, 0, 0, 0, 0, 4)) * (not boxes and not depth and not is_call),
             boxes and not depth,
-            is_call and chance() < 0.3,
+            chance() < 0.2,
             choice((0, 0, 0, 0, 1, 2)),
             child,
         )
@@ -179,6 +181,13 @@ class Driver(Program):
             chore = Chore(self._random.getrandbits(48), _ONE_CPU, seconds, retries=retries)
             task = yield from submit(self, chore, [], [])
             self.expected.append(Expected(task.returns[0], answer_of(chore, [], []), retries < 0))
+
+    def _hand_on(self) -> Code:
+        """A reference that goes through one worker to another, while its owner lets go."""
+        names = [self._random.getrandbits(48) for _ in range(2)]
+        chore = Chore(names[0], _ONE_CPU, child=Chore(names[1], _ONE_CPU, keeps=True))
+        task = yield from submit(self, chore, [], [(yield from self.put(0, 0))])
+        self.expected.append(Expected(task.returns[0], answer_of(chore, [], [0]), False))
 
     def _call(self) -> Code:
         if self.actors:

@@ -73,8 +73,11 @@ class Inspector:
         for name, group in process.control.groups._live.items():
             homes = group.record.homes
             assert group.record.state != "PENDING" or not any(homes)
-            if all(homes):
-                self._decided.update((name, position, home) for position, home in enumerate(homes))
+            for position, home in enumerate(homes) if all(homes) else ():
+                self._decided.add((name, position, home))
+                for node in [node for node in self._cluster.nodes if node.node_id == home]:
+                    held = node.agent.bundles.holdings().get(name, ())
+                    assert position in held, "a group counts as whole, and is not"
 
     def _check_bundles(self, node: Node) -> None:
         for group, rooms in node.agent.cluster.here.bundles.items():

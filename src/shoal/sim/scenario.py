@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 
+from shoal.scheduling.resources import UNIT
 from shoal.sim.cluster import Cluster
 from shoal.sim.driver import Driver
 from shoal.sim.faults import Faults
@@ -47,6 +48,8 @@ def _play(world: World) -> None:
     assert world.run_until(lambda: all(n.agent.cluster.has_joined for n in cluster.nodes), 5)
 
     drivers = [Driver(cluster, node) for node in cluster.nodes[: random.choice((1, 1, 2))]]
+    if len(drivers) == 1:  # Tasks that compete with its group. Two groups could shut them out.
+        drivers[0].shapes += ((("seat", UNIT),),) * 2
     for driver in drivers:
         driver.begin(driver.run(random.randint(5, 30) // len(drivers)))
 

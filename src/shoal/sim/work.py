@@ -27,14 +27,14 @@ class Chore(NamedTuple):
     retries: int = -1
     items: int = 0  # It is a generator, if not 0.
     boxes: bool = False  # It returns a reference to its answer, which it then owns.
-    keeps: bool = False  # An actor holds on to what the call mentions, until the next such call.
+    keeps: bool = False  # Its worker holds on to what it mentions for a while, without a look.
     max_calls: int = 0
     child: "Chore | None" = None  # Which it submits, mentions its own references to, and awaits.
 
 
 def answer_of(chore: Chore, inputs: list[int], mentioned: list[int]) -> int:
     below = answer_of(chore.child, [], mentioned) if chore.child else 0
-    return _mix(chore.name, *inputs, *mentioned, below)
+    return _mix(chore.name, *inputs, *(() if chore.keeps else mentioned), below)
 
 
 def _mix(*numbers: int) -> int:
@@ -168,10 +168,11 @@ class WorkerProcess(Program):
         self._note_run(call, chore)
         yield chore.seconds
         opened = []
-        for record in mentioned:
+        for record in () if chore.keeps else mentioned:
             opened.append((yield from open_box(self, record)))
         if chore.keeps:
-            self._kept = mentioned
+            self._kept += mentioned
+            self.clock.after(0.5, self._let_go)
         below = 0
         if chore.child is not None:
             depth = call.assignment.request.depth + 1 if call.assignment else 0
@@ -189,6 +190,10 @@ class WorkerProcess(Program):
             inner = yield from self.put(answer, chore.size)
             return (yield from self.pack(None, [inner], 0, call.caller))
         return (yield from self.pack(answer, [], chore.size, call.caller))
+
+    def _let_go(self) -> None:
+        self._kept.clear()
+        self.in_hand = []
 
     def _note_run(self, call: Invocation, chore: Any) -> None:
         if chore.retries == 0:
