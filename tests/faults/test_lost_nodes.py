@@ -169,6 +169,16 @@ def test_an_actor_restarts_on_another_node_and_its_results_are_rebuilt(lose):
         ray.get(counter.node.remote(), timeout=30)
 
 
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_an_actor_can_be_given_a_lost_value_that_only_it_can_make_again(lose, concurrency):
+    options = {"max_restarts": 1, "max_task_retries": 1, "max_concurrency": concurrency}
+    call = Counter.options(num_cpus=1, **options).remote().__ray_call__
+    large = call.remote(lambda _: np.ones(MIB))
+    settle(large)
+    lose()
+    assert ray.get(call.remote(lambda _, array: array.sum(), large), timeout=30) == MIB
+
+
 def test_a_group_replaces_its_lost_bundle(lose):
     group = placement_group([{"CPU": 1}])
     where = ray.remote(lambda: ray.get_runtime_context().get_node_id())

@@ -26,6 +26,7 @@ from shoal.wire.messages import (
     Job,
     KillActor,
     PlaceActor,
+    Proceed,
     WireValue,
 )
 
@@ -90,8 +91,8 @@ class Link:
         elif self.is_overdue and not task.plan.max_retries:
             self._tasks.fail(task, self._unavailable("it is restarting"))
         elif self.is_open and (not self.is_ordered or task.attempts):
-            self.waiting.pop(task.number, None)
             self._send(task)
+            self.withdraw(task)
         else:
             self.waiting[task.number] = task
             self._send_ready()
@@ -104,6 +105,20 @@ class Link:
         del self.flight[task.number]
         if not self.is_open:
             self._follow_news()
+
+    def on_stranded(self, task: Task, drops_later: bool) -> None:
+        numbers = list(self.flight)
+        later = numbers[numbers.index(task.number) + 1 :] if drops_later else []
+        returned = {number: self.flight.pop(number) for number in (task.number, *later)}
+        self.waiting = OrderedDict(sorted((returned | self.waiting).items()))
+        if drops_later:
+            self._outbox[self.worker].append(Proceed())
+        for other in returned.values():
+            other.carrier = None
+        for other in [other for other in returned.values() if other.cancelled]:
+            self._tasks.requeue(other)
+        self._follow_news()
+        self._send_ready(may_overtake=True)
 
     def interrupt(self, task: Task, force: bool) -> None:
         """The worker hears of a cancellation; there is nothing more to take back."""
@@ -144,7 +159,7 @@ class Link:
         if news.state is ActorState.ALIVE:
             self.worker, self.agent, self.is_open = news.worker, news.agent, True
             self._links.by_worker[news.worker] = self
-            self._send_ready()
+            self._send_ready(may_overtake=True)
 
     def _lose_patience(self, news: ActorNews) -> None:
         if self.news is news:
@@ -153,13 +168,14 @@ class Link:
             for task in [task for task in self.waiting.values() if not task.plan.max_retries]:
                 self._tasks.fail(task, failure)
 
-    def _send_ready(self) -> None:
+    def _send_ready(self, may_overtake: bool = False) -> None:
         waiting = self.waiting
         if not self.is_open:
             return
-        if not self.is_ordered:
+        if may_overtake:  # The first in line may be waiting for what a second run makes.
             for task in [task for task in waiting.values() if not task.missing]:
-                self._send(waiting.pop(task.number))
+                if task.is_rerun or not self.is_ordered:
+                    self._send(waiting.pop(task.number))
         while waiting and not next(iter(waiting.values())).missing:
             self._send(waiting.popitem(last=False)[1])
 

@@ -127,6 +127,9 @@ class Lease:
         if len(flight) * 2 <= window:
             self._leases.feed(self)
 
+    def on_stranded(self, task: Task, drops_later: bool) -> None:
+        self.on_answered(task, 0.0)
+
     def interrupt(self, task: Task, force: bool) -> None:
         if force or task.number != next(iter(self.flight)):
             self._leases.recall(self, task.ticket if force else 0)

@@ -79,6 +79,8 @@ class Carrier(Protocol):
 
     def on_answered(self, task: "Task", took_s: float) -> None: ...
 
+    def on_stranded(self, task: "Task", drops_later: bool) -> None: ...
+
     def interrupt(self, task: "Task", force: bool) -> None: ...
 
 
@@ -182,7 +184,10 @@ class Tasks:
         if task is None or task.carrier is None or task.carrier.worker != peer:
             return
         carrier, task.carrier = task.carrier, None
-        carrier.on_answered(task, 0.0)
+        task.missing = 1  # So that it is not sent again just yet.
+        carrier.on_stranded(task, message.drops_later)
+        if task.ended:
+            return
         if task.cancelled:
             self.requeue(task)
             return

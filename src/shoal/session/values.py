@@ -134,13 +134,13 @@ class Values:
         return lost
 
     def _sources_of(self, values: list[Value], lost: dict[int, Stored]) -> list[Record]:
-        """The objects behind a call's arguments. A task is handed back instead of waiting."""
+        """The objects behind a constructor's arguments. A call is handed back instead."""
         session, call = self._session, self._session.current_call()
         sources = [value.source if isinstance(value, Packed) else None for value in values]
         for index, blob in lost.items():
             if sources[index] is None:  # It lay with the caller, which must have died.
                 raise OwnerDiedError(blob.key.hex(), blob.owner)
-            if call is not None and call.ticket:  # It may hold what making it again takes.
+            if call is not None:
                 call.stranded_by = blob
                 raise ObjectLostError(blob.key.hex())
         borrow, nothing = self._references.borrow, Record(self._references.origin, 0, 0)

@@ -99,7 +99,7 @@ class Driver(Program):
             *[self._task] * 8,
             *[self._call] * 4,
             *(self._burst, self._put, self._drop, self._drop, self._verify_one, self._cancel),
-            self._hand_on,
+            *(self._hand_on, self._feed_back),
             *(self._new_actor, self._end_actor, self._new_group, self._remove_group),
         )
         for _ in range(length):
@@ -148,7 +148,7 @@ class Driver(Program):
         inputs = [item for item in self._some() if holds_only_cpu or item.survives]
         mentioned = self._some() if holds_only_cpu and group is None and actor is None else []
         if actor is not None:
-            mentioned = [item for item in self._some() if item.record.value is not None]
+            mentioned = [item for item in self._some() if item.survives and item.record.value]
         membership = Membership(group, -1, False) if group else None
         given, named = ([item.record for item in items] for items in (inputs, mentioned))
         task = yield from submit(self, chore, given, named, actor and actor.link, membership)
@@ -196,6 +196,20 @@ class Driver(Program):
             yield from self._submit(self._chore(is_call=True), actor._replace(link=link), None)
         else:
             yield from self._new_actor()
+
+    def _feed_back(self) -> Code:
+        """An actor is given its own large result, which only it could make again."""
+        if self.actors:
+            link = self.owner.links.link_to(self.actors[0].link.actor_id, self.address, True)
+            inputs: list[Expected] = []
+            for pause_s in 0.3, 0.0:
+                chore = Chore(self._random.getrandbits(48), size=200_000)
+                task = yield from submit(self, chore, [i.record for i in inputs], [], link)
+                task.keeps = self.actors[0].life
+                answer = answer_of(chore, [item.answer for item in inputs], [])
+                inputs = [Expected(task.returns[0], answer, False, True)]
+                yield pause_s
+            self.expected += inputs
 
     def _put(self) -> Code:
         answer = self._random.getrandbits(32)

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
-from shoal.exceptions import OwnerDiedError, RayError
+from shoal.exceptions import RayError
 from shoal.owner.owner import Owner
 from shoal.owner.records import Directory, Farewell, Packed, Record, Value
 from shoal.sim.nodes import Node
@@ -130,20 +130,6 @@ class Program(Process):
         content = self.node.read(Block(*place), stored.key)
         del unpin
         return Content(content, value.contained)
-
-    def unpack_argument(self, value: Value, can_hand_back: bool) -> Code:
-        try:
-            return (yield from self.unpack(value))
-        except ArgumentLost as lost:
-            assert isinstance(value, Packed)
-            if value.source is None:
-                raise OwnerDiedError(lost.stored.key.hex()) from None
-            if can_hand_back:
-                raise
-            record = self.references.borrow("", *value.source)
-            stand_in = self.references.recover(record, lost.stored)
-        yield lambda: stand_in.value is not None
-        return (yield from self.get(record))
 
     def _advance(self, code: Code) -> None:
         interrupted, self._interrupt = self._interrupt, False

@@ -162,7 +162,7 @@ class WorkerProcess(Program):
         self.in_hand = [*self._kept, *mentioned]
         inputs = []
         for _, value in call.inputs or ():
-            content = yield from self.unpack_argument(value, can_hand_back=bool(call.ticket))
+            content = yield from self.unpack(value)
             box = content.mentioned
             inputs.append((yield from open_box(self, box[0])) if box else content.value)
         self._note_run(call, chore)

@@ -211,6 +211,11 @@ class Stranded(Message):
 
     task: int
     lost: Stored
+    drops_later: bool = False  # To keep their order, until the caller says `Proceed`.
+
+
+class Proceed(Message):
+    pass
 
 
 class Yielded(Message):

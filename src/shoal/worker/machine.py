@@ -29,6 +29,7 @@ from shoal.wire.messages import (
     Exhausted,
     Forget,
     Idle,
+    Proceed,
     Retire,
     Run,
     Stored,
@@ -58,12 +59,13 @@ class Code:
 
 
 class _Caller:
-    __slots__ = ("functions", "assignment", "calls")
+    __slots__ = ("functions", "assignment", "calls", "is_held_back")
 
     def __init__(self) -> None:
         self.functions: dict[int, Code] = {}
         self.assignment: Assignment | None = None
         self.calls: dict[int, Invocation] = {}
+        self.is_held_back = False
 
 
 class Lane:
@@ -179,11 +181,16 @@ class Worker:
         caller = self._callers.get(peer) or self._caller(peer)
         call = self._accept(peer, caller, message, 0, message.method)
         call.lane = lane = self.lanes.get(call.terms.lane)
-        if lane is None:
+        if caller.is_held_back:
+            del caller.calls[call.number]
+        elif lane is None:
             self.queue.append(call)
         else:
             lane.waiting.append(call)
             self._fill(lane)
+
+    def on_proceed(self, peer: str, message: Proceed) -> None:
+        self._caller(peer).is_held_back = False
 
     def on_cancel(self, peer: str, message: Cancel) -> None:
         caller = self._caller(peer)
@@ -260,8 +267,7 @@ class Worker:
         call.peer.calls.pop(call.number, None)
         call.arguments, call.inputs, call.notify = b"", None, None
         if call.stranded_by is not None:
-            self.current, self._finished_ticket = None, call.ticket
-            self._outbox[call.caller].append(Stranded(call.number, call.stranded_by))
+            self._hand_back(call, call.stranded_by)
             return
         wire_values: list[WireValue] = values  # type: ignore[assignment]
         if len(values) != 1 or type(values[0]) is not bytes:
@@ -314,6 +320,21 @@ class Worker:
             message.terms or PLAIN,
         )
         return call
+
+    def _hand_back(self, call: Invocation, lost: Stored) -> None:
+        """Making the argument again may need what this call holds, or this very actor."""
+        drops_later = call.peer.is_held_back = not (call.ticket or self.lanes)
+        self._outbox[call.caller].append(Stranded(call.number, lost, drops_later))
+        if drops_later:
+            call.peer.calls.clear()
+            kept = [queued for queued in self.queue if queued.peer is not call.peer]
+            self.queue.clear()
+            self.queue += kept
+        if call.lane is not None:
+            call.lane.free += 1
+            self._fill(call.lane)
+        else:
+            self.current, self._finished_ticket = None, call.ticket
 
     def _fill(self, lane: Lane) -> None:
         while lane.free and lane.waiting:
