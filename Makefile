@@ -1,7 +1,9 @@
 PYTHON ?= python3
+SEEDS ?= 10000
+FAULTS ?= 200
 BIN := .venv/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint simulate chaos bench clean
 
 demo: .venv/.installed
 	$(BIN)/shoal run examples/word_index.py
@@ -15,9 +17,17 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+simulate: .venv/.installed
+	$(BIN)/python -m shoal.sim --seeds $(SEEDS)
+
+chaos: .venv/.installed-dev
+	SHOAL_CHAOS_FAULTS=$(FAULTS) $(BIN)/python -m pytest -s tests/faults/test_chaos.py
+
 # Ray gets an environment of its own, so that the tests keep running without it.
 bench: .venv-bench/.installed
 	benchmarks/isolated .venv-bench/bin/python benchmarks/versus.py
+	.venv-bench/bin/python benchmarks/footprint.py
+	.venv-bench/bin/python benchmarks/recovery.py
 
 clean:
 	rm -rf .venv .venv-bench dist .hypothesis .mypy_cache .ruff_cache .import_linter_cache

@@ -87,6 +87,8 @@ class Cluster:
                 lifecycle.check_ray_only({name: value})
             else:
                 raise TypeError(unknown("argument of add_node()", name, _NODE_ARGUMENTS))
+        if self.head_node is not None and "node_timeout_s" in settings:
+            raise ValueError("node_timeout_s is a setting of the head, the first node added")
         config = node_config("cluster", **settings)
         config.outlives_launcher = self._outlives_us
         if self.head_node is None:

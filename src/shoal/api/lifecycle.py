@@ -125,7 +125,9 @@ def init(
     it, SHOAL_ADDRESS is used, then a cluster from `shoal start`, and otherwise a new runtime.
     """
     global _own_node, _driver_pid
-    check_ray_only(others)
+    system_config = dict(others.get("_system_config") or {})
+    memory_threshold = system_config.pop("memory_usage_threshold", None)
+    check_ray_only(others | {"_system_config": system_config})
     with _lock:
         current = sessions.current
         if current is not None and current.role is None and current.reactor.failure is not None:
@@ -151,6 +153,7 @@ def init(
             node_ip_address=_node_ip_address,
             node_name=_node_name,
             temp_dir=_temp_dir,
+            memory_threshold=memory_threshold,
             object_spilling_directory=object_spilling_directory,
         )
         job_config = job_config or JobConfig()

@@ -35,6 +35,8 @@ def start_node(
         raise click.UsageError("--port is the head's. To join a cluster, put it in --address.")
     if not head and (state_dir or settings["node_timeout_s"] is not None):
         raise click.UsageError("--state-dir and --node-timeout are the head's.")
+    if head and settings["drain_deadline_s"] is not None:
+        raise click.UsageError("--drain-deadline is not for a head, which SIGTERM stops at once.")
     if include_dashboard:
         click.echo("Shoal has no dashboard, so --include-dashboard has no effect.", err=True)
     from_file = read_labels_file(labels_file) if labels_file else {}

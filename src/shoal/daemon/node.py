@@ -125,7 +125,9 @@ class _Node:
         self._agent = agent
         if config.memory_threshold < 1:
             busy = lambda: len(agent.leases.table) > len(agent.leases.parked)  # noqa: E731
-            MemoryWatch(loop.clock, agent.pressure, config.memory_threshold, processes.pids, busy)
+            threshold = config.memory_threshold
+            watch = MemoryWatch(loop.clock, agent.pressure, threshold, processes.pids, busy)
+            processes.explain_kill = watch.explain_kill
         identity = network_identity()
         note = Note(site, station.address, os.getpid(), card.is_head, config.started_by, identity)
         self._cleanup.enter_context(publish_note(note))

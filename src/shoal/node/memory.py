@@ -57,7 +57,24 @@ class MemoryWatch:
         self._is_busy = is_busy
         self._gauge = Gauge()
         self._last_used = 0
-        clock.after(_LONGEST_PAUSE_S, self._look)
+        self._kills_seen = self._kills_lately = _kernel_kills()
+        self._forget_old_kills()
+        clock.after(_SHORTEST_PAUSE_S, self._look)
+
+    def _forget_old_kills(self) -> None:
+        """Those of other programs must not be taken for a later worker's."""
+        self._kills_seen = max(self._kills_seen, self._kills_lately)
+        self._kills_lately = _kernel_kills()
+        self._clock.after(2.0, self._forget_old_kills)
+
+    def explain_kill(self, name: str) -> bytes:
+        """An error for a worker that got SIGKILL, if the kernel has just killed for memory."""
+        if _kernel_kills() <= self._kills_seen:
+            return b""
+        self._kills_seen += 1
+        users = _users(self._workers())
+        shortage = Shortage(self._last_used, self._gauge.read()[1], self._threshold, users)
+        return self._pressure.blame_memory(name, shortage)
 
     def _look(self) -> None:
         used, limit = self._gauge.read()
@@ -66,13 +83,16 @@ class MemoryWatch:
             self._pressure.relax()
         elif (workers := self._workers()) and self._pressure.is_ready:
             self._pressure.relieve(Shortage(used, limit, self._threshold, _users(workers)))
-        pause_s = _LONGEST_PAUSE_S
-        if self._is_busy():  # Look again before the rest can have been used up.
-            is_growing = used > self._last_used + 2**20
-            shortest_s = _SHORTEST_PAUSE_S if is_growing else 5 * _SHORTEST_PAUSE_S
-            pause_s = min(pause_s, max(shortest_s, headroom / _FASTEST_GROWTH))
+        # Look again before the rest can have been used up.
+        is_growing = used > self._last_used + 2**20
+        shortest_s = _SHORTEST_PAUSE_S * (1 if is_growing else 3 if self._is_busy() else 10)
+        pause_s = min(_LONGEST_PAUSE_S, max(shortest_s, headroom / _FASTEST_GROWTH))
         self._last_used = used
         self._clock.after(pause_s, self._look)
+
+
+def _kernel_kills() -> int:
+    return _fields("/proc/vmstat").get("oom_kill", 0)
 
 
 def _users(workers: dict[int, str]) -> list[User]:

@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from shoal.exceptions import RaySystemError
+from shoal.exceptions import RaySystemError, RuntimeEnvSetupError
 from shoal.scheduling.resources import Devices
 from shoal.wire.addresses import name_of
 from shoal.wire.gate import AgentGate
@@ -152,7 +152,8 @@ class Pool:
             self._failed_starts += 1
             if self._failed_starts >= _MOST_FAILED_STARTS:
                 text = f"New workers keep failing. The last one {fate.reason}."
-                fate.error = pickle.dumps(RaySystemError(text))
+                kind = RuntimeEnvSetupError if seat.key[1] else RaySystemError
+                fate.error = pickle.dumps(kind(text))
         self.when_gone(seat, fate)
         for enquirer in seat.enquirers:
             self._outbox[enquirer].append(fate)

@@ -69,27 +69,31 @@ class Pressure:
         largest = max((sizes.get(seat.name, 0) for seat in seats), default=0)
         for seat in seats:
             if sizes.get(seat.name, 0) >= min(excess, largest / 4):
-                self._kill(seat, shortage)
+                self._victim = seat.name
+                self._pool.kill(seat, "ran out of memory", self.blame_memory(seat.name, shortage))
                 return
 
-    def _kill(self, seat: Seat, shortage: Shortage) -> None:
-        is_actor = seat.lease is not None and seat.lease.request.for_actor
+    def blame_memory(self, name: str, shortage: Shortage) -> bytes:
+        """The error for the work of a worker that is killed for its memory, by us or the kernel."""
+        seat = self._pool.seats.get(name)
+        if seat is None or seat.lease is None:
+            return b""
+        is_actor = seat.lease.request.for_actor
         users = "".join(
             f"\n  {user.size / 2**20:8.0f} MiB  pid {user.pid:<8}{self._describe(user, seat)}"
             for user in sorted(shortage.users, reverse=True)[:_USERS_LISTED]
         )
         text = (
             f"The {'actor' if is_actor else 'task'} was killed due to the node running low on "
-            f"memory: {shortage.used / 2**20:.0f} of {shortage.limit / 2**20:.0f} MiB were in use, "
-            f"over the threshold of {shortage.threshold:g}. The top memory users:{users}\n"
+            f"memory. At the last look {shortage.used >> 20} of {shortage.limit >> 20} MiB were in "
+            f"use, with a threshold of {shortage.threshold:g}. The top memory users:{users}\n"
             "Have fewer run at once, by giving each more num_cpus or a memory= of its own."
         )
         error = OutOfMemoryError(text)
         if is_actor:
             error = ActorOutOfMemoryError.__new__(ActorOutOfMemoryError)
             error.args, error.__dict__ = (text,), vars(ActorDiedError(text))
-        self._victim = seat.name
-        self._pool.kill(seat, "ran out of memory", pickle.dumps(error))
+        return pickle.dumps(error)
 
     def _describe(self, user: User, victim: Seat) -> str:
         seat = self._pool.seats.get(user.worker)

@@ -122,6 +122,7 @@ class Processes:
         self._environments: Environments | None = None
         base = _Template(loop, channel, pid, self._on_event)
         base.send(setup)
+        self.explain_kill: Callable[[str], bytes] = lambda name: b""
         self._base_setup = setup
         self._templates = {_BASE: base}
 
@@ -209,7 +210,8 @@ class Processes:
             if event is None and (pid := self._processes[name].pid):
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(pid, signal.SIGKILL)
-            self._end(name, event.ending if event else "ended with the process that forked it")
+            ending = event.ending if event else "ended with the process that forked it"
+            self._end(name, ending, self.explain_kill(name) if "SIGKILL" in ending else b"")
         if event is None or not (template.workers or template is self._templates.get(_BASE)):
             self._templates = {k: t for k, t in self._templates.items() if t is not template}
             template.close()
