@@ -3,10 +3,10 @@
 It is a plain Ray program: run it with `shoal run examples/word_index.py`.
 """
 
-import re
 import sys
 import sysconfig
 import time
+import tokenize
 import zlib
 from collections import defaultdict
 from pathlib import Path
@@ -14,16 +14,23 @@ from pathlib import Path
 import ray
 
 SHARDS = 4
-FILES_PER_TASK = 20
-WORD = re.compile(r"[A-Za-z_]{3,}")
+FILES_PER_TASK = 10
+SKIPPED = {"site-packages", "dist-packages", "test", "tests"}
 
 Index = dict[str, list[int]]  # For each word, the numbers of the files that have it.
+
+
+def words_in(path: Path) -> set[str]:
+    """The names in a file's code, leaving out its comments and strings."""
+    with path.open("rb") as file:
+        tokens = tokenize.tokenize(file.readline)
+        return {token.string.lower() for token in tokens if token.type == tokenize.NAME}
 
 
 def index_files(numbered: list[tuple[int, Path]]) -> Index:
     index = defaultdict(list)
     for number, path in numbered:
-        for word in set(WORD.findall(path.read_text(encoding="utf-8", errors="replace").lower())):
+        for word in words_in(path):
             index[word].append(number)
     return dict(index)
 
@@ -47,7 +54,9 @@ def reduce_shard(*parts: Index) -> Index:
 
 def main() -> int:
     root = Path(sysconfig.get_path("stdlib"))
-    paths = sorted(path for path in root.rglob("*.py") if "site-packages" not in path.parts)
+    paths = sorted(
+        path for path in root.rglob("*.py") if not SKIPPED & set(path.relative_to(root).parts)
+    )
     numbered = list(enumerate(paths))
 
     began = time.perf_counter()
@@ -64,7 +73,7 @@ def main() -> int:
     tasks = len(mapped) + SHARDS
     print(f"Indexed {len(index):,} words of {len(paths):,} files in {took:.2f} s, {tasks} tasks")
 
-    for word in ("semaphore", "fibonacci", "parrot"):
+    for word in ("semaphore", "heappush", "geohash"):
         names = [str(paths[number].relative_to(root)) for number in index.get(word, [])]
         print(f"  {word}: {len(names)} files, such as {', '.join(names[:2]) or 'none'}")
 

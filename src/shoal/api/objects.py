@@ -54,7 +54,8 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         session = session_of(record)
         if record.value is None:
             deadline = None if timeout is None else time.monotonic() + timeout
-            request_values(session, [record])
+            if record.task is None:
+                request_values(session, [record])
             if not session.block(lambda: record.value is not None, timeout):
                 raise _timed_out(1, 1, timeout)
             timeout = time_left(deadline)

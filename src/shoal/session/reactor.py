@@ -28,6 +28,10 @@ Condition = Callable[[], object]
 _FOREVER = float("inf")
 _LONGEST_WAIT_S = 86_400.0
 _SUBMITS_PER_POLL = 32
+_TRICKLES_BEFORE_NAP = 2
+_NAP_S = 0.0001
+_EVENTS = 64  # At a time.
+_LONGEST_TICK = 4  # Times the shortest.
 
 
 class Reactor:
@@ -70,8 +74,7 @@ class Reactor:
         held: dict[int, Handler] | None = None
         try:
             if me == self.exposed:
-                held = {}
-                raise_shield(held)
+                raise_shield(held := {})
             with self._lock:
                 if self.failure is not None:
                     raise self._fresh_failure()
@@ -107,18 +110,22 @@ class Reactor:
     def poll(self) -> None:
         """Part of a step: handles what has arrived, without waiting."""
         self.activity += 1
-        self._dispatch(self._loop.epoll.poll(0))
+        self._dispatch(self._loop.epoll.poll(0, _EVENTS))
 
     def wait_until(self, ready: Condition, timeout_s: float | None = None) -> bool:
         """`ready` must be quick and free of effects: other threads call it too."""
         me, lead = get_ident(), self._lead
         deadline = _FOREVER if timeout_s is None else time.monotonic() + timeout_s
+        trickles = 0
         try:
             while not ready():
                 if self.failure is not None:
                     raise self._fresh_failure()
                 if lead.setdefault(0, me) == me:
-                    self._lead_once(ready, deadline)
+                    if trickles > _TRICKLES_BEFORE_NAP:
+                        # Waking for each of many small results costs both sides more than they do.
+                        time.sleep(_NAP_S)
+                    trickles = trickles + 1 if self._lead_once(ready, deadline) else 0
                 else:
                     self._follow(ready, deadline)
                 if timeout_s is not None and time.monotonic() >= deadline:
@@ -190,31 +197,36 @@ class Reactor:
         elif leader is None and self._background_sleeps and me != self._background.ident:
             self._nudge.ring()
 
-    def _dispatch(self, events: list[tuple[int, int]]) -> None:
+    def _dispatch(self, events: list[tuple[int, int]]) -> bool:
+        """Returns whether there is something to send."""
         self._unpolled = 0
         try:
             self._loop.dispatch(events)
         except Exception as error:  # A bug of ours: an error is better than a hang.
             self.fail(RaySystemError(f"The runtime failed: {error!r}", traceback.format_exc()))
+        return bool(self._outbox)
 
-    def _lead_once(self, ready: Condition, deadline: float) -> None:
+    def _lead_once(self, ready: Condition, deadline: float) -> bool:
+        """Returns whether something came at once, and nothing had to be sent in return."""
         self._leader_waits_for = ready
         self._leader_wakes_at = _FOREVER
         try:
             if self._outbox:
                 self.step(bool)
             if ready():
-                return
-            timers = self._timers[:1]
-            self._leader_wakes_at = wakes_at = min(deadline, timers[0][0]) if timers else deadline
-            wait_s = min(max(0.0, wakes_at - time.monotonic()), _LONGEST_WAIT_S)
+                return False
+            timers, now = self._timers[:1], time.monotonic()
+            wakes_at = timers[0][0] if timers and timers[0][0] < deadline else deadline
+            self._leader_wakes_at = wakes_at
+            wait_s = -1 if wakes_at == _FOREVER else min(max(0.0, wakes_at - now), _LONGEST_WAIT_S)
             try:
-                events = self._loop.epoll.poll(wait_s)
+                events = self._loop.epoll.poll(wait_s, _EVENTS)
             except (ValueError, OSError):
                 if self.failure is None:
                     raise
-                return
-            self.step(self._dispatch, events)
+                return False
+            came_at_once = time.monotonic() - now < _NAP_S
+            return not self.step(self._dispatch, events) and came_at_once
         finally:
             self._leader_waits_for = bool  # The condition holds references.
 
@@ -245,16 +257,18 @@ class Reactor:
         only_nudges.register(self._nudge.fd, select.POLLIN)
         everything.register(self._nudge.fd, select.POLLIN)
         everything.register(self._loop.epoll.fileno(), select.POLLIN)
-        seen = -1
+        seen, ticks = -1, 0
         try:
             while self.failure is None:
                 if self.activity != seen:
                     seen = self.activity
-                    only_nudges.poll(self._tick_s * 1000)
-                    self._nudge.silence()
+                    ticks += 1  # Each takes the GIL from a busy program, so they get rarer.
+                    if only_nudges.poll(self._tick_s * 1000 * min(ticks // 4 + 1, _LONGEST_TICK)):
+                        self._nudge.silence()
                     if not self._lead and (self._outbox or self._loop.idle_s() == 0):
                         self.step(self._dispatch, [])
                     continue
+                ticks = 0
                 self._background_sleeps = True
                 if self._lead:
                     only_nudges.poll()
@@ -269,4 +283,4 @@ class Reactor:
                 raise
 
     def _poll_quietly(self) -> None:
-        self._dispatch(self._loop.epoll.poll(0))
+        self._dispatch(self._loop.epoll.poll(0, _EVENTS))

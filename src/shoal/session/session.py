@@ -35,7 +35,7 @@ from shoal.wire.messages import (
 from shoal.wire.station import Station
 
 _DRIVER_TICK_S = 0.002
-_WORKER_TICK_S = 0.005
+_WORKER_TICK_S = 0.003
 _BRIEF_WAIT_S = 0.005  # A task keeps its CPU for this long: giving it up costs it its lease.
 
 

@@ -79,14 +79,19 @@ class MainRunner:
         worker, reactor, station = self.worker, self.reactor, self.session.station
 
         def has_news() -> object:
-            return worker.queue or worker.litter or worker.may_exit or self._has_new_order()
+            return (
+                worker.queue
+                or worker.litter
+                or (worker.is_retiring and worker.may_exit)
+                or (worker.order is not None and self.card is None)
+            )
 
         while True:
             reactor.wait_until(has_news)
             worker.litter.clear()
-            if worker.may_exit:
+            if worker.is_retiring and worker.may_exit:
                 self.leave()
-            if self._has_new_order():
+            if worker.order is not None and self.card is None:
                 self._become_actor()
             call = reactor.step(worker.next_call) if worker.queue else None
             while call is not None:
@@ -226,9 +231,6 @@ class MainRunner:
         if is_shared:  # Perhaps only by a cycle.
             gc.collect()
 
-    def _has_new_order(self) -> bool:
-        return self.card is None and self.worker.order is not None
-
     def _become_actor(self) -> None:
         order = self.worker.order
         assert order is not None and order.assignment is not None
@@ -267,7 +269,7 @@ class MainRunner:
         worker.finish(call, *outcome)
         station.flush()
         # A result must be out before the next task begins, or that task's crash would lose it.
-        if call.ticket and station.backlog(call.caller) and worker.queue:
+        if call.ticket and worker.queue and station.backlog(call.caller):
             return None
         return worker.next_call()
 
