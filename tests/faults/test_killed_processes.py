@@ -1,6 +1,9 @@
 import gc
+import os
+import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
@@ -99,6 +102,27 @@ def test_a_borrowed_reference_outlives_the_task_that_passed_it(boot):
     for _ in range(20):  # Overwrite whatever has been freed.
         ray.put(np.zeros(10 * MIB, np.uint8))
     assert ray.get(keeper.total.remote(), timeout=30) == 5 * MIB
+
+
+@pytest.mark.parametrize("is_stubborn", [False, True])
+def test_a_task_whose_caller_dies_is_interrupted_and_if_need_be_killed(
+    start, tmp_path, is_stubborn
+):
+    start(num_cpus=1)
+
+    @ray.remote
+    def orphan():
+        if is_stubborn:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        (tmp_path / "pid").write_text(str(os.getpid()))
+        time.sleep(600)
+
+    caller = Counter.remote()
+    caller.__ray_call__.remote(lambda _: ray.get(orphan.remote()))
+    worker = stalled_worker(tmp_path / "pid")
+    ray.kill(caller)
+    assert ray.get(ray.remote(lambda: "free").remote(), timeout=30) == "free"
+    assert not is_stubborn or not is_running(worker.pid)
 
 
 _DOOMED_DRIVER = """

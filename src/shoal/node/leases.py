@@ -41,6 +41,7 @@ SLICE_S = 0.05
 """How long a lease that is in use is safe from being taken for others."""
 
 _PARKED_LIFE_S = 10.0
+_ORPHAN_GRACE_S = 1.0
 _LONGEST_UNUSED_S = 5.0
 
 
@@ -262,13 +263,11 @@ class Leases:
     def on_peer_lost(self, peer: str) -> None:
         self._unused_grace_s.pop(peer, None)
         for lease in [lease for lease in self.table.values() if lease.holder == peer]:
-            if lease.granted_at is not None and not lease.request.for_actor:
-                self._cut(lease)
-                self._close(lease)
-            if lease.begun > lease.finished or lease.request.for_actor:
-                self._pool.kill(lease.seat, "was killed because its caller had died")
-            else:
-                self._release(lease)
+            if lease.request.for_actor:
+                self._pool.kill(lease.seat)
+            else:  # The worker interrupts its task, and so may save the objects that it owns.
+                self.revoke(lease)
+                self._clock.after(_ORPHAN_GRACE_S, self._end_orphan, lease)
 
     def check(self) -> None:
         bundles = [room for rooms in self._view.bundles.values() for room in rooms.values()]
@@ -282,6 +281,10 @@ class Leases:
             assert all(n >= 0 for name, n in room.free.amounts.items() if name != CPU)
             assert all(free >= 0 for free in room.free.gpus), "a GPU is oversubscribed"
         assert all(lease.seat.lease is lease for lease in self.table.values())
+
+    def _end_orphan(self, lease: Lease) -> None:
+        if lease.number in self.table:
+            self._pool.kill(lease.seat, "was killed because its caller had died")
 
     def _lease_of(self, worker: str) -> Lease | None:
         seat = self._pool.seat_of(worker)

@@ -82,6 +82,7 @@ class Exchange:
         self._transport = transport
         self._incarnation = incarnation
         self._is_ending = False
+        self._newest_control = 0
         self._ends: dict[Pipe, _End] = {}
         self._dead_sites: dict[str, None] = {}
 
@@ -203,6 +204,12 @@ class Exchange:
         if not isinstance(hello, Hello) or not hello.sender:
             pipe.close("it did not begin with a greeting")
             return _End(None, True)
+        if hello.sender == CONTROL:
+            if hello.incarnation < self._newest_control:  # Its last words have come late.
+                self._ends.setdefault(pipe, _End(None, True))
+                pipe.close()
+                return _End(None, True)
+            self._newest_control = hello.incarnation
         if known is None:
             known = self.channels.get(hello.sender)
             if turning_away := self._turn_away(hello, known):
@@ -282,6 +289,8 @@ class Exchange:
     def _resend(self, channel: _Channel) -> None:
         if channel.log:
             channel.pipes[0].send(b"".join(frame for _, frame in channel.log))
+        if channel.received:  # The last acknowledgement may have been lost too.
+            self._send_numbered(channel, [])
 
     def _detach(self, channel: _Channel) -> None:
         del self.channels[channel.peer]

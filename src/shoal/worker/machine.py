@@ -238,6 +238,11 @@ class Worker:
             caller.functions = {}
             for call in caller.calls.values():
                 self._let_produce(call, _EVERYTHING)
+                if call.ticket:  # An actor still does what it was asked to.
+                    call.cancelled = True
+                    if call.started:
+                        self._owner.tasks.cancel_children(call)
+                        self._runner.interrupt(call)
 
     def next_call(self) -> Invocation | None:
         """Begins the next call of the main thread, if there is one."""
