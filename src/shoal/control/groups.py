@@ -258,10 +258,9 @@ class Groups:
         for agent in self._agents_of([spot.node_id for spot in group.planned.values()]):
             self._outbox[agent].append(Commit(group.spec.group))
         group.planned = {}
-        if all(record.homes):
-            record.state = "CREATED"
-            del self._pending[group.spec.group]
-            self._answer_waiters(group, True)
+        record.state = "CREATED"
+        del self._pending[group.spec.group]
+        self._answer_waiters(group, True)
         self._save(group)
         self._plan_soon()
 
@@ -298,6 +297,8 @@ class Groups:
 
     def _lose_bundles(self, group: _Group, node_ids: set[str]) -> None:
         record = group.record
+        if group.planned:  # What is being prepared would no longer make it whole.
+            self._abort(group)
         if record.state == "CREATED":
             group.damaged_at = self._clock.now()
         record.homes = ["" if home in node_ids else home for home in record.homes]
