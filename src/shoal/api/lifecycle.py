@@ -10,9 +10,12 @@ import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from shoal import compat
 from shoal.api import discovery, logs
 from shoal.api import runtime_env as environments
+from shoal.api.entitlement import standing_of
 from shoal.api.job_config import JobConfig
 from shoal.api.node_options import node_config
 from shoal.exceptions import RayError, RaySystemError
@@ -113,6 +116,9 @@ def init(
     namespace: str | None = None,
     runtime_env: Mapping[str, Any] | None = None,
     object_spilling_directory: str | None = None,
+    priority: int | None = None,
+    weight: float | None = None,
+    quota: Mapping[str, float] | None = None,
     _memory: float | None = None,
     _temp_dir: str | None = None,
     _node_ip_address: str | None = None,
@@ -123,6 +129,7 @@ def init(
 
     `address` is "local" for a new runtime, "auto" for the one running here, or "host:port". Without
     it, SHOAL_ADDRESS is used, then a cluster from `shoal start`, and otherwise a new runtime.
+    `priority`, `weight` and `quota` set this program's standing among the cluster's others.
     """
     global _own_node, _driver_pid
     system_config = dict(others.get("_system_config") or {})
@@ -158,6 +165,8 @@ def init(
         )
         job_config = job_config or JobConfig()
         job = _describe_job(job_config, namespace, log_to_driver, logging_config)
+        priority, entitlement = standing_of(job.job_id, priority, weight, quota)
+        job = replace(job, entitlement=entitlement)
         environment = environments.check("runtime_env", runtime_env or job_config.runtime_env or {})
         cluster = _find_cluster(address, [k for k, v in sizes.items() if v not in (None, {})])
         if configure_logging is not False:
@@ -172,7 +181,7 @@ def init(
             session.activate()
             session.tell(session.agent, Attach())
             session.members()
-            session.scope = Scope(0, environments.resolve(session, "", environment), None)
+            session.scope = Scope(0, environments.resolve(session, "", environment), None, priority)
             session.is_ready = True
         except BaseException:
             shutdown()

@@ -22,6 +22,7 @@ Check = Callable[[str, Any], Any]
 
 MOST_RETURNS = 1_000_000
 _LARGEST_COUNT = 2**62
+_HIGHEST_PRIORITY = 10**9
 
 
 def _integer(least: int, name: str, value: Any) -> int:
@@ -37,6 +38,12 @@ def _limit(name: str, value: Any) -> int:
     if _integer(-1, name, value) == 0:
         raise ValueError(f"{name} must be -1 (no limit) or at least 1, not 0")
     return operator.index(value)
+
+
+def check_priority(name: str, value: Any) -> int:
+    if hasattr(value, "__index__") and not -_HIGHEST_PRIORITY <= value <= _HIGHEST_PRIORITY:
+        raise ValueError(f"{name} must be within {_HIGHEST_PRIORITY:,} of 0, not {value!r}")
+    return _integer(-_HIGHEST_PRIORITY, name, value)
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -170,6 +177,7 @@ _PLACEMENT: dict[str, Check] = {
     "placement_group_capture_child_tasks": _flag,
     "runtime_env": runtime_env.check,
     "enable_task_events": _flag,
+    "priority": check_priority,
     "_labels": _without_effect,
 }
 _CALL: dict[str, Check] = {

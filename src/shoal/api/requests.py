@@ -53,6 +53,7 @@ def make_request(session: Session, options: Options, name: str, for_actor: bool)
         is_default_actor,
         scope.depth,
         environment,
+        option(options, "priority", scope.priority),
     )
 
 

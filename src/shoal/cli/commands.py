@@ -1,18 +1,40 @@
 """The commands and their flags."""
 
+import importlib.util
 from typing import Any
 
 import click
 
+from shoal.cli.flags import address_option
 from shoal.cli.run import run_python
 from shoal.version import __version__
 
-_ADDRESS = click.option(
-    "--address", help="The head's host:port. By default, the cluster running on this machine."
-)
+_ELSEWHERE = {
+    "cli.jobs": "job",
+    "cli.explain": "explain",
+    "cli.simulate": "simulate",
+    "cli.scaling": "up down slurm",
+    "cli.state": "list summary logs memory timeline",
+    "cli.dashboard": "dashboard",
+    "cli.lint": "lint",
+    "cli.rl": "rl",
+}
+"""Commands with a module of their own, which names each `<command>_command`."""
+
+_HOME_OF = {name: home for home, names in _ELSEWHERE.items() for name in names.split()}
 
 
 class _Group(click.Group):
+    def list_commands(self, context: click.Context) -> list[str]:
+        return sorted([*self.commands, *filter(_exists, _HOME_OF)])
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if name not in _HOME_OF or not _exists(name):
+            return self.commands.get(name)
+        module = importlib.import_module(f"shoal.{_HOME_OF[name]}")
+        command: click.Command = getattr(module, f"{name}_command")
+        return command
+
     def invoke(self, context: click.Context) -> Any:
         from shoal.exceptions import RayError
 
@@ -20,8 +42,12 @@ class _Group(click.Group):
             return super().invoke(context)
         except BrokenPipeError:
             raise
-        except (ValueError, TypeError, OSError, RayError) as error:
+        except (ValueError, TypeError, OSError, ImportError, RayError) as error:
             raise click.ClickException(str(error)) from None
+
+
+def _exists(name: str) -> bool:
+    return importlib.util.find_spec(f"shoal.{_HOME_OF[name]}") is not None
 
 
 @click.group(cls=_Group)
@@ -86,7 +112,7 @@ def start(**flags: Any) -> None:
 
 
 @shoal.command()
-@_ADDRESS
+@address_option
 @click.option("--force", "-f", is_flag=True, help="Kill the nodes instead of asking them to stop.")
 def stop(address: str | None, force: bool) -> None:
     """Stop this machine's nodes of one cluster. Stopping the head ends the cluster."""
@@ -96,7 +122,7 @@ def stop(address: str | None, force: bool) -> None:
 
 
 @shoal.command()
-@_ADDRESS
+@address_option
 def status(address: str | None) -> None:
     """Show a cluster's nodes and what is in use."""
     from shoal.cli.status import show_status
@@ -110,7 +136,7 @@ def node() -> None:
 
 
 @node.command()
-@_ADDRESS
+@address_option
 @click.argument("node_id")
 @click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE|KEY-...")
 def label(address: str | None, node_id: str, changes: tuple[str, ...]) -> None:
@@ -121,7 +147,7 @@ def label(address: str | None, node_id: str, changes: tuple[str, ...]) -> None:
 
 
 @node.command()
-@_ADDRESS
+@address_option
 @click.argument("node_id")
 @click.option(
     "--deadline", type=float, default=30.0, show_default=True, help="Seconds for running work."

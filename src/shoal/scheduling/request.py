@@ -35,6 +35,16 @@ class Request(Struct, frozen=True, array_like=True, cache_hash=True):
     needs_cpu_node: bool = False  # A default actor holds no CPU, but lives only where one is.
     depth: int = 0  # How many tasks wait above this one.
     environment: str = ""  # The runtime environment, as canonical JSON.
+    priority: int = 0  # Higher goes first.
+    grace_s: float | None = None  # If it may be preempted: how long it gets to stop.
+
+
+class Entitlement(Struct, frozen=True, array_like=True, cache_hash=True):
+    """A job's claim on the cluster. The programs of one submitted job share an account."""
+
+    account: str = ""
+    weight: float = 1.0
+    quota: Shape = ()
 
 
 class Room(Struct, array_like=True):

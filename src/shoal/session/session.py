@@ -42,12 +42,15 @@ _BRIEF_WAIT_S = 0.005  # A task keeps its CPU for this long: giving it up costs 
 class Scope:
     """What work submitted from this process inherits."""
 
-    __slots__ = ("depth", "environment", "membership")
+    __slots__ = ("depth", "environment", "membership", "priority")
 
-    def __init__(self, depth: int, environment: str, membership: Membership | None) -> None:
+    def __init__(
+        self, depth: int, environment: str, membership: Membership | None, priority: int
+    ) -> None:
         self.depth = depth
         self.environment = environment
         self.membership = membership
+        self.priority = priority
 
 
 class RunningCall(Protocol):
@@ -99,7 +102,7 @@ class Session:
         self.reactor = Reactor(self.loop, self.station, self.owner, tick_s)
         self.values = Values(self)
         self.printer = Printer(self._print_after_steps)
-        self.scope = Scope(0, environment, None)
+        self.scope = Scope(0, environment, None, 0)
         self.is_ready = not is_driver  # A driver is, once `init` has returned.
         self.role: WorkerRole | None = None
         self.functions: dict[tuple[bytes, str, int], Function] = {}

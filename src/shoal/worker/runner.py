@@ -255,8 +255,8 @@ class MainRunner:
         inherited = membership if membership and membership.captures_children else None
         depth = 0 if request.for_actor else request.depth + 1
         scope = self.session.scope
-        if (scope.depth, scope.membership) != (depth, inherited):
-            self.session.scope = Scope(depth, scope.environment, inherited)
+        if (scope.depth, scope.membership, scope.priority) != (depth, inherited, request.priority):
+            self.session.scope = Scope(depth, scope.environment, inherited, request.priority)
         if self._sets_thread_count:
             os.environ["OMP_NUM_THREADS"] = str(max(1, amount_in(request.shape, CPU) // UNIT))
         visible = self._visible_gpus

@@ -1,0 +1,117 @@
+"""The life of an actor."""
+
+import enum
+
+from shoal.scheduling.request import Request
+from shoal.wire.messages.base import (
+    Message,
+    Part,
+    Question,
+)
+from shoal.wire.messages.calls import (
+    Assignment,
+)
+from shoal.wire.messages.leases import (
+    Job,
+)
+from shoal.wire.messages.values import (
+    WireInputs,
+    WireValue,
+)
+
+
+class ActorCard(Part):
+    """What the control service knows of an actor from the moment that it is asked for."""
+
+    actor_id: bytes
+    class_name: str
+    name: str
+    namespace: str
+    detached: bool
+    max_restarts: int
+    interface: bytes  # Only for a named actor: what `get_actor` needs.
+
+
+class Blueprint(Part):
+    """How to build an actor. Its creator, not its sender, keeps the references within alive."""
+
+    code: WireValue
+    arguments: WireValue
+    inputs: WireInputs | None
+    interface: bytes
+    is_async: bool
+    lanes: dict[str, int]  # Calls at a time, by concurrency group; "" is the default one.
+
+
+class RegisterActor(Question):
+    """Answered, if the number is not 0, with None or what makes a handle to the name's holder."""
+
+    card: ActorCard
+
+
+class PlaceActor(Message):
+    actor_id: bytes
+    job: Job
+    request: Request
+    blueprint: Blueprint
+    agent: str
+    anchored: bool
+
+
+class Construct(Message):
+    """From the control service, through the agent, to the worker."""
+
+    lease: int
+    card: ActorCard
+    creator: str
+    blueprint: Blueprint
+    restarts: int
+    assignment: Assignment | None = None  # The agent adds it.
+
+
+class Constructed(Message):
+    lease: int
+
+
+class EndLease(Message):
+    lease: int
+    gracefully: bool
+
+
+class FollowActor(Message):
+    actor_id: bytes
+    creator: str
+
+
+class ActorState(enum.IntEnum):
+    PENDING = 0
+    ALIVE = 1
+    RESTARTING = 2
+    DEAD = 3
+
+
+class ActorNews(Message):
+    actor_id: bytes
+    state: ActorState
+    restarts: int
+    worker: str = ""
+    agent: str = ""
+    error: bytes = b""
+
+
+class KillActor(Question):
+    actor_id: bytes
+    reason: str
+    may_restart: bool = False
+    gracefully: bool = False
+    error: bytes = b""
+    creator: str = ""  # Given by others, whose message may outrun the registration.
+
+
+class FindActor(Question):
+    name: str
+    namespace: str
+
+
+class ListActors(Question):
+    pass

@@ -1,0 +1,111 @@
+"""Between a caller and a worker."""
+
+from msgspec import Struct
+
+from shoal.scheduling.request import Request
+from shoal.scheduling.resources import Devices
+from shoal.wire.messages.base import (
+    Message,
+    Part,
+)
+from shoal.wire.messages.values import (
+    Stored,
+    WireInputs,
+    WireValue,
+)
+
+STREAMING = -1
+DYNAMIC = -2
+
+
+class Terms(Struct, array_like=True, frozen=True):
+    """How one call differs from a plain one."""
+
+    num_returns: int = 1  # A count, STREAMING or DYNAMIC.
+    name: str = ""
+    retry_on: bytes | bool = False  # Every exception, none, or a pickled tuple of classes.
+    backpressure: int = 0
+    lane: str = ""
+
+
+class Assignment(Part):
+    """What a lease gives to the work that runs under it."""
+
+    request: Request
+    devices: Devices
+
+
+class Begin(Message):
+    assignment: Assignment
+
+
+class Define(Message):
+    function: int
+    name: str
+    code: WireValue
+    max_calls: int
+
+
+class Forget(Message):
+    functions: list[int]
+
+
+class Run(Message):
+    ticket: int
+    task: int
+    function: int
+    arguments: WireValue
+    inputs: WireInputs | None = None
+    terms: Terms | None = None
+
+
+class Call(Message):
+    task: int
+    method: str
+    arguments: WireValue
+    inputs: WireInputs | None = None
+    terms: Terms | None = None
+
+
+class Done(Message):
+    task: int
+    values: list[WireValue]
+    began: float
+    took_s: float
+    retriable: bool = False
+
+
+class Stranded(Message):
+    """In place of `Done`: the task did not run, because an argument is not where it was."""
+
+    task: int
+    lost: Stored
+    drops_later: bool = False  # To keep their order, until the caller says `Proceed`.
+
+
+class Proceed(Message):
+    pass
+
+
+class Yielded(Message):
+    task: int
+    index: int
+    value: WireValue
+
+
+class Consumed(Message):
+    task: int
+    count: int
+
+
+class Cancel(Message):
+    task: int
+    recursive: bool
+
+
+class Output(Message):
+    """Whole lines that a worker printed, for its job's driver."""
+
+    text: str
+    is_stderr: bool
+    label: str

@@ -1,0 +1,129 @@
+"""Nodes, programs and what the control service keeps for them."""
+
+from shoal.scheduling.request import NodeView
+from shoal.wire.messages.base import (
+    Message,
+    Part,
+    Question,
+)
+
+
+class NodeCard(Part):
+    ip: str
+    hostname: str
+    name: str
+    is_head: bool
+
+
+class RegisterNode(Message):
+    """Sent on joining, and to a restarted control service with all that the node holds for it."""
+
+    view: NodeView
+    card: NodeCard
+    is_returning: bool = False
+    actor_leases: list[int] = []
+    bundles: dict[str, list[int]] = {}  # Prepared or committed, by group.
+
+
+class Welcome(Message):
+    views: list[NodeView]  # Of every other live node.
+    node_timeout_s: float
+    is_durable: bool  # Whether the head can come back after it has ended.
+
+
+BEATS_PER_TIMEOUT = 10
+
+SMALL_CLUSTER = 64
+"""Up to this size everyone is told everything. Beyond it, only those who need to know."""
+
+
+class Heartbeat(Message):
+    follows_load: bool = False  # Whether the agent has lately had to choose among nodes.
+
+
+class Suspect(Message):
+    """A process tells its agent, or an agent the control service, that it cannot reach a node."""
+
+    site: str
+    is_confirmed: bool = False  # Its agent does not answer either.
+
+
+class Drain(Question):
+    """Answered with None, or with why the node cannot be drained."""
+
+    node_id: str
+    deadline_s: float
+
+
+class Leaving(Message):
+    reason: str
+
+
+class JobRecord(Part):
+    job_id: str
+    driver: str
+    namespace: str
+    is_running: bool = True
+
+
+class RegisterJob(Message):
+    job: JobRecord
+
+
+class ListJobs(Question):
+    pass
+
+
+class Report(Message):
+    """A node's fresh state: for the control service, or for a node that spilled to it."""
+
+    view: NodeView
+
+
+class Views(Message):
+    changed: list[NodeView]
+    dead: list[str]  # Node ids, or just their sites.
+
+
+class NodeRecord(Part):
+    view: NodeView
+    card: NodeCard
+    death: str = ""  # Why, if it is dead.
+
+
+class Identify(Question):
+    """Answered with the cluster's id."""
+
+
+class ListNodes(Question):
+    pass
+
+
+class Relabel(Question):
+    """Answered with None, or with what is wrong. A value of None removes the label."""
+
+    node_id: str
+    labels: dict[str, str | None]
+
+
+class History(Message):
+    """Finished tasks, encoded by their owner, and how many it had to leave out."""
+
+    entries: bytes
+    count: int
+    dropped: int
+
+
+class ListHistory(Question):
+    pass
+
+
+class PutPackage(Question):
+    """Without data, only asks whether the package is there and keeps it for the asker."""
+
+    digest: str
+    data: bytes | None
+
+
+class GetPackage(Question):
+    digest: str

@@ -1,0 +1,93 @@
+"""The life of a placement group."""
+
+from shoal.scheduling.labels import Selector
+from shoal.scheduling.request import NodeView
+from shoal.scheduling.resources import Devices, Shape
+from shoal.wire.messages.base import (
+    Message,
+    Part,
+    Question,
+)
+
+
+class Layout(Part):
+    """One way to place a group."""
+
+    shapes: list[Shape]
+    selectors: list[Selector]
+
+
+class GroupSpec(Part):
+    group: str
+    name: str
+    namespace: str
+    detached: bool
+    strategy: str
+    domain_label: str  # If set, all bundles go to nodes that agree on this label.
+    layouts: list[Layout]  # The first choice, then the fallbacks.
+    creator: str  # Unless it is detached, the group ends with this process.
+
+
+class GroupRecord(Part):
+    spec: GroupSpec
+    state: str
+    layout: int
+    homes: list[str]  # A node id, or nothing, for each bundle.
+
+
+class CreateGroup(Question):
+    """Answered with whether the name was free."""
+
+    spec: GroupSpec
+
+
+class AwaitGroup(Question):
+    """Answered with True once the group is placed, or False once it is removed."""
+
+    group: str
+
+
+class RemoveGroup(Question):
+    group: str
+
+
+class ListGroups(Question):
+    group: str = ""
+    name: tuple[str, str] | None = None  # Namespace and name.
+
+
+class FollowGroup(Message):
+    """An agent has work for a group, and asks to be told if the group is removed."""
+
+    group: str
+
+
+class GroupRemoved(Message):
+    group: str
+
+
+class Prepare(Message):
+    group: str
+    attempt: int
+    bundles: list[tuple[int, Shape, Devices, Selector]]
+
+
+class Prepared(Message):
+    group: str
+    attempt: int
+    succeeded: bool
+    view: NodeView
+
+
+class Commit(Message):
+    group: str
+
+
+class Abort(Message):
+    group: str
+
+
+class Evict(Message):
+    """Frees a group's bundles although the group lives on. Its work there is killed."""
+
+    group: str

@@ -1,0 +1,100 @@
+"""Between a lease holder and an agent."""
+
+from msgspec import Struct
+
+from shoal.scheduling.request import Entitlement, Request
+from shoal.wire.messages.base import (
+    Message,
+)
+from shoal.wire.messages.calls import (
+    Assignment,
+)
+
+
+class Job(Struct, array_like=True, frozen=True, cache_hash=True):
+    """What a worker needs to know of the program that it serves."""
+
+    job_id: str
+    driver: str
+    namespace: str
+    sys_path: tuple[str, ...]
+    cwd: str
+    log_to_driver: bool
+    as_ray: bool  # Whether `import ray` means Shoal.
+    detach_actors: bool = False
+    log_format: tuple[str, str, tuple[str, ...]] | None = None  # Encoding, level, attributes.
+    entitlement: Entitlement = Entitlement()
+
+
+class Want(Message):
+    """Asks for leases. Agents split these and pass them on; the grants go to the holder."""
+
+    holder: str
+    queue: int
+    job: Job
+    request: Request
+    count: int
+    anchored: bool
+    is_retriable: bool = False
+    round: int = 0  # Counts withdrawals: one may travel a longer way than the next `Want`.
+
+
+class Withdraw(Message):
+    holder: str
+    queue: int
+    round: int = 0
+
+
+class Granted(Message):
+    queue: int
+    lease: int
+    worker: str
+    ticket: int
+    assignment: Assignment
+    second_choice: bool
+
+
+class Refused(Message):
+    """Without an error, the holder should simply ask again."""
+
+    queue: int
+    error: bytes
+
+
+class Park(Message):
+    """Every task up to the ticket has finished, and the holder has no more for now."""
+
+    lease: int
+    ticket: int
+    for_good: bool
+
+
+class Resume(Message):
+    lease: int
+
+
+class Recall(Message):
+    """Asks for the tasks that have not begun. If `kill_ticket` has, its worker is killed."""
+
+    lease: int
+    kill_ticket: int = 0
+
+
+class Recalled(Message):
+    """No task after `begun` will run. The lease goes on from `next_ticket`, or is over if 0."""
+
+    lease: int
+    begun: int
+    next_ticket: int
+    error: bytes = b""  # Set when the running task was ended for good.
+
+
+class AskFate(Message):
+    worker: str
+
+
+class Fate(Message):
+    worker: str
+    reason: str
+    intended: bool = False
+    error: bytes = b""

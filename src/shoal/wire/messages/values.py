@@ -1,0 +1,82 @@
+"""Values, and what passes between the processes that hold references to them."""
+
+import enum
+
+from shoal.wire.messages.base import (
+    Message,
+    Part,
+)
+
+
+class Stored(Part):
+    """Where a large value lies."""
+
+    key: bytes
+    size: int
+    agent: str
+    owner: str
+
+
+class Failure(enum.IntEnum):
+    NONE = 0
+    USER = 1  # A pickled RayTaskError.
+    SYSTEM = 2  # Any other pickled RayError.
+
+
+class Parcel(Part):
+    """A value that is more than a plain pickle. The sender lends the references within."""
+
+    data: bytes | Stored
+    references: list[tuple[bytes, str]] = []  # Object id and owner.
+    failure: Failure = Failure.NONE
+    source: tuple[bytes, str] | None = None  # For a stored argument: the object, and its owner.
+
+
+WireValue = bytes | Parcel
+WireInputs = list[tuple[int | str, WireValue]]
+"""The values of the references among a call's arguments, by position or keyword."""
+
+
+class Borrow(Message):
+    object_id: bytes
+
+
+class Borrowed(Message):
+    object_id: bytes
+
+
+class Release(Message):
+    object_id: bytes
+
+
+class Fetch(Message):
+    object_id: bytes
+    lost: Stored | None = None  # Where the sender has looked for it in vain.
+
+
+class Fetched(Message):
+    object_id: bytes
+    value: WireValue
+
+
+class CancelMaker(Message):
+    """Asks an owner to cancel the task that makes an object."""
+
+    object_id: bytes
+    force: bool
+    recursive: bool
+
+
+# From an owner to itself, when something is garbage
+
+
+class StreamDropped(Message):
+    task: int
+
+
+class FunctionDropped(Message):
+    function: int
+
+
+class ErrorIgnored(Message):
+    data: bytes
