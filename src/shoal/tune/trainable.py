@@ -1,0 +1,188 @@
+"""The base of trainables that are classes."""
+
+import json
+import os
+import pickle
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import cloudpickle
+
+from shoal.tune._checkpoint import Checkpoint, PathLike
+from shoal.tune._meter import ITERATION, Meter
+from shoal.tune._nested import copy_tree
+from shoal.tune._session import get_context
+
+if TYPE_CHECKING:
+    from shoal.tune._resources import PlacementGroupFactory
+
+__all__ = ["Trainable"]
+
+_FORMAT = 1
+_HEADER = ".trainable.json"
+_STATE = "_dict_checkpoint.pkl"
+
+
+class Saved(NamedTuple):
+    """What `Trainable.save` returns. It can also be used as the folder's path."""
+
+    checkpoint: Checkpoint
+    metrics: dict[str, Any]
+
+    def __fspath__(self) -> str:
+        return self.checkpoint.path
+
+
+class Trainable:
+    """Training in steps. Override `setup`, `step`, `save_checkpoint` and `load_checkpoint`.
+
+    A `Tuner` calls `train`, `save`, `restore` and `stop`; without one, call them yourself.
+    """
+
+    def __init__(self, config: dict[str, Any] | None = None) -> None:
+        self._begin_trial({} if config is None else config)
+        self.setup(copy_tree(self.config))
+
+    def setup(self, config: dict[str, Any]) -> None:
+        """Builds the model."""
+
+    def step(self) -> dict[str, Any]:
+        """Trains for a while, and returns metrics. `"done": True` among them ends the trial."""
+        raise NotImplementedError(f"{type(self).__name__} must define step()")
+
+    def save_checkpoint(self, checkpoint_dir: str) -> dict[str, Any] | str | None:
+        """Either writes files into the folder, or returns a dict to be pickled."""
+        raise NotImplementedError(f"{type(self).__name__} must define save_checkpoint()")
+
+    def load_checkpoint(self, checkpoint: Any) -> None:
+        """Gets the dict that `save_checkpoint` returned, or else the path of its folder."""
+        raise NotImplementedError(f"{type(self).__name__} must define load_checkpoint()")
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """Takes on another trial without a new `setup`, and returns whether it could."""
+        return False
+
+    def log_result(self, result: dict[str, Any]) -> None:
+        """Is shown each complete result."""
+
+    def cleanup(self) -> None:
+        """Releases what `setup` acquired."""
+
+    @classmethod
+    def default_resource_request(
+        cls, config: dict[str, Any]
+    ) -> "PlacementGroupFactory | dict[str, Any] | None":
+        """What a trial with this config reserves. None means one CPU."""
+        return None
+
+    def train(self) -> dict[str, Any]:
+        """Runs one step, and returns its metrics with the iteration, times and config added."""
+        began = time.perf_counter()
+        metrics = self.step()
+        if not isinstance(metrics, dict):
+            raise TypeError(f"step() must return a dict of metrics, not {metrics!r}")
+        result = self.__meter.complete(metrics, time.perf_counter() - began, self.trial_id)
+        result["config"] = self.config
+        self.__last_result = result
+        self.log_result(result)
+        return result
+
+    def save(self, checkpoint_dir: PathLike | None = None) -> Saved:
+        """Saves into the folder, by default a new temporary one."""
+        checkpoint = Checkpoint(checkpoint_dir or tempfile.mkdtemp(prefix="checkpoint-"))
+        folder = Path(checkpoint.path)
+        folder.mkdir(parents=True, exist_ok=True)
+        state = self.save_checkpoint(checkpoint.path)
+        if isinstance(state, dict):
+            _replace(folder / _STATE, cloudpickle.dumps(state))
+        elif state is not None and not (
+            isinstance(state, str | os.PathLike) and Path(state) == folder
+        ):
+            raise ValueError(
+                f"save_checkpoint() must return a dict, None or its own folder, not {state!r}"
+            )
+        header = {"format": _FORMAT, "pickled": isinstance(state, dict), **self.__meter.totals}
+        _replace(folder / _HEADER, json.dumps(header, default=float).encode())
+        return Saved(checkpoint, dict(self.__last_result))
+
+    def restore(self, checkpoint_path: PathLike | Checkpoint | Saved) -> None:
+        """Loads what `save` wrote, and goes on counting iterations from there."""
+        given = checkpoint_path
+        checkpoint = given if isinstance(given, Checkpoint) else Checkpoint(given)
+        with checkpoint.as_directory() as folder:
+            header = _read_header(Path(folder, _HEADER))
+            pickled = header.get("pickled", False)
+            self.load_checkpoint(
+                pickle.loads(Path(folder, _STATE).read_bytes()) if pickled else folder
+            )
+        self.__meter = Meter(header)
+
+    def reset(self, new_config: dict[str, Any]) -> bool:
+        """Starts over with another config, if `reset_config` can."""
+        self._begin_trial(new_config)
+        return bool(self.reset_config(copy_tree(new_config)))
+
+    def stop(self) -> None:
+        self.cleanup()
+
+    def get_config(self) -> dict[str, Any]:
+        return self.config
+
+    @property
+    def iteration(self) -> int:
+        """How many steps have ended."""
+        return int(self.__meter.totals[ITERATION])
+
+    @property
+    def training_iteration(self) -> int:
+        return self.iteration
+
+    @property
+    def trial_id(self) -> str:
+        return self.__context.get_trial_id()
+
+    @property
+    def trial_name(self) -> str:
+        return self.__context.get_trial_name()
+
+    @property
+    def trial_resources(self) -> "PlacementGroupFactory | None":
+        return self.__context.get_trial_resources()
+
+    @property
+    def logdir(self) -> str:
+        """The trial's folder; a temporary one without a `Tuner`."""
+        if self.__context._folder is None:
+            self.__context._folder = tempfile.mkdtemp(prefix="trainable-")
+        return self.__context._folder
+
+    def _begin_trial(self, config: dict[str, Any]) -> None:
+        # The names are mangled, since subclasses use any plain one.
+        self.config = config
+        self.__context = get_context()
+        self.__meter = Meter()
+        self.__last_result = {}
+
+
+def _replace(file: Path, content: bytes) -> None:
+    draft = file.with_suffix(".new")
+    draft.write_bytes(content)
+    draft.replace(file)
+
+
+def _read_header(file: Path) -> dict[str, Any]:
+    if not file.exists():  # The folder was not made by `save`.
+        return {}
+    try:
+        header = dict(json.loads(file.read_bytes()))
+        is_newer = header["format"] > _FORMAT
+    except (ValueError, TypeError, KeyError):
+        raise ValueError(f"The checkpoint's file {file} is damaged") from None
+    if is_newer:
+        raise ValueError(
+            f"The checkpoint in {file.parent} has format {header['format']}, and this Shoal reads "
+            f"up to {_FORMAT}. Upgrade Shoal."
+        )
+    return header
