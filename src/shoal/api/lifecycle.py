@@ -18,6 +18,7 @@ from shoal.api import runtime_env as environments
 from shoal.api.entitlement import standing_of
 from shoal.api.job_config import JobConfig
 from shoal.api.node_options import node_config
+from shoal.api.submitted import join_job
 from shoal.exceptions import RayError, RaySystemError
 from shoal.node.config import NodeConfig
 from shoal.node.hardware import allow_many_files
@@ -181,7 +182,8 @@ def init(
             session.activate()
             session.tell(session.agent, Attach())
             session.members()
-            session.scope = Scope(0, environments.resolve(session, "", environment), None, priority)
+            description = environments.resolve(session, join_job(session), environment)
+            session.scope = Scope(0, description, None, priority)
             session.is_ready = True
         except BaseException:
             shutdown()

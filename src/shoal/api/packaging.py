@@ -9,9 +9,8 @@ from collections.abc import Iterator
 
 from pathspec import GitIgnoreSpec
 
-from shoal.api.runtime_env import PACKAGE_SCHEME
+from shoal.api.runtime_env import PACKAGE_SCHEME, Uploader
 from shoal.node.installer import CONSTRAINT
-from shoal.session.session import Session
 from shoal.textfiles import read_text
 from shoal.wire.addresses import CONTROL
 from shoal.wire.messages import PutPackage
@@ -26,7 +25,7 @@ _Rules = list[tuple[str, GitIgnoreSpec]]
 """Patterns, each set with the folder that it is relative to, outermost first."""
 
 
-def upload(session: Session, path: str, excludes: tuple[str, ...], as_module: bool) -> str:
+def upload(session: Uploader, path: str, excludes: tuple[str, ...], as_module: bool) -> str:
     """Returns the package's URI. A folder is read once in a program's life."""
     if path.startswith(PACKAGE_SCHEME):
         return path

@@ -12,11 +12,11 @@ import os
 import pickle
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
-from shoal.session.session import Session
 from shoal.spelling import unknown
 from shoal.store.serialization import dumps_whole
+from shoal.wire.messages import Question
 
 LARGEST_DESCRIPTION = 64 * 1024
 PACKAGE_SCHEME = "shoal://"
@@ -28,6 +28,14 @@ _INSTALLER_KEYS = {
     "pip": ("packages", "pip_check", "pip_install_options"),
     "uv": ("packages", "uv_check", "uv_pip_install_options"),
 }
+
+
+class Uploader(Protocol):
+    """A session, or a client of the job queue."""
+
+    packages: dict[object, str]
+
+    def ask(self, peer: str, question: Question) -> Any: ...
 
 
 class RuntimeEnvConfig(dict[str, Any]):
@@ -72,7 +80,7 @@ def check(name: str, given: object) -> dict[str, Any]:
     return spec
 
 
-def resolve(session: Session, inherited: str, spec: dict[str, Any]) -> str:
+def resolve(session: Uploader, inherited: str, spec: dict[str, Any]) -> str:
     """The description of `spec` on top of what is inherited. Variables merge one by one."""
     if not spec:
         return inherited

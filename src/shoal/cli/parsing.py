@@ -22,7 +22,7 @@ def parse_resources(text: str) -> dict[str, float]:
     from shoal.api.options import check_resources
 
     try:
-        resources: dict[str, float] = json.loads(text, object_pairs_hook=_without_repeats)
+        resources: dict[str, float] = json.loads(text, object_pairs_hook=without_repeats)
         check_resources("--resources", resources)
     except json.JSONDecodeError as error:
         raise ValueError(
@@ -37,8 +37,8 @@ def parse_labels(text: str) -> dict[str, str]:
     """Takes key=value pairs, or a JSON object."""
     try:
         if text.lstrip().startswith("{"):
-            return check_labels(json.loads(text, object_pairs_hook=_without_repeats))
-        return check_labels(_without_repeats(split_pair(p) for p in text.split(",") if p.strip()))
+            return check_labels(json.loads(text, object_pairs_hook=without_repeats))
+        return check_labels(without_repeats(split_pair(p) for p in text.split(",") if p.strip()))
     except (ValueError, RecursionError) as error:
         raise ValueError(f"--labels: {error}\nWrite {_LABELS_EXAMPLE}") from None
 
@@ -66,7 +66,7 @@ def read_labels_file(path: str) -> dict[str, str]:
         try:
             if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
                 raise ValueError("a label's value is one word, not a list or a mapping")
-            labels = _without_repeats([*labels.items(), (key.value, value.value)])
+            labels = without_repeats([*labels.items(), (key.value, value.value)])
             check_labels({key.value: value.value})
         except ValueError as error:
             line = key.start_mark.line + 1
@@ -74,7 +74,7 @@ def read_labels_file(path: str) -> dict[str, str]:
     return labels
 
 
-def _without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
         if result.setdefault(key, value) != value and value == value:  # NaN is refused later.

@@ -1,6 +1,7 @@
 """What the control service keeps for others: uploaded packages, and the history of tasks."""
 
 from collections import OrderedDict, deque
+from collections.abc import Callable
 
 from shoal.control.records import Records
 from shoal.wire.machine import Outbox
@@ -13,9 +14,10 @@ _SPARE_PACKAGE_BYTES = 2**30
 
 
 class Packages:
-    """A package is kept while a process that uploaded it lives, and then while there is room."""
+    """A package is kept while its uploader lives or a job needs it, then while there is room."""
 
-    def __init__(self, outbox: Outbox, records: Records) -> None:
+    def __init__(self, outbox: Outbox, records: Records, needed: Callable[[], set[str]]) -> None:
+        self._needed = needed
         self._outbox = outbox
         self._records = records
         self._data = OrderedDict(records.restore("package", bytes))  # Least recently used first.
@@ -34,8 +36,11 @@ class Packages:
         self._outbox[peer].append(Answer(message.number, self._data.get(message.digest)))
 
     def on_peer_lost(self, peer: str) -> None:
-        if self._users.pop(peer, None):
-            in_use = set().union(*self._users.values())
+        if (
+            self._users.pop(peer, None)
+            and sum(map(len, self._data.values())) > _SPARE_PACKAGE_BYTES
+        ):
+            in_use = self._needed().union(*self._users.values())
             spare = [digest for digest in self._data if digest not in in_use]
             excess = sum(len(self._data[digest]) for digest in spare) - _SPARE_PACKAGE_BYTES
             for digest in spare:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from shoal.control.actors import Actors
 from shoal.control.archive import Chronicle, Packages
 from shoal.control.groups import Groups
+from shoal.control.job_queue import JobQueue
 from shoal.control.jobs import Jobs
 from shoal.control.nodes import Nodes, Settings
 from shoal.control.records import Records, SavedCluster
@@ -34,12 +35,15 @@ class Control:
         self.actors = Actors(outbox, self.nodes, self.questions, records, first_number)
         self.groups = Groups(outbox, clock, self.nodes, records)
         self.jobs = Jobs(outbox, records)
-        self.packages = Packages(outbox, records)
+        self.queue = JobQueue(
+            outbox, clock, self.nodes, self.actors, records, settings.head_id, first_number
+        )
+        self.packages = Packages(outbox, records, self.queue.packages_needed)
         self.chronicle = Chronicle(outbox)
 
     def join(self, router: Router) -> None:
         router.add(self, self.questions, self.nodes, self.actors, self.groups)
-        router.add(self.jobs, self.packages, self.chronicle)
+        router.add(self.jobs, self.queue, self.packages, self.chronicle)
 
     def on_identify(self, peer: str, message: Identify) -> None:
         self._outbox[peer].append(Answer(message.number, self._cluster_id))
@@ -47,3 +51,4 @@ class Control:
     def check(self) -> None:
         self.actors.check()
         self.groups.check()
+        self.queue.check()

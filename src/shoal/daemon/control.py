@@ -129,6 +129,7 @@ def _serve(order: _Order, listener: socket.socket, channel: socket.socket) -> No
     channel.send(msgspec.msgpack.encode(_Reply(cluster.cluster_id)))
     loop.watch(channel.fileno(), lambda _: os._exit(0))
     while True:
+        commit()  # For clients whose messages are not numbered.
         station.flush()
         commit()
         loop.dispatch(loop.epoll.poll(loop.idle_s()))

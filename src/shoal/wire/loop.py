@@ -40,7 +40,7 @@ class Bell:
 class Loop:
     def __init__(self) -> None:
         self.epoll = select.epoll()
-        self.clock = Clock(time.monotonic)
+        self.clock = Clock(time.monotonic, time.time)
         self.bell = Bell()
         self._handlers: dict[int, Callable[[int], None]] = {}
         self._posted: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()

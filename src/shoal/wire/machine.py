@@ -23,8 +23,9 @@ Outbox = defaultdict[str, list[Message]]
 class Clock:
     """Timers over a source of time, real or virtual. Its driver calls `run_due`."""
 
-    def __init__(self, now: Callable[[], float]) -> None:
+    def __init__(self, now: Callable[[], float], date: Callable[[], float] | None = None) -> None:
         self.now = now
+        self.date = date or now  # Unix time, for records. It may jump.
         self.timers: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
         self._order = itertools.count()
 

@@ -6,7 +6,6 @@ whatever they started. When the agent goes, however it goes, the template ends t
 """
 
 import contextlib
-import ctypes
 import gc
 import os
 import select
@@ -25,12 +24,10 @@ from shoal.node.config import (
     WorkerSetup,
 )
 from shoal.wire.folder import log_to, remove_folder
+from shoal.worker.family import adopt_orphans, children, describe, die_with_parent
 from shoal.worker.main import run_worker
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
 _WORKER_VARIABLE = "SHOAL_WORKER"  # Tells whose a process is after it has left its group.
-_prctl = ctypes.CDLL(None).prctl
 
 
 class Template:
@@ -49,7 +46,7 @@ class Template:
             log_to(self._setup.log_file)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._alarm_end, warn_on_full_buffer=False)
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         gc.freeze()  # Or each worker's first collection would copy every page.
         try:
             while self._take_turn():
@@ -94,7 +91,7 @@ class Template:
     def _become_worker(self, setup: WorkerSetup, fds: list[int], parent: int) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent()
             if os.getppid() != parent:
                 os._exit(1)
             os.environ[_WORKER_VARIABLE] = setup.name
@@ -133,7 +130,7 @@ class Template:
 
     def _kill_orphans(self) -> None:
         """Orphans become this process's children, even those that had left their worker's group."""
-        for pid in _children():
+        for pid in children(os.getpid()):
             if pid not in self._names and _started_by(pid) not in self._names.values():
                 with contextlib.suppress(ProcessLookupError):
                     if os.getpgid(pid) not in self._names:
@@ -143,24 +140,13 @@ class Template:
         self._channel.send(msgspec.msgpack.encode(event))
 
     def _end_all(self) -> None:
-        while children := _children():
-            for pid in children:
+        while left := children(os.getpid()):
+            for pid in left:
                 _kill_family(pid)
-            for pid in children:
+            for pid in left:
                 os.waitpid(pid, 0)
         for folder in self._setup.folders_to_remove:
             remove_folder(folder)
-
-
-def _children() -> list[int]:
-    with contextlib.suppress(OSError), open(f"/proc/self/task/{os.getpid()}/children") as file:
-        return [int(pid) for pid in file.read().split()]
-    found = []  # The kernel was built without that file.
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
-            if int(stat.read().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(pid))
-    return found
 
 
 def _started_by(pid: int) -> str:
@@ -169,14 +155,6 @@ def _started_by(pid: int) -> str:
             if entry.startswith(f"{_WORKER_VARIABLE}="):
                 return entry.partition("=")[2]
     return ""
-
-
-def describe(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    name = signal.Signals(-status).name if -status in list(signal.Signals) else -status
-    hint = ", as when the machine runs out of memory" if -status == signal.SIGKILL else ""
-    return f"was killed by {name}{hint}"
 
 
 def _kill_family(pid: int) -> None:

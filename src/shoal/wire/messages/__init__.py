@@ -15,6 +15,7 @@ from shoal.wire.messages.store import *
 from shoal.wire.messages.actors import *
 from shoal.wire.messages.cluster import *
 from shoal.wire.messages.groups import *
+from shoal.wire.messages.jobs import *
 
 MESSAGE_TYPES: tuple[type[Message], ...] = tuple(
     kind for kind in (*Message.__subclasses__(), *Question.__subclasses__()) if kind is not Question

@@ -1,0 +1,41 @@
+"""What a submitted job hands to its programs, and how they take it up."""
+
+import json
+import os
+
+from shoal.api.entitlement import JOB_VARIABLE, PRIORITY_VARIABLE, QUOTA_VARIABLE, WEIGHT_VARIABLE
+from shoal.scheduling.resources import UNIT
+from shoal.session.session import Session
+from shoal.wire.addresses import CONTROL
+from shoal.wire.messages import JobOrder, JoinJob
+
+_CLUSTER_VARIABLE = "_SHOAL_JOB_CLUSTER"
+_ENVIRONMENT_VARIABLE = "_SHOAL_JOB_RUNTIME_ENV"
+
+
+def variables_for(order: JobOrder, session: Session) -> dict[str, str]:
+    """All the variables of a job's command, in the process of its supervisor."""
+    quota = {name: amount / UNIT for name, amount in order.quota}
+    standing = {
+        PRIORITY_VARIABLE: order.priority,
+        WEIGHT_VARIABLE: order.weight,
+        QUOTA_VARIABLE: quota or None,
+    }
+    return {
+        **{name: value for name, value in os.environ.items() if name not in standing},
+        **{name: json.dumps(value) for name, value in standing.items() if value is not None},
+        JOB_VARIABLE: order.submission_id,
+        "SHOAL_ADDRESS": session.site.folder,  # This very node, if the machine has several.
+        "RAY_ADDRESS": session.site.cluster_address,
+        _CLUSTER_VARIABLE: session.site.cluster_id,
+        _ENVIRONMENT_VARIABLE: order.environment,
+    }
+
+
+def join_job(session: Session) -> str:
+    """Returns the runtime environment that a new driver inherits: its job's, if it has one."""
+    if os.environ.get(_CLUSTER_VARIABLE) != session.site.cluster_id:
+        return ""
+    name = os.environ.get(JOB_VARIABLE, "")
+    session.tell(CONTROL, JoinJob(name, session.job.job_id, os.getpid()))
+    return os.environ.get(_ENVIRONMENT_VARIABLE, "")

@@ -1,0 +1,342 @@
+"""Submitted jobs, from the queue to their end.
+
+A job whose turn has come is *offered*: the service asks for a supervisor, an actor of its own that
+holds the entrypoint's resources and is never restarted. The supervisor gets the command only by
+asking to begin, which is recorded before it is answered. So an offer can be withdrawn at any time
+before that, and no job runs twice. An ended job has its supervisor killed.
+"""
+
+import bisect
+import itertools
+import json
+import pickle
+
+from shoal.control.actors import Actors
+from shoal.control.job_logs import JobLogs
+from shoal.control.job_reasons import death_of_supervisor, why_waiting
+from shoal.control.nodes import Nodes
+from shoal.control.records import Records
+from shoal.scheduling.admission import Running, Standing, admit
+from shoal.scheduling.request import Entitlement, NodeView, Request
+from shoal.spelling import suggestion
+from shoal.wire.addresses import CONTROL, site_of
+from shoal.wire.machine import Clock, Debounce, Outbox
+from shoal.wire.messages import (
+    ActorCard,
+    ActorNews,
+    ActorState,
+    Answer,
+    AwaitJobStop,
+    BeginJob,
+    Blueprint,
+    DeleteJob,
+    DescribeJob,
+    EndJob,
+    FollowActor,
+    Job,
+    JobOrder,
+    JobOutcome,
+    JobPrinted,
+    JobProgress,
+    JobReport,
+    JoinJob,
+    KillActor,
+    ListSubmissions,
+    LogPiece,
+    PlaceActor,
+    ReadJobLog,
+    RegisterActor,
+    StopJob,
+    SubmitJob,
+)
+
+MOST_PENDING = 10_000
+ENDED_KEPT = 10_000
+
+_SUPERVISOR = b"\x80\x05cshoal.worker.entrypoint\nJobSupervisor\n."  # A pickle of the class's name.
+_BLUEPRINT = Blueprint(_SUPERVISOR, pickle.dumps(()), None, b"", False, {"": 1})
+_NODE_NEWS_INTERVAL_S = 0.1
+_STOP_PATIENCE_S = 30.0
+
+
+class _Job:
+    def __init__(self, order: JobOrder, progress: JobProgress, arrival: int) -> None:
+        self.order = order
+        self.progress = progress
+        self.rank = (-(order.priority or 0), arrival)
+        self.request = Request(
+            order.shape,
+            (order.selector,),
+            for_actor=True,
+            environment=order.environment,
+            priority=order.priority or 0,
+        )
+        self.standing = Standing.BEHIND
+        self.readers: dict[tuple[str, int], int] = {}  # Offsets, by peer and question.
+        self.awaits_stop: tuple[str, int] | None = None
+
+
+class JobQueue:
+    def __init__(
+        self,
+        outbox: Outbox,
+        clock: Clock,
+        nodes: Nodes,
+        actors: Actors,
+        records: Records,
+        head_id: str,
+        first_number: int,
+    ) -> None:
+        self._outbox = outbox
+        self._clock = clock
+        self._nodes = nodes
+        self._actors = actors
+        self._records = records
+        self._head_id = head_id
+        self._logs = JobLogs(records)
+        self._jobs: dict[str, _Job] = {}
+        self._pending: list[_Job] = []  # By rank.
+        self._running: dict[str, _Job] = {}
+        self._ended: dict[str, _Job] = {}
+        self._by_supervisor: dict[bytes, _Job] = {}
+        self._numbers = itertools.count(first_number)
+        self._advance_soon = Debounce(clock, self._advance)
+        self._advance_later = Debounce(clock, self._advance, _NODE_NEWS_INTERVAL_S)
+        nodes.when_room_made.append(self._on_nodes_changed)
+        nodes.when_dead.append(self._on_nodes_changed)
+        self._restore()
+
+    def packages_needed(self) -> set[str]:
+        """The digests of the code that jobs yet to end have uploaded."""
+        jobs = (*self._pending, *self._running.values())
+        specs = map(json.loads, {job.order.environment for job in jobs} - {""})
+        uris = [u for s in specs for u in (s.get("working_dir", ""), *s.get("py_modules", ()))]
+        return {uri.rpartition("/")[2] for uri in uris}
+
+    def on_submit_job(self, peer: str, message: SubmitJob) -> None:
+        order, problem = message.order, None
+        if (known := self._jobs.get(order.submission_id)) is not None:
+            if known.order.key != order.key:
+                problem = f"A job with the id {order.submission_id!r} already exists."
+        elif len(self._pending) >= MOST_PENDING:
+            problem = f"The queue is full: {MOST_PENDING:,} jobs are pending."
+        else:
+            self._records.save("job order", order.submission_id, order)
+            self._save(self._add(order, JobProgress(self._clock.date())))
+            self._advance_soon()
+        self._answer(peer, message.number, problem)
+
+    def on_describe_job(self, peer: str, message: DescribeJob) -> None:
+        if job := self._find(peer, message):
+            self._answer(peer, message.number, self._report(job))
+
+    def on_list_submissions(self, peer: str, message: ListSubmissions) -> None:
+        self._answer(peer, message.number, [self._report(job) for job in self._jobs.values()])
+
+    def on_read_job_log(self, peer: str, message: ReadJobLog) -> None:
+        if job := self._find(peer, message):
+            reader = (peer, message.number)
+            job.readers[reader] = message.offset
+            has_more = self._logs.end_of(message.submission_id) > message.offset
+            if has_more or job.progress.outcome or not message.patience_s:
+                self._tell_reader(job, reader)
+            else:
+                self._clock.after(message.patience_s, self._tell_reader, job, reader)
+
+    def on_stop_job(self, peer: str, message: StopJob) -> None:
+        job = self._find(peer, message)
+        if job is None:
+            return
+        self._answer(peer, message.number, job.progress.outcome is None)
+        if message.submission_id in self._running:
+            job.progress.is_stopping = True
+            self._save(job)
+            self._pass_stop_on(job)
+        else:
+            self._end(job, JobOutcome("STOPPED", "It was stopped before it began."))
+
+    def on_delete_job(self, peer: str, message: DeleteJob) -> None:
+        job = self._find(peer, message)
+        if job is not None and job.progress.outcome is None:
+            problem = f"The job {message.submission_id!r} has not ended. Stop it first."
+            self._answer(peer, message.number, problem)
+        elif job is not None:
+            self._forget(message.submission_id)
+            self._answer(peer, message.number, None)
+
+    def on_begin_job(self, peer: str, message: BeginJob) -> None:
+        job = self._by_supervisor.get(message.supervisor)
+        if job is not None and job.progress.began_at is None:
+            progress = job.progress
+            for record in self._nodes.alive.values():
+                if site_of(record.view.address) == site_of(peer):
+                    progress.node_id, progress.node_ip = record.view.node_id, record.card.ip
+            progress.began_at = self._clock.date()
+            del self._pending[self._place_of(job)]
+            self._running[job.order.submission_id] = job
+            self._save(job)
+            self._advance_soon()
+        self._answer(peer, message.number, job and job.order)
+
+    def on_await_job_stop(self, peer: str, message: AwaitJobStop) -> None:
+        if job := self._by_supervisor.get(message.supervisor):
+            job.awaits_stop = (peer, message.number)
+            if job.progress.is_stopping:
+                self._pass_stop_on(job)
+
+    def on_job_printed(self, peer: str, message: JobPrinted) -> None:
+        if job := self._by_supervisor.get(message.supervisor):
+            self._logs.write(job.order.submission_id, message.offset, message.data)
+            self._tell_readers(job)
+        self._answer(peer, message.number, None)
+
+    def on_join_job(self, peer: str, message: JoinJob) -> None:
+        job = self._running.get(message.submission_id)
+        if job is not None and job.progress.driver is None:
+            job.progress.driver = (message.job_id, message.pid)
+            self._save(job)
+
+    def on_end_job(self, peer: str, message: EndJob) -> None:
+        if job := self._by_supervisor.get(message.supervisor):
+            self._end(job, message.outcome)
+
+    def on_actor_news(self, peer: str, message: ActorNews) -> None:
+        job = self._by_supervisor.get(message.actor_id)
+        if job is not None and message.state is ActorState.DEAD:
+            has_lost_node = job.progress.node_id not in ("", *self._nodes.alive)
+            self._end(job, death_of_supervisor(job.progress, message.error, has_lost_node))
+
+    def check(self) -> None:
+        assert len(self._jobs) == len(self._pending) + len(self._running) + len(self._ended)
+        assert all(job.progress.supervisor in self._by_supervisor for job in self._running.values())
+        assert not any(job.progress.outcome for job in self._by_supervisor.values())
+
+    def _restore(self) -> None:
+        saved = self._records.restore("job progress", JobProgress)
+        for name, order in self._records.restore("job order", JobOrder).items():
+            job = self._add(order, saved[name])
+            if name in self._running:
+                self._follow(job)
+            else:  # The agent that was asked for it may have been an earlier head's.
+                self._dismiss(job)
+
+    def _add(self, order: JobOrder, progress: JobProgress) -> _Job:
+        job = self._jobs[order.submission_id] = _Job(order, progress, next(self._numbers))
+        if progress.outcome is not None:
+            self._ended[order.submission_id] = job
+        elif progress.began_at is not None:
+            self._running[order.submission_id] = job
+        else:
+            self._pending.insert(self._place_of(job), job)
+        return job
+
+    def _place_of(self, job: _Job) -> int:
+        return bisect.bisect_left(self._pending, job.rank, key=lambda other: other.rank)
+
+    def _views(self) -> list[NodeView]:
+        return [view for view in self._nodes.present_views() if not view.is_guest]
+
+    def _on_nodes_changed(self, _: NodeView | None = None) -> None:
+        if self._pending:
+            self._advance_later()
+
+    def _advance(self) -> None:
+        if self._head_id not in self._nodes.alive or self._head_id in self._nodes.absent:
+            return
+        queue = ((job, job.request) for job in self._pending)
+        running = [Running(j.progress.node_id, j.order.shape) for j in self._running.values()]
+        for job, standing in admit(queue, running, self._views()):
+            job.standing = standing
+            if standing is not Standing.OFFERED:
+                self._dismiss(job)
+            elif not job.progress.supervisor:
+                self._offer(job)
+
+    def _offer(self, job: _Job) -> None:
+        order, job_id = job.order, job.order.key[:8]
+        actor_id = job.progress.supervisor = next(self._numbers).to_bytes(12) + bytes.fromhex(
+            job_id
+        )
+        self._save(job)
+        card = ActorCard(actor_id, "JobSupervisor", "", job_id, True, 0, b"")
+        program = Job(
+            job_id, CONTROL, job_id, (), order.folder, False, True, entitlement=Entitlement(job_id)
+        )
+        self._actors.on_register_actor(CONTROL, RegisterActor(0, card))
+        # It is asked of the head's agent, and stays there if there is room.
+        placement = PlaceActor(actor_id, program, job.request, _BLUEPRINT, "", True)
+        self._actors.on_place_actor(CONTROL, placement)
+        self._follow(job)
+
+    def _follow(self, job: _Job) -> None:
+        self._by_supervisor[job.progress.supervisor] = job
+        self._actors.on_follow_actor(CONTROL, FollowActor(job.progress.supervisor, CONTROL))
+
+    def _dismiss(self, job: _Job) -> None:
+        if actor_id := job.progress.supervisor:
+            self._by_supervisor.pop(actor_id, None)
+            job.progress.supervisor = b""
+            self._save(job)
+            self._actors.on_kill_actor(CONTROL, KillActor(0, actor_id, "Its work is done."))
+
+    def _pass_stop_on(self, job: _Job) -> None:
+        if job.awaits_stop is not None:
+            self._answer(*job.awaits_stop, None)
+            job.awaits_stop = None
+        outcome = JobOutcome("STOPPED", "It was stopped, and killed with its silent supervisor.")
+        self._clock.after(_STOP_PATIENCE_S, self._end, job, outcome)
+
+    def _end(self, job: _Job, outcome: JobOutcome) -> None:
+        name, progress = job.order.submission_id, job.progress
+        if progress.outcome is not None:
+            return
+        if self._running.pop(name, None) is None:
+            del self._pending[self._place_of(job)]
+        progress.outcome, progress.ended_at = outcome, self._clock.date()
+        self._ended[name] = job
+        self._dismiss(job)
+        self._save(job)
+        self._tell_readers(job)
+        self._advance_soon()
+        if len(self._ended) > ENDED_KEPT:
+            self._forget(next(iter(self._ended)))
+
+    def _forget(self, name: str) -> None:
+        del self._jobs[name], self._ended[name]
+        self._logs.erase(name)
+        self._records.erase("job order", name)
+        self._records.erase("job progress", name)
+
+    def _save(self, job: _Job) -> None:
+        self._records.save("job progress", job.order.submission_id, job.progress)
+
+    def _find(
+        self, peer: str, message: DescribeJob | ReadJobLog | StopJob | DeleteJob
+    ) -> _Job | None:
+        name = message.submission_id
+        if name not in self._jobs:
+            hint = suggestion(name[:200], itertools.islice(reversed(self._jobs), 200))
+            self._answer(peer, message.number, f"The job {name!r} does not exist.{hint}")
+        return self._jobs.get(name)
+
+    def _report(self, job: _Job) -> JobReport:
+        order, progress = job.order, job.progress
+        if progress.outcome is not None:
+            return JobReport(order, progress, progress.outcome.status, progress.outcome.message)
+        if progress.began_at is not None:
+            doing = "being stopped" if progress.is_stopping else "running"
+            return JobReport(order, progress, "RUNNING", f"It is {doing}.")
+        reason = why_waiting(job.request, job.standing, self._place_of(job), self._views())
+        return JobReport(order, progress, "PENDING", reason)
+
+    def _tell_readers(self, job: _Job) -> None:
+        for reader in list(job.readers):
+            self._tell_reader(job, reader)
+
+    def _tell_reader(self, job: _Job, reader: tuple[str, int]) -> None:
+        if reader in job.readers:
+            offset, data = self._logs.read(job.order.submission_id, job.readers.pop(reader))
+            self._answer(*reader, LogPiece(offset, data, self._report(job)))
+
+    def _answer(self, peer: str, number: int, body: object) -> None:
+        self._outbox[peer].append(Answer(number, body))

@@ -1,0 +1,65 @@
+"""Says why a submitted job waits, or has failed without its command's doing."""
+
+import pickle
+from collections.abc import Sequence
+
+from shoal.exceptions import RuntimeEnvSetupError
+from shoal.scheduling.admission import Standing, count_places
+from shoal.scheduling.fit import Fit, Verdict, best_fit
+from shoal.scheduling.request import NodeView, Request
+from shoal.scheduling.resources import UNIT, amount_in
+from shoal.spelling import suggestion
+from shoal.wire.messages import JobOutcome, JobProgress
+
+
+def why_waiting(request: Request, standing: Standing, ahead: int, nodes: Sequence[NodeView]) -> str:
+    verdict = min((best_fit(request, node) for node in nodes), default=None)
+    if verdict is None:
+        return "It waits for the cluster's nodes to report."
+    if verdict.fit >= Fit.TOO_LARGE:
+        return f"{_why_never(request, verdict, nodes)} It waits for a node that can run it."
+    queue = (
+        f"{ahead} job{' is' if ahead == 1 else 's are'} ahead of it." if ahead else "It is next."
+    )
+    if standing is Standing.NO_PLACE:
+        return f"Jobs that hold no CPU run {count_places(nodes)} at a time. {queue}"
+    if standing is Standing.BEHIND:
+        return f"It waits for its turn. {queue}"
+    if verdict.fit is Fit.NOW:
+        return "Its runtime environment is being set up." if request.environment else "It is next."
+    holders = "tasks" if verdict.fit is Fit.AFTER_TASKS else "jobs, actors or placement groups"
+    # While its environment is built, what it lacks may be held by itself.
+    otherwise = ", or for its runtime environment" if request.environment else ""
+    return f"It waits for {_need(request, verdict.detail)}, which {holders} hold{otherwise}."
+
+
+def death_of_supervisor(progress: JobProgress, pickled: bytes, has_lost_node: bool) -> JobOutcome:
+    if progress.is_stopping:
+        return JobOutcome("STOPPED", "It was stopped.")
+    if has_lost_node:
+        text = f"Its node, {progress.node_id[:12]} at {progress.node_ip}, died or left the cluster."
+        return JobOutcome("FAILED", text, "JOB_SUPERVISOR_ACTOR_DIED")
+    error = pickle.loads(pickled)
+    if isinstance(error, RuntimeEnvSetupError):
+        return JobOutcome("FAILED", str(error), "RUNTIME_ENV_SETUP_FAILURE")
+    kind = "START_FAILURE" if progress.began_at is None else "DIED"
+    return JobOutcome("FAILED", f"Its supervisor died. {error}", f"JOB_SUPERVISOR_ACTOR_{kind}")
+
+
+def _why_never(request: Request, verdict: Verdict, nodes: Sequence[NodeView]) -> str:
+    name = verdict.detail
+    if verdict.fit is Fit.NO_MATCH:
+        values = sorted({node.labels[name] for node in nodes if name in node.labels})
+        if values:
+            return f"No node matches its selector: the label {name!r} is {' or '.join(values[:9])}."
+        keys = {key for node in nodes for key in node.labels}
+        return f"No node has the label {name!r}.{suggestion(name, keys)}"
+    known = {key for node in nodes for key in node.room.total.amounts}
+    if name not in known:
+        return f"No node has the resource {name!r}.{suggestion(name, known)}"
+    return f"It needs {_need(request, name)}, and no node that suits it has that much."
+
+
+def _need(request: Request, name: str) -> str:
+    amount = f"{amount_in(request.shape, name) / UNIT:.12g}"
+    return f"{amount} bytes of memory" if name == "memory" else f"{amount} {name}"

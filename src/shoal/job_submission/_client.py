@@ -1,0 +1,143 @@
+"""The client of a cluster's job queue."""
+
+import codecs
+import warnings
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from shoal.api import runtime_env as environments
+from shoal.job_submission._details import JobDetails, JobStatus, details_of
+from shoal.job_submission._link import Link
+from shoal.job_submission._orders import check_metadata, entrypoint_shape, make_order
+from shoal.wire.addresses import CONTROL
+from shoal.wire.messages import (
+    DeleteJob,
+    DescribeJob,
+    JobReport,
+    ListSubmissions,
+    LogPiece,
+    ReadJobLog,
+    StopJob,
+    SubmitJob,
+)
+
+_POLL_S = 1.0
+
+
+class JobSubmissionClient:
+    """Submits and watches jobs. It needs no `init`, and may be shared by threads.
+
+    `address` is the head's "host:port", with or without "http://". Without it, this is the cluster
+    that the program has joined, or that `init("auto")` would. `metadata` is added to every job's.
+    """
+
+    def __init__(
+        self,
+        address: str | None = None,
+        create_cluster_if_needed: bool = False,
+        cookies: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        headers: Mapping[str, Any] | None = None,
+        verify: str | bool | None = True,
+    ) -> None:
+        if create_cluster_if_needed:
+            raise ValueError("A client cannot create a cluster. Run `shoal start --head`.")
+        if cookies or headers or verify not in (True, None):
+            text = "cookies, headers and verify have no effect: Shoal's jobs do not use HTTP."
+            warnings.warn(text, stacklevel=2)
+        self._metadata = check_metadata(metadata)
+        self._link = Link(address)
+
+    def get_address(self) -> str:
+        return self._link.site.cluster_address
+
+    def submit_job(
+        self,
+        *,
+        entrypoint: str | Sequence[str],
+        job_id: str | None = None,
+        runtime_env: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, str] | None = None,
+        submission_id: str | None = None,
+        entrypoint_num_cpus: float | None = None,
+        entrypoint_num_gpus: float | None = None,
+        entrypoint_memory: float | None = None,
+        entrypoint_resources: Mapping[str, float] | None = None,
+        entrypoint_label_selector: Mapping[str, str] | None = None,
+        priority: int | None = None,
+        weight: float | None = None,
+        quota: Mapping[str, float] | None = None,
+        time_limit_s: float | None = None,
+    ) -> str:
+        """Queues a line for the shell, or a program with its arguments, and returns the job's id.
+
+        `job_id` is an older name for `submission_id`.
+        """
+        shape = entrypoint_shape(
+            entrypoint_num_cpus, entrypoint_num_gpus, entrypoint_memory, entrypoint_resources
+        )
+        order = make_order(
+            entrypoint,
+            job_id if submission_id is None else submission_id,
+            self._metadata | check_metadata(metadata),
+            *(shape, entrypoint_label_selector, priority, weight, quota, time_limit_s),
+        )
+        spec = environments.check("runtime_env", {} if runtime_env is None else runtime_env)
+        self._link.packages.clear()  # Each job gets its folders as they are now.
+        order.environment = environments.resolve(self._link, "", spec)
+        self._link.ask(CONTROL, SubmitJob(0, order))
+        return order.submission_id
+
+    def stop_job(self, job_id: str) -> bool:
+        """Begins to stop a job. Returns False if it had ended already."""
+        return bool(self._link.ask(CONTROL, StopJob(0, _text(job_id))))
+
+    def delete_job(self, job_id: str) -> bool:
+        """Forgets a job that has ended, and its log."""
+        self._link.ask(CONTROL, DeleteJob(0, _text(job_id)))
+        return True
+
+    def get_job_info(self, job_id: str) -> JobDetails:
+        answer = self._link.ask(CONTROL, DescribeJob(0, _text(job_id)))
+        return details_of(msgspec.convert(answer, JobReport))
+
+    def get_job_status(self, job_id: str) -> JobStatus:
+        return self.get_job_info(job_id).status
+
+    def list_jobs(self) -> list[JobDetails]:
+        """The submitted jobs, oldest first."""
+        answer = self._link.ask(CONTROL, ListSubmissions(0))
+        return [details_of(report) for report in msgspec.convert(answer, list[JobReport])]
+
+    def get_job_logs(self, job_id: str) -> str:
+        return next(self._read_log(job_id))[0].decode(errors="replace")
+
+    async def tail_job_logs(self, job_id: str) -> AsyncIterator[str]:
+        """The log from its beginning, in pieces as they come, until the job has ended."""
+        import asyncio
+
+        pieces, decoder = self._read_log(job_id), codecs.getincrementaldecoder("utf-8")("replace")
+        while piece := await asyncio.to_thread(next, pieces, None):
+            data, details = piece
+            if text := decoder.decode(data, details.status.is_terminal()):
+                yield text
+
+    def _read_log(self, job_id: str) -> Iterator[tuple[bytes, JobDetails]]:
+        """The first piece comes at once, and others at least each second until the job's end."""
+        question = ReadJobLog(0, _text(job_id), 0)
+        while True:
+            piece = msgspec.convert(self._link.ask(CONTROL, question), LogPiece)
+            dropped, details = piece.offset - question.offset, details_of(piece.report)
+            note = f"[{dropped:,} bytes of this log were not kept]\n" if dropped > 0 else ""
+            yield note.encode() + piece.data, details
+            if details.status.is_terminal():
+                return
+            question = ReadJobLog(0, job_id, piece.offset + len(piece.data), _POLL_S)
+
+
+def _text(job_id: object) -> str:
+    if not isinstance(job_id, str):
+        raise TypeError(f"A job's id is a string, not {job_id!r}")
+    return job_id

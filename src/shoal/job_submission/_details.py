@@ -1,0 +1,121 @@
+"""What a client is told of a job."""
+
+import dataclasses
+import enum
+import json
+from typing import Any
+
+from shoal.scheduling.resources import CPU, GPU, UNIT, to_floats
+from shoal.wire.messages import JobReport
+
+
+class JobStatus(enum.StrEnum):
+    PENDING = "PENDING"
+    RUNNING = "RUNNING"
+    STOPPED = "STOPPED"
+    SUCCEEDED = "SUCCEEDED"
+    FAILED = "FAILED"
+
+    def is_terminal(self) -> bool:
+        return self not in (JobStatus.PENDING, JobStatus.RUNNING)
+
+
+class JobErrorType(enum.StrEnum):
+    RUNTIME_ENV_SETUP_FAILURE = "RUNTIME_ENV_SETUP_FAILURE"
+    JOB_ENTRYPOINT_COMMAND_START_ERROR = "JOB_ENTRYPOINT_COMMAND_START_ERROR"
+    JOB_ENTRYPOINT_COMMAND_ERROR = "JOB_ENTRYPOINT_COMMAND_ERROR"
+    JOB_TIME_LIMIT_EXCEEDED = "JOB_TIME_LIMIT_EXCEEDED"
+    JOB_SUPERVISOR_ACTOR_START_FAILURE = "JOB_SUPERVISOR_ACTOR_START_FAILURE"
+    JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE = "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE"
+    JOB_SUPERVISOR_ACTOR_DIED = "JOB_SUPERVISOR_ACTOR_DIED"
+    # Programs may name these two. Here such a job waits instead.
+    JOB_SUPERVISOR_ACTOR_START_TIMEOUT = "JOB_SUPERVISOR_ACTOR_START_TIMEOUT"
+    JOB_SUPERVISOR_ACTOR_UNSCHEDULABLE = "JOB_SUPERVISOR_ACTOR_UNSCHEDULABLE"
+
+
+class JobType(enum.StrEnum):
+    SUBMISSION = "SUBMISSION"
+    DRIVER = "DRIVER"
+
+
+@dataclasses.dataclass
+class DriverInfo:
+    id: str
+    node_ip_address: str
+    pid: str
+
+
+@dataclasses.dataclass
+class JobInfo:
+    """Times are milliseconds since 1970. As in Ray, `start_time` is when it was submitted."""
+
+    status: JobStatus
+    entrypoint: str
+    message: str | None = None
+    error_type: JobErrorType | None = None
+    start_time: int | None = None
+    end_time: int | None = None
+    metadata: dict[str, str] | None = None
+    runtime_env: dict[str, Any] | None = None
+    entrypoint_num_cpus: float | None = None
+    entrypoint_num_gpus: float | None = None
+    entrypoint_memory: int | None = None
+    entrypoint_resources: dict[str, float] | None = None
+    driver_agent_http_address: str | None = None
+    driver_node_id: str | None = None
+    driver_exit_code: int | None = None
+
+
+@dataclasses.dataclass(kw_only=True)
+class JobDetails(JobInfo):
+    """`job_id` and `driver_info` are those of the first program in it that called `init`."""
+
+    type: JobType = JobType.SUBMISSION
+    submission_id: str
+    job_id: str | None = None
+    driver_info: DriverInfo | None = None
+    run_time: int | None = None  # When its command began.
+    priority: int = 0
+    weight: float = 1.0
+    quota: dict[str, float] | None = None
+    time_limit_s: float | None = None
+
+    def model_dump(self) -> dict[str, Any]:
+        """Ray's details are a Pydantic model, and programs call this."""
+        return dataclasses.asdict(self)
+
+    dict = model_dump
+
+
+def details_of(report: JobReport) -> JobDetails:
+    order, progress, outcome = report.order, report.progress, report.progress.outcome
+    resources = to_floats(order.shape)
+    job_id, pid = progress.driver or (None, 0)
+    return JobDetails(
+        submission_id=order.submission_id,
+        status=JobStatus(report.status),
+        entrypoint=order.entrypoint,
+        message=report.message,
+        error_type=JobErrorType(outcome.error_type) if outcome and outcome.error_type else None,
+        start_time=_milliseconds(progress.submitted_at),
+        run_time=_milliseconds(progress.began_at),
+        end_time=_milliseconds(progress.ended_at),
+        metadata=order.metadata,
+        runtime_env=json.loads(order.environment or "{}"),
+        entrypoint_num_cpus=resources.pop(CPU, None),
+        entrypoint_num_gpus=resources.pop(GPU, None),
+        entrypoint_memory=int(resources.pop("memory", 0)) or None,
+        entrypoint_resources=resources or None,
+        driver_node_id=progress.node_id or None,
+        driver_exit_code=outcome.exit_code if outcome else None,
+        job_id=job_id,
+        driver_info=DriverInfo(job_id, progress.node_ip, str(pid)) if job_id else None,
+        priority=order.priority or 0,
+        weight=order.weight or 1.0,
+        quota={name: amount / UNIT for name, amount in order.quota} or None,
+        time_limit_s=order.time_limit_s,
+    )
+
+
+def _milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else int(seconds * 1000)

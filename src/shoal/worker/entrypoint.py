@@ -1,0 +1,191 @@
+"""The actor that runs a submitted job's command, ships its output, and ends all that it started.
+
+It works in a thread with a loop of its own. If it is killed, the template ends what is left.
+"""
+
+import contextlib
+import errno
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+
+import msgspec
+
+from shoal.api.submitted import variables_for
+from shoal.session import session as sessions
+from shoal.wire.addresses import CONTROL
+from shoal.wire.loop import Loop
+from shoal.wire.messages import (
+    LOG_BYTES_PER_JOB,
+    AwaitJobStop,
+    BeginJob,
+    EndJob,
+    JobOrder,
+    JobOutcome,
+    JobPrinted,
+    Question,
+)
+from shoal.worker.family import adopt_orphans, descendants, describe
+
+_STOP_GRACE_S = 3.0
+_KILL_INTERVAL_S = 0.02
+_KILL_PATIENCE_S = 20.0  # For what is stuck in the kernel, or runs as another user.
+_SHIPPING_INTERVAL_S = 0.05
+_LONGEST_WAIT_S = 3600.0
+_PIPE_BYTES = 2**20
+
+
+class JobSupervisor:
+    def __init__(self) -> None:
+        session = sessions.current
+        assert session is not None and session.role is not None and session.role.card is not None
+        self._session = session
+        self._id = session.role.card.actor_id
+        self._loop = Loop()
+        self._unsent = bytearray()
+        self._offset = 0  # Of what is unsent.
+        self._is_shipping = False
+        self._pid = 0
+        self._exit_code: int | None = None
+        self._cut_short: JobOutcome | None = None
+        self._is_ending = self._is_over = False
+        adopt_orphans()
+        # The command shares this process's group, which a script may signal as a whole.
+        for number in signal.SIGTERM, signal.SIGHUP:
+            signal.signal(number, lambda *_: None)
+        threading.Thread(target=self._supervise, name="shoal-job", daemon=True).start()
+
+    def _supervise(self) -> None:
+        try:
+            if given := self._session.ask(CONTROL, BeginJob(0, self._id)):
+                outcome = self._run(msgspec.convert(given, JobOrder))
+                if self._unsent:
+                    self._ship()
+                self._session.tell(CONTROL, EndJob(self._id, outcome))
+        except Exception:
+            kind = "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE"
+            outcome = JobOutcome("FAILED", traceback.format_exc(), kind)
+            self._session.tell(CONTROL, EndJob(self._id, outcome))
+
+    def _run(self, order: JobOrder) -> JobOutcome:
+        loop = self._loop
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        variables = variables_for(order, self._session)
+        variables["PATH"] = _path_with_python(variables.get("PATH", os.defpath))
+        try:
+            process = subprocess.Popen(
+                _arguments(order.command, variables["PATH"]),
+                env={"PYTHONUNBUFFERED": "1", **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=writing,
+                stderr=writing,
+            )
+        except OSError as error:
+            text = f"Cannot run {os.fsdecode(order.command[0])!r} in {os.getcwd()!r}"
+            code = 127 if error.errno == errno.ENOENT else 126  # As a shell has it.
+            kind = "JOB_ENTRYPOINT_COMMAND_START_ERROR"
+            return JobOutcome("FAILED", f"{text}: {error.strerror}.", kind, code)
+        self._pid = process.pid
+        loop.watch(reading, lambda _: self._read(reading))
+        threading.Thread(target=self._reap, name="shoal-reaper", daemon=True).start()
+        stopped = JobOutcome("STOPPED", "It was stopped.")
+        self._ask(AwaitJobStop(0, self._id), lambda: self._stop(stopped))
+        if order.time_limit_s is not None:
+            text = f"It reached its time limit of {order.time_limit_s:g} s."
+            late = JobOutcome("FAILED", text, "JOB_TIME_LIMIT_EXCEEDED")
+            loop.clock.after(order.time_limit_s, self._stop, late)
+        while not self._is_over:
+            loop.dispatch(loop.epoll.poll(min(loop.idle_s(), _LONGEST_WAIT_S)))
+        self._read(reading)
+        process.returncode = self._exit_code or 0  # Or it would try to reap it again.
+        return self._outcome(self._exit_code)
+
+    def _outcome(self, code: int | None) -> JobOutcome:
+        if self._cut_short is not None:
+            return msgspec.structs.replace(self._cut_short, exit_code=code)
+        assert code is not None
+        text = f"Its command {describe(code)}."
+        if code:
+            return JobOutcome("FAILED", text, "JOB_ENTRYPOINT_COMMAND_ERROR", code)
+        return JobOutcome("SUCCEEDED", text, "", code)
+
+    def _reap(self) -> None:
+        """Orphans of the command become this process's children too."""
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                pid, status = os.wait()
+                if pid == self._pid:
+                    self._loop.post(self._on_exit, os.waitstatus_to_exitcode(status))
+        self._loop.post(self._finish)
+
+    def _finish(self) -> None:
+        self._is_over = True
+
+    def _on_exit(self, code: int) -> None:
+        self._exit_code = code
+        self._end_family()
+
+    def _stop(self, outcome: JobOutcome) -> None:
+        if self._exit_code is None and self._cut_short is None:
+            self._cut_short = outcome
+            self._end_family()
+
+    def _end_family(self) -> None:
+        if not self._is_ending:
+            self._is_ending = True
+            _signal_all(signal.SIGTERM)
+            self._loop.clock.after(_STOP_GRACE_S, self._kill_until_gone)
+            self._loop.clock.after(_STOP_GRACE_S + _KILL_PATIENCE_S, self._finish)
+
+    def _kill_until_gone(self) -> None:
+        _signal_all(signal.SIGKILL)
+        self._loop.clock.after(_KILL_INTERVAL_S, self._kill_until_gone)
+
+    def _read(self, fd: int) -> None:
+        """Never holds the command up: what the control service cannot take in time is dropped."""
+        with contextlib.suppress(BlockingIOError):
+            self._unsent += os.read(fd, _PIPE_BYTES)
+        excess = max(0, len(self._unsent) - LOG_BYTES_PER_JOB)
+        del self._unsent[:excess]
+        self._offset += excess
+        if self._unsent and not self._is_shipping:
+            self._ship()
+
+    def _ship(self) -> None:
+        self._is_shipping = bool(self._unsent)
+        if self._unsent:
+            piece = JobPrinted(0, self._id, self._offset, bytes(self._unsent))
+            self._offset += len(self._unsent)
+            self._unsent.clear()
+            self._ask(piece, lambda: self._loop.clock.after(_SHIPPING_INTERVAL_S, self._ship))
+
+    def _ask(self, question: Question, then: Callable[[], None]) -> None:
+        ask = self._session.owner.questions.ask
+        self._session.reactor.step(ask, CONTROL, question, lambda _: self._loop.post(then))
+
+
+def _path_with_python(path: str) -> str:
+    """So that `python` and `shoal` are the node's, even if its environment was never activated."""
+    folder = os.path.dirname(sys.executable)
+    return path if folder in path.split(os.pathsep) else f"{folder}{os.pathsep}{path}"
+
+
+def _arguments(command: list[bytes], path: str) -> list[str]:
+    words = [os.fsdecode(word) for word in command]
+    if len(words) > 1:
+        return words
+    line = shlex.quote(words[0]) if shutil.which(words[0], path=path) else words[0]
+    return [shutil.which("bash") or "/bin/sh", "-c", line]
+
+
+def _signal_all(number: int) -> None:
+    for pid in descendants():
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)

@@ -1,0 +1,24 @@
+import pytest
+from job_tools import ended
+
+from shoal.cluster_utils import Cluster
+from shoal.job_submission import JobSubmissionClient
+
+
+@pytest.fixture(scope="module")
+def _shared_cluster():
+    cluster = Cluster()
+    cluster.add_node(num_cpus=2)
+    cluster.add_node(num_cpus=0, num_gpus=1, resources={"desk": 1}, labels={"zone": "b"})
+    yield cluster
+    cluster.shutdown()
+
+
+@pytest.fixture
+def client(_shared_cluster):
+    """Of a cluster with no jobs: two CPUs on the head, and a GPU and a desk in zone b."""
+    client = JobSubmissionClient(f"http://{_shared_cluster.address}")
+    yield client
+    for job in reversed(client.list_jobs()):
+        client.stop_job(job.submission_id)
+        client.delete_job(ended(client, job.submission_id).submission_id)
