@@ -4,8 +4,11 @@ Names are imported when first used, so that `import shoal` costs next to nothing
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
+from shoal.absent import FINDER, OUT_OF_SCOPE, out_of_scope
+from shoal.engine import ENGINE
 from shoal.version import __version__
 
 if TYPE_CHECKING:
@@ -75,13 +78,21 @@ __all__ = [
     "ObjectRef", "ObjectID", "ObjectRefGenerator", "DynamicObjectRefGenerator", "ActorClassID",
     "ActorID", "FunctionID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "UniqueID",
     "WorkerID", "actor", "cluster_utils", "compat", "exceptions", "job_config", "remote_function",
-    "runtime_context", "runtime_env", "util", "__version__",
+    "runtime_context", "runtime_env", "util", "ENGINE", "__version__",
 ]  # fmt: skip
+
+sys.meta_path.append(FINDER)
+if ENGINE == "ray":
+    from shoal.compat import on_ray
+
+    sys.meta_path.insert(0, on_ray.Finder())
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in _HOME_OF:
+        if ENGINE == "ray" and (name == "cloudpickle" or _is_core(name)):
+            value = on_ray.core_name(name)
+        elif name in _HOME_OF:
             value = getattr(importlib.import_module(f"shoal.{_HOME_OF[name]}"), name)
         elif name in __all__:
             value = importlib.import_module(f"shoal.{name}")
@@ -89,6 +100,8 @@ if not TYPE_CHECKING:
             from shoal.compat.aliases import _MODULES
 
             value = importlib.import_module(_MODULES[f"ray.{name}"])
+        elif name in OUT_OF_SCOPE:
+            raise AttributeError(f"module 'shoal' has no attribute {name!r}: {out_of_scope(name)}")
         else:
             from shoal.spelling import suggestion
 
@@ -96,6 +109,10 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'shoal' has no attribute {name!r}.{hint}")
         globals()[name] = value
         return value
+
+    def _is_core(name: str) -> bool:
+        """Not of a library, which runs on either engine."""
+        return _HOME_OF.get(name, "").startswith(("api.", "ids"))
 
     def __dir__() -> list[str]:
         return __all__

@@ -7,6 +7,7 @@ import click
 
 from shoal.cli.flags import address_option
 from shoal.cli.run import run_python
+from shoal.engine import ENGINE
 from shoal.version import __version__
 
 _ELSEWHERE = {
@@ -21,6 +22,7 @@ _ELSEWHERE = {
 }
 """Commands with a module of their own, which names each `<command>_command`."""
 
+_ON_EITHER_ENGINE = ("run", "rl", "lint")
 _HOME_OF = {name: home for home, names in _ELSEWHERE.items() for name in names.split()}
 
 
@@ -36,14 +38,20 @@ class _Group(click.Group):
         return command
 
     def invoke(self, context: click.Context) -> Any:
-        from shoal.exceptions import RayError
-
         try:
             return super().invoke(context)
         except BrokenPipeError:
             raise
-        except (ValueError, TypeError, OSError, ImportError, RayError) as error:
+        except (ValueError, TypeError, OSError, ImportError) as error:
             raise click.ClickException(str(error)) from None
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            from shoal.exceptions import RayError  # Only now: with SHOAL_ENGINE=ray it imports Ray.
+
+            if isinstance(error, RayError):
+                raise click.ClickException(str(error)) from None
+            raise
 
 
 def _exists(name: str) -> bool:
@@ -52,8 +60,14 @@ def _exists(name: str) -> bool:
 
 @click.group(cls=_Group)
 @click.version_option(__version__)
-def shoal() -> None:
+@click.pass_context
+def shoal(context: click.Context) -> None:
     """Shoal: a distributed runtime for Python with Ray's API."""
+    if ENGINE == "ray" and context.invoked_subcommand not in _ON_EITHER_ENGINE:
+        raise click.ClickException(
+            f"`shoal {context.invoked_subcommand}` is for Shoal's own runtime, and "
+            "SHOAL_ENGINE=ray is set. Unset it, or use the `ray` command."
+        )
 
 
 @shoal.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import shoal
+from shoal.absent import FINDER, OUT_OF_SCOPE, out_of_scope
 from shoal.spelling import suggestion
 from shoal.version import RAY_VERSION
 
@@ -37,7 +38,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name in _MODULES else None
+        return importlib.machinery.ModuleSpec(name, self) if _may_import(name) else None
 
     def exec_module(self, module: types.ModuleType) -> None:
         # The import system takes whatever it finds in sys.modules after this.
@@ -45,54 +46,43 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         # Were a submodule imported under its alias, it would be bound on its package again, and
         # the module `util.placement_group` would replace the function.
         for alias, name in _MODULES.items():
-            if alias.rpartition(".")[0] == module.__name__ and name.startswith(real.__name__):
-                sys.modules[alias] = importlib.import_module(name)
+            is_child = alias.rpartition(".")[0] == module.__name__
+            if is_child and name.startswith(f"{real.__name__}.") and name in sys.modules:
+                sys.modules[alias] = sys.modules[name]
 
 
-class _Absent(importlib.abc.MetaPathFinder):
-    """Says why a part of Ray is missing, yet lets `find_spec` answer that it is."""
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
-    ) -> None:
-        if not name.startswith(_PACKAGES):
-            return
-        importers = _importers()
-        if "find_spec" not in importers:
-            # `from ray import x` replaces an error that bears the module's name with its own.
-            known_as = None if "_handle_fromlist" in importers else name
-            raise ModuleNotFoundError(_lacking(name), name=known_as)
-
-
-def _importers() -> list[str]:
-    """The functions of the import system through which a finder has been called."""
-    names = []
-    frame: types.FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("importlib"):
-        names.append(frame.f_code.co_name)
+def _may_import(name: str) -> bool:
+    """Modin imports one function of Ray Data, and seldom calls it. For others it is absent."""
+    if name != "ray.data":
+        return name in _MODULES
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("importlib", __name__)):
         frame = frame.f_back
-    return names
-
-
-def _lacking(name: str) -> str:
-    return (
-        f"No module named {name!r}: `ray` is Shoal here, and Shoal does not have this part of Ray"
-    )
+    return "from_pandas_refs" in frame.f_code.co_names
 
 
 def become_ray(namespace: dict[str, Any]) -> None:
     def __getattr__(name: str) -> Any:
-        if f"ray.{name}" in _MODULES:
+        if _may_import(f"ray.{name}"):
             return importlib.import_module(f"ray.{name}")
         if name in shoal.__all__:
             namespace[name] = getattr(shoal, name)
             return namespace[name]
-        hint = "" if name.startswith("_") else suggestion(name, shoal.__all__)
+        if name in OUT_OF_SCOPE:
+            hint = f" {out_of_scope(name)}"
+        else:
+            hint = "" if name.startswith("_") else suggestion(name, shoal.__all__)
         raise AttributeError(f"module 'ray' has no attribute {name!r}: `ray` is Shoal here.{hint}")
 
+    if shoal.ENGINE == "ray":
+        from shoal.compat import on_ray
+
+        del sys.modules["ray"]
+        on_ray.ray()  # The import system takes whatever it finds in sys.modules after this.
+        return
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
-        sys.meta_path.append(_Absent())
+    FINDER.packages = _PACKAGES
     namespace.update(
         __getattr__=__getattr__,
         __dir__=lambda: shoal.__all__,

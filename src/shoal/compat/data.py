@@ -1,15 +1,15 @@
-"""`ray.data`, as far as Modin imports it. Shoal does not have Ray Data."""
+"""`ray.data`, as far as Modin imports it. Only code that names this function can import it."""
 
 from typing import NoReturn
 
-_LACKING = "Ray Data is not part of Shoal"
+from shoal.absent import out_of_scope
 
 
 def from_pandas_refs(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(f"ray.data.from_pandas_refs: {_LACKING}")
+    raise NotImplementedError(f"ray.data.from_pandas_refs: {out_of_scope('data')}")
 
 
 def __getattr__(name: str) -> NoReturn:
     if name.startswith("_"):
         raise AttributeError(name)
-    raise ImportError(f"ray.data.{name}: {_LACKING}")
+    raise ImportError(f"ray.data.{name}: {out_of_scope('data')}")
