@@ -72,6 +72,8 @@ class Node(Process):
         resources: dict[str, float],
         start_worker: StartWorker,
         when_ended: Callable[["Node", Ending], None],
+        labels: dict[str, str] | None = None,
+        name: str = "",
     ) -> None:
         self.site = site_of_node(node_id)
         super().__init__(world, make_address(AGENT, self.site, f"{host}:1"), host)
@@ -82,8 +84,8 @@ class Node(Process):
         self._start_worker = start_worker
         self._when_ended = when_ended
         total = Ledger.of({name: round(amount * UNIT) for name, amount in resources.items()})
-        view = NodeView(node_id, self.address, {NODE_ID: node_id}, Room.of(total))
-        card = NodeCard(host, host, host, host == "head")
+        view = NodeView(node_id, self.address, {**(labels or {}), NODE_ID: node_id}, Room.of(total))
+        card = NodeCard(host, host, name or host, host == "head")
         self.agent = Agent(view, card, self.outbox, self.clock, self, self, self._end)
         self.agent.join(self.exchange.router, self.exchange.fence)
         self.step()

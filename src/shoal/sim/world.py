@@ -27,6 +27,7 @@ class World:
         self.digest = 0  # Of all that was delivered: equal for equal runs.
         self.processes: dict[str, Process] = {}
         self.after_step: Callable[[Process], None] = lambda process: None
+        self.when_timer_set: Callable[[float], None] = lambda delay_s: None
         self.trace = trace
         self._events: list[tuple[float, int, Action, tuple[Any, ...]]] = []
         self._order = itertools.count()
@@ -60,6 +61,16 @@ class World:
         return self.random.randbytes(size).hex()
 
 
+class _VirtualClock(Clock):
+    def __init__(self, world: World) -> None:
+        super().__init__(lambda: world.now)
+        self._world = world
+
+    def after(self, delay_s: float, action: Action, *args: Any) -> None:
+        super().after(delay_s, action, *args)
+        self._world.when_timer_set(delay_s)
+
+
 class Process:
     """An address with its machines. While it is frozen, what happens to it waits."""
 
@@ -72,7 +83,7 @@ class Process:
         self.ends: dict[End, None] = {}
         self.bytes_sent = self.bytes_received = 0
         self.outbox: Outbox = defaultdict(list)
-        self.clock = Clock(lambda: world.now)
+        self.clock: Clock = _VirtualClock(world)
         self.exchange = Exchange(address, self.outbox, self.clock, self, incarnation)
         self._put_off: deque[tuple[Action, tuple[Any, ...]]] = deque()
         self._wakes_at = float("inf")

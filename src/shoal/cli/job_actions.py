@@ -1,0 +1,148 @@
+"""What the subcommands of `shoal job` do. A job's output goes to stdout, and news to stderr."""
+
+import json
+import shlex
+import sys
+import time
+from typing import Any
+
+import click
+
+from shoal.cli.columns import columns
+from shoal.cli.job_flags import parse_json, parse_quota, parse_time_limit, read_runtime_env
+from shoal.durations import format_duration
+from shoal.job_submission import JobDetails, JobErrorType, JobStatus, JobSubmissionClient
+
+_TIMED_OUT = 124  # As `timeout` has it.
+_INTERRUPTED = 130
+_LONGEST_CELL = 60
+
+
+def submit(
+    address: str | None,
+    command: tuple[str, ...],
+    working_dir: str | None,
+    runtime_env: str | None,
+    runtime_env_json: str | None,
+    metadata_json: str | None,
+    entrypoint_resources: str | None,
+    entrypoint_label_selector: str | None,
+    quota: str | None,
+    time_limit: str | None,
+    no_wait: bool,
+    **settings: Any,
+) -> None:
+    if runtime_env is not None and runtime_env_json is not None:
+        raise click.UsageError("Give --runtime-env or --runtime-env-json, not both.")
+    environment = parse_json("--runtime-env-json", runtime_env_json) or {}
+    if runtime_env is not None:
+        environment = read_runtime_env(runtime_env)
+    if working_dir is not None:
+        environment["working_dir"] = working_dir
+    settings.update(
+        metadata=parse_json("--metadata-json", metadata_json),
+        entrypoint_resources=parse_json("--entrypoint-resources", entrypoint_resources),
+        entrypoint_label_selector=parse_json(
+            "--entrypoint-label-selector", entrypoint_label_selector
+        ),
+        quota=None if quota is None else parse_quota(quota),
+        time_limit_s=None if time_limit is None else parse_time_limit(time_limit),
+    )
+    client = JobSubmissionClient(address)
+    job_id = client.submit_job(entrypoint=command, runtime_env=environment, **settings)
+    if no_wait:
+        click.echo(job_id)
+        return
+    click.echo(f"Submitted job {job_id}.", err=True)
+    try:
+        job = _follow(client, job_id)
+    except KeyboardInterrupt:
+        stopping = shlex.join(["shoal", "job", "stop", f"--address={client.get_address()}", job_id])
+        click.echo(f"\nThe job goes on. To end it: {stopping}", err=True)
+        sys.exit(_INTERRUPTED)
+    click.echo(_headline(job), err=True)
+    sys.exit(_exit_status(job))
+
+
+def list_jobs(address: str | None, as_json: bool) -> None:
+    jobs = JobSubmissionClient(address).list_jobs()
+    if as_json:
+        click.echo(json.dumps([job.model_dump() for job in jobs], indent=2))
+        return
+    rows = [("ID", "STATUS", "EXIT", "PRIORITY", "WAITED", "RAN", "COMMAND")]
+    for job in jobs:
+        code = "" if job.driver_exit_code is None else str(job.driver_exit_code)
+        times, command = _times(job), _one_line(job.entrypoint)
+        rows.append((job.submission_id, job.status, code, str(job.priority), *times, command))
+    click.echo(columns(rows))
+
+
+def show_status(address: str | None, job_id: str, as_json: bool) -> None:
+    job = JobSubmissionClient(address).get_job_info(job_id)
+    if as_json:
+        click.echo(json.dumps(job.model_dump(), indent=2))
+        return
+    waited, ran = _times(job)
+    facts = {
+        "Command": job.entrypoint,
+        "Submitted": time.strftime("%F %T", time.localtime((job.start_time or 0) / 1000)),
+        "Waited": waited,
+        "Ran": ran and f"{ran}, on node {job.driver_node_id or '':.12}",
+    }
+    click.echo(_headline(job))
+    for name, fact in facts.items():
+        if fact:
+            click.echo(f"  {name + ':':11}{fact}")
+
+
+def show_log(address: str | None, job_id: str, follows: bool) -> None:
+    client = JobSubmissionClient(address)
+    if follows:
+        click.echo(_headline(_follow(client, job_id)), err=True)
+    else:
+        click.echo(next(client._read_log(job_id))[0], nl=False)
+
+
+def stop(address: str | None, job_id: str, waits: bool) -> None:
+    client = JobSubmissionClient(address)
+    client.stop_job(job_id)
+    for _, job in client._read_log(job_id):
+        if job.status.is_terminal() or not waits:
+            click.echo(_headline(job))
+            return
+
+
+def _follow(client: JobSubmissionClient, job_id: str) -> JobDetails:
+    has_waited = has_told = False
+    for data, job in client._read_log(job_id):
+        click.echo(data, nl=False)
+        if job.status is JobStatus.PENDING and has_waited and not has_told:
+            click.echo(_headline(job), err=True)
+            has_told = True
+        has_waited = True
+    return job
+
+
+def _headline(job: JobDetails) -> str:
+    return f"Job {job.submission_id}: {job.status}. {job.message}"
+
+
+def _exit_status(job: JobDetails) -> int:
+    if job.status is JobStatus.SUCCEEDED:
+        return 0
+    if job.error_type is JobErrorType.JOB_TIME_LIMIT_EXCEEDED:
+        return _TIMED_OUT
+    code = job.driver_exit_code or 1
+    return code if code > 0 else 128 - code
+
+
+def _times(job: JobDetails) -> tuple[str, str]:
+    """How long it has waited, and how long it has run."""
+    end = job.end_time or time.time() * 1000
+    waited = format_duration(((job.run_time or end) - (job.start_time or 0)) / 1000)
+    return waited, format_duration((end - job.run_time) / 1000) if job.run_time else ""
+
+
+def _one_line(text: str) -> str:
+    line = "".join(letter if letter.isprintable() else " " for letter in text[: _LONGEST_CELL + 1])
+    return line if len(line) <= _LONGEST_CELL else line[: _LONGEST_CELL - 3] + "..."

@@ -1,0 +1,53 @@
+"""Reads the values that people give to `shoal job submit`."""
+
+import json
+from typing import Any
+
+from shoal.api import runtime_env
+from shoal.cli.parsing import split_pair, without_repeats
+from shoal.durations import parse_duration
+from shoal.yamlfiles import read_yaml
+
+
+def parse_json(flag: str, text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    try:
+        value = json.loads(text, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{flag} is not valid JSON ({error}): {text:.200}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"""{flag} takes a JSON object, as in '{{"key": ...}}': {text:.200}""")
+    return value
+
+
+def parse_quota(text: str) -> dict[str, Any] | None:
+    if text.lstrip().startswith("{"):
+        return parse_json("--quota", text)
+    try:
+        pairs = [split_pair(pair) for pair in text.split(",")]
+        return without_repeats((name, float(amount)) for name, amount in pairs)
+    except ValueError as error:
+        raise ValueError(f"--quota: {error}\nWrite --quota=CPU=8,GPU=1") from None
+
+
+def parse_time_limit(text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise ValueError(f"--time-limit: {error}") from None
+
+
+def read_runtime_env(path: str) -> dict[str, Any]:
+    """Paths in the file are relative to the current folder, as in Ray."""
+    if path.lstrip().startswith("{"):
+        raise ValueError("--runtime-env takes a file. For JSON, write --runtime-env-json.")
+    fields: dict[str, Any] = {}
+    for key, entry in read_yaml(path).mapping().items():
+        with entry.blamed():
+            if key == "env_vars":  # As written, so that `DEBUG: 1` and `FAST: no` are text.
+                value = {name: text.text() for name, text in entry.mapping().items()}
+            else:
+                value = entry.plain()
+            fields |= runtime_env.check("runtime_env", {key: value})
+    return fields

@@ -1,0 +1,31 @@
+"""Lengths of time, as people write and read them."""
+
+import re
+
+_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
+_AMOUNT = r"(?:\d{1,15}(?:\.\d{0,15})?|\.\d{1,15})(?:e[-+]?\d{1,2})?"
+_LONGEST_TEXT = 100
+
+
+def parse_duration(given: str) -> float:
+    """In seconds."""
+    text = given.strip().lower()[:_LONGEST_TEXT]
+    if re.fullmatch(_AMOUNT, text):
+        return float(text)
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    text = re.sub(r"(?<=\d) +(?=[a-z])|(?<=[a-z]) +", "", text)
+    parts = re.findall(rf"({_AMOUNT})(ms|[dhms])", text)
+    if not parts or "".join(map("".join, parts)) != text:
+        examples = "90 (seconds), 5ms, 10m, 1h30m or 1:30:00"
+        raise ValueError(f"Expected a time such as {examples}, not {given[:_LONGEST_TEXT]!r}.")
+    return sum(float(amount) * _SECONDS[unit] for amount, unit in parts)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{max(0, seconds) * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    hours, rest = divmod(round(seconds), 3600)
+    return f"{hours}h{rest // 60:02}m" if hours else f"{rest // 60}m{rest % 60:02}s"

@@ -1,0 +1,165 @@
+"""The queue's rules, bounds and stored format, without processes."""
+
+import sqlite3
+from collections import defaultdict
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from shoal.control import archive, job_logs, job_queue
+from shoal.control.job_logs import JobLogs
+from shoal.control.nodes import Settings
+from shoal.control.records import Records
+from shoal.control.service import Control
+from shoal.daemon.database import read_rows
+from shoal.scheduling.admission import Running, Standing, admit
+from shoal.scheduling.labels import parse_selector
+from shoal.scheduling.request import NodeView, Request, Room
+from shoal.scheduling.resources import UNIT, Ledger
+from shoal.wire.machine import Clock, Router
+from shoal.wire.messages import (
+    BeginJob,
+    DescribeJob,
+    GetPackage,
+    JobOrder,
+    ListSubmissions,
+    NodeCard,
+    PutPackage,
+    ReadJobLog,
+    RegisterNode,
+    StopJob,
+    SubmitJob,
+)
+
+OFFERED, BEHIND, NO_PLACE = Standing
+
+
+def _shape(**amounts):
+    return tuple((name, amount * UNIT) for name, amount in sorted(amounts.items()))
+
+
+def _node(name, **amounts):
+    room = Room.of(Ledger.of(dict(_shape(**amounts))))
+    return NodeView(name, f"agent/{name}/", {"zone": name}, room)
+
+
+def _asks(zone="", **amounts):
+    return _shape(**amounts), (parse_selector({"zone": zone} if zone else {}),)
+
+
+@pytest.mark.parametrize(
+    ("running", "queue", "expected"),
+    [
+        ([], [_asks(CPU=1)] * 6, [OFFERED] * 5 + [BEHIND]),
+        ([], [_asks()] * 5, [OFFERED] * 4 + [NO_PLACE]),
+        ([("a", {})] * 4, [_asks(GPU=1), _asks(CPU=1)], [NO_PLACE, OFFERED]),
+        ([("a", {"CPU": 1})], [_asks("a", CPU=2), _asks("a", CPU=1)], [OFFERED, BEHIND]),
+        ([("a", {"CPU": 1})], [_asks("a", CPU=2), _asks("b", CPU=1)], [OFFERED, OFFERED]),
+        ([("b", {"GPU": 1})], [_asks(CPU=1, GPU=1), _asks("b", CPU=1)], [OFFERED, OFFERED]),
+        ([], [_asks(CPU=3), _asks("c"), _asks(CPU=2)], [OFFERED] * 3),
+    ],
+)
+def test_who_is_offered(running, queue, expected):
+    nodes = [_node("a", CPU=2), _node("b", CPU=2, GPU=1)]
+    requests = [Request(*asks, environment=str(n)) for n, asks in enumerate(queue)]
+    running = [Running(node, _shape(**amounts)) for node, amounts in running]
+    assert [standing for _, standing in admit(enumerate(requests), running, nodes)] == expected
+
+
+class Service:
+    """A control service with a head of one CPU, whose agent never answers."""
+
+    def __init__(self, rows=None):
+        self.outbox, self.clock, self.router = defaultdict(list), Clock(lambda: 0.0), Router()
+        records, settings = Records(rows), Settings("head", 10.0)
+        cluster = records.next_incarnation("")
+        self.control = Control(cluster, settings, records, self.outbox, self.clock, bool)
+        self.control.join(self.router)
+        head = RegisterNode(_node("head", CPU=1), NodeCard("", "", "", True))
+        self.control.nodes.on_register_node("agent/head/", head)
+
+    def ask(self, question):
+        self.router.handlers[type(question)]("worker/head/", question)
+        self.clock.run_due()
+        self.control.check()
+        return self.outbox.pop("worker/head/")[-1].body
+
+    def submit(self, name, key="00" * 16, **fields):
+        return self.ask(SubmitJob(1, JobOrder(name, key, "true", [b"true"], **fields)))
+
+    def supervisor(self, name):
+        return self.ask(DescribeJob(1, name)).progress.supervisor
+
+
+def test_a_withdrawn_supervisor_never_gets_the_command():
+    service = Service()
+    service.submit("low")
+    withdrawn = service.supervisor("low")
+    service.submit("high", priority=1)
+    assert withdrawn and service.ask(BeginJob(1, withdrawn)) is None
+    for _ in range(2):  # As after a restart.
+        assert service.ask(BeginJob(1, service.supervisor("high"))).submission_id == "high"
+    assert [job.status for job in service.ask(ListSubmissions(1))] == ["PENDING", "RUNNING"]
+
+
+def test_an_order_that_is_sent_twice_counts_once():
+    service = Service()
+    assert service.submit("job") is None and service.submit("job") is None
+    assert "already exists" in service.submit("job", key="11" * 16)
+    assert len(service.ask(ListSubmissions(1))) == 1
+
+
+def test_the_queue_and_the_records_are_bounded(monkeypatch):
+    monkeypatch.setattr(job_queue, "MOST_PENDING", 3)
+    monkeypatch.setattr(job_queue, "ENDED_KEPT", 2)
+    service = Service()
+    assert [bool(service.submit(name)) for name in "abcd"] == [False, False, False, True]
+    assert all(service.ask(StopJob(1, name)) for name in "abc")
+    assert [job.order.submission_id for job in service.ask(ListSubmissions(1))] == ["b", "c"]
+
+
+def test_the_code_of_a_queued_job_is_kept_when_room_is_short(monkeypatch):
+    monkeypatch.setattr(archive, "_SPARE_PACKAGE_BYTES", 0)
+    service = Service()
+    for digest in "needed", "spare":
+        service.ask(PutPackage(1, digest, b"code"))
+    service.submit("job", environment='{"working_dir": "shoal://needed"}')
+    service.router.announce("on_peer_lost", "worker/head/")
+    assert [service.ask(GetPackage(1, digest)) for digest in ("needed", "spare")] == [b"code", None]
+
+
+def test_logs_are_bounded_alone_and_together_and_restored_alike(monkeypatch):
+    size = 2**14
+    monkeypatch.setattr(job_logs, "LOG_BYTES_PER_JOB", 2 * size)
+    monkeypatch.setattr(job_logs, "LOG_BYTES_IN_ALL", 4 * size)
+    records = Records({})
+    logs = JobLogs(records)
+    for offset, data in (0, b"ab"), (0, b"ab"), (2, b"cd"):
+        logs.write("old", offset, data)
+    assert logs.read("old", 1) == (1, b"bcd") and logs.read("old", 4) == (4, b"")
+    for job in "a", "b":
+        for index in range(5):
+            logs.write(job, index * size, bytes([index]) * size)
+    saved = {key: value for key, value in records.changes.items() if value is not None}
+    for each in logs, JobLogs(Records(saved)):
+        assert each.read("old", 0) == (4, b"")
+        assert each.read("a", 0) == each.read("b", 0) == (3 * size, b"\3" * size + b"\4" * size)
+
+
+def test_the_first_stored_format_opens_whole(tmp_path):
+    connection = sqlite3.connect(tmp_path / "control.db")
+    connection.executescript(Path(__file__).with_name("jobs-format-1.sql").read_text())
+    connection.close()
+    rows = read_rows(str(tmp_path / "control.db"))
+    service = Service(rows)
+    assert not rows, "some kind of record was not restored"
+    done, running, pending = service.ask(ListSubmissions(1))
+    assert (done.status, done.progress.outcome.exit_code) == ("FAILED", 3)
+    assert (running.status, running.progress.driver) == ("RUNNING", ("0a0b0c0d", 77))
+    assert service.ask(ReadJobLog(1, "done", 0)).data == b"hello\n"
+    assert pending.status == "PENDING"
+    assert msgspec.structs.astuple(pending.order)[:13] == (
+        *("pending", "00" * 16, "ls -l", [b"ls", b"-l"], "/home", '{"env_vars": {"A": "1"}}'),
+        *(_shape(CPU=2), parse_selector({"zone": "a"}), {"k": "v"}, 5, 2.0, _shape(GPU=1), 60.0),
+    )
