@@ -6,6 +6,7 @@ That loop also watches the runtime's sockets, so a call reaches its coroutine wi
 import asyncio
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType
@@ -30,6 +31,7 @@ class Coroutines:
         self._reactor = runner.reactor
         self._worker = runner.worker
         self._loops = {name: asyncio.new_event_loop() for name in runner.worker.lanes}
+        self._arrived: dict[str, deque[Invocation]] = {name: deque() for name in self._loops}
         self._tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
 
     def serve(self, order: Construct) -> NoReturn:
@@ -47,14 +49,17 @@ class Coroutines:
         self._runner.leave(status=1)
 
     def start(self, call: Invocation) -> None:
-        loop = self._loops[call.terms.lane]
+        """A call that the loop has read itself must not overtake one that another thread has."""
+        loop, arrived = self._loops[call.terms.lane], self._arrived[call.terms.lane]
+        arrived.append(call)
         if asyncio._get_running_loop() is loop:
-            self._spawn(loop, call)
+            self._spawn(loop, arrived)
         else:
-            loop.call_soon_threadsafe(self._spawn, loop, call)
+            loop.call_soon_threadsafe(self._spawn, loop, arrived)
 
-    def _spawn(self, loop: asyncio.AbstractEventLoop, call: Invocation) -> None:
-        self._tasks.add(loop.create_task(self._run(loop, call)))
+    def _spawn(self, loop: asyncio.AbstractEventLoop, arrived: deque[Invocation]) -> None:
+        while arrived:
+            self._tasks.add(loop.create_task(self._run(loop, arrived.popleft())))
 
     def _read_sockets(self) -> None:
         self._reactor.step(self._reactor.poll)
