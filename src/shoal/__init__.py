@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         actor,
         cluster_utils,
         compat,
+        dag,
         exceptions,
         job_config,
         remote_function,
@@ -77,8 +78,8 @@ __all__ = [
     "get_runtime_context", "get_gpu_ids", "timeline", "LoggingConfig", "SCRIPT_MODE", "WORKER_MODE",
     "ObjectRef", "ObjectID", "ObjectRefGenerator", "DynamicObjectRefGenerator", "ActorClassID",
     "ActorID", "FunctionID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "UniqueID",
-    "WorkerID", "actor", "cluster_utils", "compat", "exceptions", "job_config", "remote_function",
-    "runtime_context", "runtime_env", "util", "ENGINE", "__version__",
+    "WorkerID", "actor", "cluster_utils", "compat", "dag", "exceptions", "job_config",
+    "remote_function", "runtime_context", "runtime_env", "util", "ENGINE", "__version__",
 ]  # fmt: skip
 
 sys.meta_path.append(FINDER)

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import msgspec
 
@@ -21,6 +21,9 @@ from shoal.spelling import suggestion, unknown
 from shoal.store.serialization import Pickled
 from shoal.wire.addresses import CONTROL
 from shoal.wire.messages import ActorCard, Blueprint, KillActor, RegisterActor
+
+if TYPE_CHECKING:
+    from shoal.api.graphs import ClassNode
 
 T_co = TypeVar("T_co", covariant=True)
 M = TypeVar("M")
@@ -154,6 +157,13 @@ class ActorClass(Generic[T_co]):
             session.owner.links.create, card.actor_id, draft, interface.is_ordered, card.detached
         )
         return make_handle(card.actor_id, session.address, encoded, life)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> "ClassNode":
+        """The actor as a node of a graph, which `execute` starts."""
+        from shoal.api.graphs import ClassNode
+
+        self._definition.signature.check(args, kwargs)
+        return ClassNode(self, args, kwargs)
 
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> ActorHandle[T_co]:
         return self.options(**options).remote(*(args or ()), **(kwargs or {}))

@@ -27,6 +27,9 @@ from shoal.session.session import Session
 from shoal.spelling import suggestion
 from shoal.wire.messages import FunctionDropped
 
+if TYPE_CHECKING:
+    from shoal.api.graphs import FunctionNode
+
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R", covariant=True)
@@ -178,6 +181,13 @@ class RemoteFunction(Generic[P, R]):
         reactor.step(reactor.submit, owner.tasks.submit, task, False)
         return result
 
+    def bind(self, /, *args: Any, **kwargs: Any) -> "FunctionNode":
+        """The call as a node of a graph, which `execute` submits."""
+        from shoal.api.graphs import FunctionNode
+
+        self._definition.signature.check(args, kwargs)
+        return FunctionNode(self, args, kwargs)
+
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> R:
         return self.options(**options).remote(*(args or ()), **(kwargs or {}))
 
@@ -204,7 +214,7 @@ class RemoteFunction(Generic[P, R]):
         def __getattr__(self, name):
             if name in ("__name__", "__qualname__"):
                 return self._definition.name
-            hint = "" if name.startswith("_") else suggestion(name, ("remote", "options"))
+            hint = "" if name.startswith("_") else suggestion(name, ("remote", "options", "bind"))
             raise AttributeError(f"A remote function has no attribute {name!r}.{hint}")
 
     def __getstate__(self) -> dict[str, Any]:

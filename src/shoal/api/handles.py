@@ -131,6 +131,16 @@ class ActorMethod:
         reactor.step(reactor.submit, link.submit, task, len(link.flight) >= _SENT_AT_ONCE)
         return result
 
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The call as a node of a graph; with `num_returns`, a node for each result."""
+        from shoal.api.graphs import ClassMethodNode, OneResultNode
+
+        self._signature.check(args, kwargs)
+        node, count = ClassMethodNode(self, args, kwargs), self._num_returns
+        if isinstance(count, int) and count > 1:
+            return tuple(OneResultNode(node, index) for index in range(count))
+        return node
+
     def _remote(self, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         return self.options(**options).remote(*(args or ()), **(kwargs or {}))
 
@@ -150,7 +160,7 @@ class ActorMethod:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            hint = "" if name.startswith("_") else suggestion(name, ("remote", "options"))
+            hint = "" if name.startswith("_") else suggestion(name, ("remote", "options", "bind"))
             raise AttributeError(f"An actor's method has no attribute {name!r}.{hint}")
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,9 +17,12 @@ _SAME_NAME = (
     *("actor", "cluster_utils", "exceptions", "job_config", "remote_function", "runtime_context"),
     *("runtime_env", "util", "util.accelerators", "util.check_serialize", "util.placement_group"),
     *("util.scheduling_strategies", "util.serialization"),
+    *("util.actor_pool", "util.executor", "util.helpers", "util.joblib", "util.multiprocessing"),
+    *("util.multiprocessing.pool", "util.queue", "dag", "dag.input_node", "dag.output_node"),
 )
 _MODULES = {
     **{f"ray.{name}": f"shoal.{name}" for name in _SAME_NAME},
+    **{f"ray.dag.{kind}_node": "shoal.dag" for kind in ("class", "dag", "function")},
     "ray.cloudpickle": "cloudpickle",
     "ray.data": "shoal.compat.data",
     "ray.types": "shoal.compat.raylet",

@@ -11,8 +11,18 @@ from shoal.util.placement_group import placement_group
 if TYPE_CHECKING:
     from shoal.api.cluster import get_node_ip_address
     from shoal.api.handles import list_named_actors
-    from shoal.util import accelerators, check_serialize, scheduling_strategies, serialization
+    from shoal.util import (
+        accelerators,
+        check_serialize,
+        multiprocessing,
+        queue,
+        scheduling_strategies,
+        serialization,
+    )
+    from shoal.util.actor_pool import ActorPool
     from shoal.util.check_serialize import inspect_serializability
+    from shoal.util.executor import Executor
+    from shoal.util.helpers import as_completed, map_unordered
     from shoal.util.placement_group import (
         get_current_placement_group,
         get_placement_group,
@@ -24,7 +34,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "api.cluster": "get_node_ip_address",
     "api.handles": "list_named_actors",
+    "util.actor_pool": "ActorPool",
     "util.check_serialize": "inspect_serializability",
+    "util.executor": "Executor",
+    "util.helpers": "as_completed map_unordered",
     "util.placement_group": (
         "get_current_placement_group get_placement_group placement_group_table "
         "remove_placement_group"
@@ -34,7 +47,10 @@ _HOMES = {
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 
 __all__ = [
+    "ActorPool",
+    "Executor",
     "accelerators",
+    "as_completed",
     "check_serialize",
     "deregister_serializer",
     "get_current_placement_group",
@@ -42,8 +58,11 @@ __all__ = [
     "get_placement_group",
     "inspect_serializability",
     "list_named_actors",
+    "map_unordered",
+    "multiprocessing",
     "placement_group",
     "placement_group_table",
+    "queue",
     "register_serializer",
     "remove_placement_group",
     "scheduling_strategies",

@@ -1,0 +1,227 @@
+"""A first-in, first-out queue that any task or actor can use."""
+
+import asyncio
+import collections
+import contextlib
+import operator
+import os
+import queue
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import shoal
+from shoal.exceptions import RayError
+
+__all__ = ["Empty", "Full", "Queue"]
+
+_MOST_WAITERS = 1_000_000  # At the usual limit, a thousand getters would keep every putter out.
+
+
+class Empty(queue.Empty):
+    pass
+
+
+class Full(queue.Full):
+    pass
+
+
+class Queue:
+    """Lives in an actor, which `actor_options` can place, name or detach. 0 is no limit of size."""
+
+    def __init__(self, maxsize: int = 0, actor_options: Mapping[str, Any] | None = None) -> None:
+        self.maxsize = operator.index(maxsize)
+        options = {"max_concurrency": _MOST_WAITERS, **(actor_options or {})}
+        self.actor: Any = shoal.remote(_QueueActor).options(**options).remote(self.maxsize)
+
+    def __len__(self) -> int:
+        return self.size()
+
+    def size(self) -> int:
+        return int(shoal.get(self._actor.qsize.remote()))
+
+    qsize = size
+
+    def empty(self) -> bool:
+        return self.size() == 0
+
+    def full(self) -> bool:
+        return 0 < self.maxsize <= self.size()
+
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        """Raises `Full` if there is no room within the time. A reference becomes its value."""
+        with self._putting(item, block, timeout) as ref:
+            accepted = shoal.get(ref)
+        if not accepted:
+            raise Full
+
+    async def put_async(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        with self._putting(item, block, timeout) as ref:
+            accepted = await ref
+        if not accepted:
+            raise Full
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Raises `Empty` if there is no item within the time."""
+        with self._getting(block, timeout) as ref:
+            return _only(shoal.get(ref))
+
+    async def get_async(self, block: bool = True, timeout: float | None = None) -> Any:
+        with self._getting(block, timeout) as ref:
+            return _only(await ref)
+
+    def put_nowait(self, item: Any) -> None:
+        self.put(item, block=False)
+
+    def get_nowait(self) -> Any:
+        return self.get(block=False)
+
+    def put_nowait_batch(self, items: Iterable[Any]) -> None:
+        """Adds all of the items, or raises `Full` and adds none."""
+        if not isinstance(items, Iterable):
+            raise TypeError(f"Argument 'items' must be an Iterable, not {type(items).__name__}")
+        batch = list(items)
+        if not shoal.get(self._actor.put_batch.remote(batch)):
+            raise Full(f"Cannot add {len(batch)} items: the queue's maxsize is {self.maxsize}.")
+
+    def get_nowait_batch(self, num_items: int) -> list[Any]:
+        """Takes that many items, or raises `Empty` and takes none."""
+        if not isinstance(num_items, int):
+            raise TypeError(f"Argument 'num_items' must be an int, not {num_items!r}")
+        if num_items < 0:
+            raise ValueError(f"'num_items' must be nonnegative, not {num_items}")
+        items: list[Any] = shoal.get(self._actor.get_batch.remote(num_items))
+        if len(items) < num_items:
+            raise Empty(f"Cannot get {num_items} items: the queue has fewer.")
+        return items
+
+    def shutdown(self, force: bool = False, grace_period_s: float = 5) -> None:
+        """Ends the queue's actor: at once by force, or else after the calls before this one."""
+        actor, self.actor = self.actor, None
+        if actor is None:
+            return
+        if not force:
+            shoal.wait([actor.__ray_terminate__.remote()], timeout=grace_period_s)
+        shoal.kill(actor)
+
+    @property
+    def _actor(self) -> Any:
+        if self.actor is None:
+            raise ValueError("The queue has been shut down")
+        return self.actor
+
+    def _putting(self, item: Any, block: bool, timeout: float | None) -> Any:
+        ticket = os.urandom(8)
+        ref = self._actor.put.remote(item, _patience(block, timeout), ticket)
+        return self._withdrawn_if_interrupted(ref, ticket, takes=False)
+
+    def _getting(self, block: bool, timeout: float | None) -> Any:
+        ticket = os.urandom(8)
+        ref = self._actor.get.remote(_patience(block, timeout), ticket)
+        return self._withdrawn_if_interrupted(ref, ticket, takes=True)
+
+    @contextlib.contextmanager
+    def _withdrawn_if_interrupted(self, ref: Any, ticket: bytes, takes: bool) -> Iterator[Any]:
+        """A `get` that nobody waits for any more would swallow the next item."""
+        actor = self._actor
+        try:
+            yield ref
+        except (Empty, RayError):
+            raise
+        except BaseException:
+            with contextlib.suppress(RayError):
+                actor.withdraw.remote(ticket, [ref] if takes else [])
+            raise
+
+
+def _patience(block: bool, timeout: float | None) -> float | None:
+    if block and timeout is not None and not timeout >= 0:
+        raise ValueError(f"'timeout' must be a non-negative number, not {timeout!r}")
+    return timeout if block else 0
+
+
+def _only(items: list[Any]) -> Any:
+    if not items:
+        raise Empty
+    return items[0]
+
+
+class _Line:
+    """Calls that wait their turn for an item, or for room."""
+
+    def __init__(self) -> None:
+        self.waiting: collections.OrderedDict[bytes, tuple[asyncio.Future[Any], Any]]
+        self.waiting = collections.OrderedDict()
+
+    async def wait(self, ticket: bytes, timeout: float | None, item: Any = None) -> Any:
+        """What the call is answered with, or None if its time ran out or it was withdrawn."""
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        self.waiting[ticket] = (future, item)
+        timer = None if timeout is None else loop.call_later(timeout, self.dismiss, ticket)
+        try:
+            return await future
+        finally:
+            self.waiting.pop(ticket, None)
+            if timer is not None:
+                timer.cancel()
+
+    def dismiss(self, ticket: bytes) -> None:
+        future, _ = self.waiting.pop(ticket, (None, None))
+        if future is not None and not future.done():
+            future.set_result(None)
+
+    def serve(self, may_go_on: Callable[[], bool], answer: Callable[[Any], Any]) -> None:
+        while self.waiting and may_go_on():
+            _, (future, item) = self.waiting.popitem(last=False)
+            if not future.done():  # Or it has been cancelled.
+                future.set_result(answer(item))
+
+
+class _QueueActor:
+    def __init__(self, maxsize: int) -> None:
+        self._maxsize = maxsize
+        self._items: collections.deque[Any] = collections.deque()
+        self._getters, self._putters = _Line(), _Line()
+
+    def qsize(self) -> int:
+        return len(self._items)
+
+    async def put(self, item: Any, timeout: float | None, ticket: bytes) -> bool:
+        if self.put_batch([item]):
+            return True
+        return timeout != 0 and bool(await self._putters.wait(ticket, timeout, item))
+
+    async def get(self, timeout: float | None, ticket: bytes) -> list[Any]:
+        if self._items or timeout == 0:
+            return self.get_batch(1)
+        return await self._getters.wait(ticket, timeout) or []
+
+    def put_batch(self, items: list[Any]) -> bool:
+        if 0 < self._maxsize < len(self._items) + len(items):
+            return False
+        self._items.extend(items)
+        self._serve_getters()
+        return True
+
+    def get_batch(self, count: int) -> list[Any]:
+        if count > len(self._items):
+            return []
+        items = [self._items.popleft() for _ in range(count)]
+        self._putters.serve(lambda: len(self._items) < self._maxsize, self._admit)
+        return items
+
+    async def withdraw(self, ticket: bytes, answers: list[Any]) -> None:
+        """If the `get` had been answered already, its item goes back to the front."""
+        self._getters.dismiss(ticket)
+        self._putters.dismiss(ticket)
+        for answer in answers:
+            with contextlib.suppress(RayError):
+                self._items.extendleft(await answer)
+        self._serve_getters()
+
+    def _admit(self, item: Any) -> bool:
+        self._items.append(item)
+        return True
+
+    def _serve_getters(self) -> None:
+        self._getters.serve(lambda: bool(self._items), lambda _: [self._items.popleft()])
