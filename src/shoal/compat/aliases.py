@@ -16,7 +16,7 @@ from shoal.version import RAY_VERSION
 _SAME_NAME = (
     *("actor", "cluster_utils", "exceptions", "job_config", "remote_function", "runtime_context"),
     *("runtime_env", "util", "util.accelerators", "util.check_serialize", "util.placement_group"),
-    *("util.scheduling_strategies", "util.serialization"),
+    *("util.scheduling_strategies", "util.serialization", "job_submission"),
     *("util.actor_pool", "util.executor", "util.helpers", "util.joblib", "util.multiprocessing"),
     *("util.multiprocessing.pool", "util.queue", "dag", "dag.input_node", "dag.output_node"),
 )
