@@ -1,0 +1,1 @@
+"""Spots ten ways to waste a cluster: in a program's `source`, and while it is `run`."""
