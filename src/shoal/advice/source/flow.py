@@ -7,7 +7,7 @@ that is given the value is taken to change its receiver and its other arguments.
 import ast
 from collections.abc import Collection, Iterable
 
-from shoal.advice.source.names import Definition, Loop, called_name, repeated, root_of, walk
+from shoal.advice.source.names import Definition, Function, Loop, called_name, repeated, root_of, walk
 from shoal.advice.source.program import Program, changed_by
 
 _ONLY_LOOK = frozenset(
@@ -25,13 +25,29 @@ def needs_earlier_round(
 ) -> bool:
     """Whether a node, or the loop's going on, depends on the results of an earlier round."""
     first = _Spread(program, results, ())
-    first.go_round(loop)
+    first.go_through(repeated(loop))
     later = _Spread(program, (), first.paths)
     for _ in range(3):
-        later.go_round(loop)
+        later.go_through(repeated(loop))
     steering = [loop.iter] if isinstance(loop, ast.For) else []
     steering += [loop.test] if isinstance(loop, ast.While) else []
     return node in later.reached or any(map(first.reads, steering))
+
+
+def escapes(program: Program, result: ast.expr) -> bool:
+    """Whether a function may keep a result for its next call, as in `self.state = result`."""
+    function = program.body_of(result)
+    if not isinstance(function, Function):
+        return False
+    spread = _Spread(program, {result}, ())
+    spread.go_through(function.body)
+    own = {
+        name.id
+        for name in walk(*function.body)
+        if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)
+        if program.variable(name).scope is not program.tree
+    }
+    return any(path[0] not in own for path in spread.paths)
 
 
 def varies(program: Program, loop: Loop, node: ast.AST) -> bool:
@@ -61,9 +77,9 @@ class _Spread:
         self._seeds = seeds
         self._is_steered = False  # The value has decided on a `continue`.
 
-    def go_round(self, loop: Loop) -> None:
+    def go_through(self, parts: Iterable[ast.AST]) -> None:
         self._is_steered = False
-        for part in repeated(loop):
+        for part in parts:
             if isinstance(part, ast.expr) and isinstance(getattr(part, "ctx", None), ast.Store):
                 self._assign(part, False, True)
             else:

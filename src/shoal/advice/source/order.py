@@ -35,9 +35,10 @@ def check(program: Program) -> Iterator[Hit]:
                 )  # fmt: skip
 
 
-def handles_in_any_order(program: Program, loop: Loop, fetch: ast.AST) -> bool:
+def handles_in_any_order(
+    program: Program, loop: Loop, fetch: ast.AST, does_work: bool = False
+) -> bool:
     """Whether the loop works on each result, and shows no need of their order."""
-    does_work = False
     for node in walk(*repeated(loop)):
         if isinstance(node, ast.Break | ast.Return | ast.Yield | ast.YieldFrom):
             return False

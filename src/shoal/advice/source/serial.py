@@ -18,10 +18,9 @@ def check(program: Program) -> Iterator[Hit]:
             if submission := _awaited_submission(program, loop, fetch):
                 by_loop.setdefault(loop, {})[fetch] = submission
     for loop, awaited in by_loop.items():
-        if is_deliberate(program, loop) or _is_open_ended(loop) or _overlaps(program, loop, awaited):
+        if _overlaps(program, loop, awaited):
             continue
-        results = {*program.fetches, *program.submissions}
-        if any(needs_earlier_round(program, loop, call, results) for call in awaited.values()):
+        if not all(could_run_at_once(program, loop, fetch) for fetch in awaited):
             continue
         for fetch, submission in sorted(awaited.items(), key=lambda pair: start(pair[0])):
             actor = program.actor_of(submission)
@@ -31,7 +30,17 @@ def check(program: Program) -> Iterator[Hit]:
                 break
 
 
-def is_deliberate(program: Program, loop: Loop) -> bool:
+def could_run_at_once(program: Program, loop: Loop, wait: ast.expr) -> bool:
+    """Whether all rounds could be under way together. `wait` may be a call of a helper."""
+    if _is_deliberate(program, loop) or _is_open_ended(loop):
+        return False
+    call = _awaited_submission(program, loop, wait) if wait in program.fetches else None
+    inner = wait.value if isinstance(wait, ast.Await) else wait
+    results = {wait, *program.fetches, *program.submissions}
+    return not needs_earlier_round(program, loop, call or inner, results)
+
+
+def _is_deliberate(program: Program, loop: Loop) -> bool:
     """Whether a loop shows a reason to go step by step: it retries, polls, streams or times."""
     if isinstance(loop, ast.AsyncFor):
         return True

@@ -1,0 +1,112 @@
+"""Watches tasks being submitted and finishing: how small they are, and which overtake which.
+
+This is on the path of every task, so it does a few additions, and looks at the stack only now and
+then.
+"""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from shoal.advice.run.kinds import FANS_OUT, SMALL_TASK_S, SUBMITTED, TASKS
+from shoal.advice.run.stacks import Sites, caller, hide_probe
+from shoal.advice.run.tallies import Figures, open_tally
+from shoal.owner.history import Entry, Journal
+from shoal.owner.tasks import Plan, Route
+from shoal.session.session import Session
+
+_SAMPLE_EVERY = 61  # A prime, so that it falls in step with no loop.
+_PAUSE_S = 0.1  # A longer gap between two results is the program's doing.
+_TALLY_EVERY = 32
+_MOST_NAMES = 10_000
+
+
+class Series:
+    """The finished calls of one function or method."""
+
+    __slots__ = (
+        *("highest", "awaited", "overtaken_at"),
+        *("count", "small", "worked_s", "tallied_at", "figures"),
+    )
+
+    def __init__(self) -> None:
+        self.highest = 0  # Calls are numbered in the order of their submission.
+        self.awaited = 0
+        self.overtaken_at = 0.0  # When a call later than the awaited one finished.
+        self.count = self.small = 0
+        self.worked_s = 0.0
+        self.tallied_at = monotonic()
+        self.figures: Figures = None
+
+    def tally(self, name: str) -> None:
+        if self.figures is None:
+            self.figures = open_tally(TASKS, name)
+        figures, now = self.figures, monotonic()
+        figures[0] += self.count
+        figures[1] += self.small
+        figures[2] += self.worked_s
+        if now - self.tallied_at < _PAUSE_S:
+            figures[3] += now - self.tallied_at
+        self.count, self.small, self.worked_s, self.tallied_at = 0, 0, 0.0, now
+
+
+series: dict[str, Series] = {}
+
+
+def new_series(name: str) -> Series:
+    if len(series) >= _MOST_NAMES:
+        series.clear()
+    return series.setdefault(name, Series())
+
+
+def tally_the_rest() -> None:
+    for name, calls in list(series.items()):
+        if calls.figures is not None:
+            calls.tallied_at = 0.0
+            calls.tally(name)
+
+
+def watch_journal(add: Callable[[Journal, Entry], None]) -> Callable[[Journal, Entry], None]:
+    def watched(journal: Journal, entry: Entry) -> None:
+        add(journal, entry)
+        number, name, took_s = entry[0], entry[1], entry[4]
+        calls = series.get(name) or new_series(name)
+        if number > calls.highest:
+            calls.highest = number
+            if calls.awaited and number > calls.awaited:
+                calls.awaited, calls.overtaken_at = 0, monotonic()
+        calls.worked_s += took_s
+        if took_s < SMALL_TASK_S:
+            calls.small += 1
+        calls.count += 1
+        if calls.count == _TALLY_EVERY:
+            calls.tally(name)
+
+    return watched
+
+
+def watch_submissions(make_task: Callable[..., Any]) -> Callable[..., Any]:
+    sites, parents = Sites(SUBMITTED), set[str]()
+    countdown = 1
+
+    def sample(session: Session, plan: Plan, route: Route) -> None:
+        if route is session.owner.leases:  # Calls to an actor are often small by nature.
+            sites.at(caller(), plan.name)[0] += 1
+        if session.role is not None and (call := session.current_call()) is not None:
+            if (parent := session.role.title(call)) not in parents:
+                parents.add(parent)
+                open_tally(FANS_OUT, parent)
+
+    def watched(session: Session, plan: Plan, route: Route, args: Any, kwargs: Any) -> Any:
+        nonlocal countdown
+        countdown -= 1
+        if countdown <= 0:
+            countdown = _SAMPLE_EVERY
+            sample(session, plan, route)
+        try:
+            return make_task(session, plan, route, args, kwargs)
+        except BaseException as error:
+            hide_probe(error)
+            raise
+
+    return watched
