@@ -10,4 +10,13 @@ from shoal.compat import _python_path
 def run_python(arguments: list[str]) -> NoReturn:
     """Becomes the interpreter, so that signals, streams and the exit status are the program's."""
     environment = {**os.environ, "PYTHONPATH": _python_path()}
+    if arguments[0] == "--advise":
+        from shoal.advice.run.launch import watched
+
+        arguments = arguments[1:]
+        try:
+            environment = watched(environment, arguments)
+        except ValueError as error:
+            print(f"Error: {error}", file=sys.stderr)
+            sys.exit(2)
     os.execve(sys.executable, [sys.executable, *arguments], environment)

@@ -5,7 +5,7 @@ then.
 """
 
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, process_time
 from typing import Any
 
 from shoal.advice.run.kinds import FANS_OUT, SMALL_TASK_S, SUBMITTED, TASKS
@@ -16,7 +16,7 @@ from shoal.owner.tasks import Plan, Route
 from shoal.session.session import Session
 
 _SAMPLE_EVERY = 61  # A prime, so that it falls in step with no loop.
-_PAUSE_S = 0.1  # A longer gap between two results is the program's doing.
+_PAUSE_S = 0.1  # A longer gap between two tallies is the program's doing.
 _TALLY_EVERY = 32
 _MOST_NAMES = 10_000
 
@@ -26,7 +26,7 @@ class Series:
 
     __slots__ = (
         *("highest", "awaited", "overtaken_at"),
-        *("count", "small", "worked_s", "tallied_at", "figures"),
+        *("count", "small", "worked_s", "tallied_at", "cpu_s", "figures"),
     )
 
     def __init__(self) -> None:
@@ -35,19 +35,21 @@ class Series:
         self.overtaken_at = 0.0  # When a call later than the awaited one finished.
         self.count = self.small = 0
         self.worked_s = 0.0
-        self.tallied_at = monotonic()
+        self.tallied_at = self.cpu_s = 0.0
         self.figures: Figures = None
 
     def tally(self, name: str) -> None:
         if self.figures is None:
             self.figures = open_tally(TASKS, name)
-        figures, now = self.figures, monotonic()
+        figures, now, cpu_s = self.figures, monotonic(), process_time()
         figures[0] += self.count
         figures[1] += self.small
         figures[2] += self.worked_s
         if now - self.tallied_at < _PAUSE_S:
-            figures[3] += now - self.tallied_at
-        self.count, self.small, self.worked_s, self.tallied_at = 0, 0, 0.0, now
+            figures[3] += self.count
+            figures[4] += cpu_s - self.cpu_s
+        self.count, self.small, self.worked_s = 0, 0, 0.0
+        self.tallied_at, self.cpu_s = now, cpu_s
 
 
 series: dict[str, Series] = {}
@@ -75,8 +77,8 @@ def watch_journal(add: Callable[[Journal, Entry], None]) -> Callable[[Journal, E
             calls.highest = number
             if calls.awaited and number > calls.awaited:
                 calls.awaited, calls.overtaken_at = 0, monotonic()
-        calls.worked_s += took_s
         if took_s < SMALL_TASK_S:
+            calls.worked_s += took_s
             calls.small += 1
         calls.count += 1
         if calls.count == _TALLY_EVERY:

@@ -12,7 +12,7 @@ from shoal.advice.source import order, serial
 from shoal.advice.source.documents import Document
 from shoal.advice.source.flow import escapes
 from shoal.advice.source.lint import lines_of, read_document
-from shoal.advice.source.names import Loop, end
+from shoal.advice.source.names import Definition, Loop, end
 from shoal.advice.source.program import Program
 
 _COMMAND = "<string>"
@@ -36,7 +36,12 @@ class Context:
         return not (is_installed or path.startswith(sysconfig.get_path("stdlib") + os.sep))
 
     def line(self, place: Place) -> str:
-        return self._source(place[0])[0].line(place[1]).strip()
+        """The line to quote. For a decorator, that is the line of what it decorates."""
+        document, program = self._source(place[0])
+        for remote in program.remotes:
+            if remote.mark.lineno == place[1] and isinstance(remote.target, Definition):
+                return document.line(remote.target.lineno).strip()
+        return document.line(place[1]).strip()
 
     def silences(self, code: str, place: Place) -> bool:
         document, program = self._source(place[0])

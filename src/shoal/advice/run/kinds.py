@@ -10,7 +10,8 @@ FETCHED = "fetched"
 """The largest `get` that did not fit: its bytes, its objects, and the bytes that there were."""
 
 TASKS = "tasks"
-"""Finished calls: their count, the small ones, seconds of work, and seconds that they spanned."""
+"""Finished calls: their count, the small ones, and those ones' seconds of work. Then, of the calls
+that finished without a pause: their count, and the caller's CPU seconds."""
 
 SUBMITTED = "submitted"
 """A sample of the submissions of tasks: their count."""
@@ -27,4 +28,4 @@ REPEATED = "repeated"
 CAPTURED = "captured"
 """A large definition: bytes, and seconds of pickling."""
 
-SMALL_TASK_S = 0.0002
+SMALL_TASK_S = 0.00015

@@ -10,6 +10,8 @@ _DEAF_FLAGS = "EIS"  # With these, Python reads no PYTHONPATH or no sitecustomiz
 
 def watched(environment: dict[str, str], arguments: list[str]) -> dict[str, str]:
     """The environment in which Python, with these arguments, is watched."""
+    if not arguments:
+        raise ValueError("--advise needs a program: shoal run --advise app.py")
     _check_flags(arguments)
     path = os.pathsep.join([_SITE, environment["PYTHONPATH"]])
     return {**environment, "PYTHONPATH": path, tallies.VARIABLE: tallies.create()}

@@ -175,7 +175,11 @@ def _rough_size(value: Any, depth: int) -> int:
     with contextlib.suppress(Exception):  # The program's own code may run here.
         if isinstance(size := getattr(value, "nbytes", None), int):
             return size
-        items = value if isinstance(value, list | tuple | set | dict) else getattr(value, "__dict__", ())
+        items = (
+            value
+            if isinstance(value, list | tuple | set | dict)
+            else getattr(value, "__dict__", ())
+        )
         first = list(itertools.islice(items.values() if isinstance(items, dict) else items, 16))
         inside = sum(_rough_size(item, depth - 1) for item in first) if depth else 0
         return sys.getsizeof(value) + inside * len(items) // max(1, len(first))

@@ -26,7 +26,10 @@ def print_report(run_s: float, command: str) -> None:
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):  # The program may have closed or replaced them.
             stream.flush()
-    with contextlib.suppress(OSError), open(2, "w", errors="backslashreplace", closefd=False) as out:
+    with (
+        contextlib.suppress(OSError),
+        open(2, "w", errors="backslashreplace", closefd=False) as out,
+    ):
         out.write(text)
 
 

@@ -18,7 +18,7 @@ VARIABLE = "SHOAL_ADVICE"
 
 _NAME = "shoal-advice"
 _SIZE = 32 * 2**20  # Only the pages that are written take memory.
-_FIGURES = 6
+_FIGURES = 5
 _WORD = struct.Struct("Q")
 _HEAD = struct.Struct(f"Q{_FIGURES}d")
 

@@ -14,7 +14,6 @@ _LEAST_SHARE_OVERTAKEN = 0.15
 _MOST_OVERLAP = 1.5
 _LEAST_SMALL_TASKS = 1000
 _LEAST_SHARE_SMALL = 0.8
-_LONGEST_INTERVAL_S = 0.002  # Tasks that come more rarely than this hold nothing up.
 _LEAST_DEFINITIONS = 5
 _LEAST_REPEATS = 3
 _LEAST_REPEATED_BYTES = 2**20
@@ -63,7 +62,7 @@ def verdicts(tallies: list[Tally], run_s: float) -> Iterator[Verdict]:
 
 
 def _one_at_a_time(name: str, rows: Rows, least_s: float, run_s: float) -> str:
-    count, waited_s, _, _, longest_s, _ = _sums(rows)
+    count, waited_s, _, _, longest_s = _sums(rows)
     span_s = max(row[3] for row in rows) - min(row[2] for row in rows)
     if waited_s > span_s * _MOST_OVERLAP:  # Several workers ran this loop side by side.
         return ""
@@ -88,13 +87,13 @@ def _too_much(rows: Rows) -> str:
 
 
 def _too_small(name: str, rows: Rows) -> str:
-    count, small, worked_s, span_s, *_ = _sums(rows)
-    if small < max(_LEAST_SMALL_TASKS, count * _LEAST_SHARE_SMALL):
+    count, small, worked_s, unpaused, cpu_s = _sums(rows)
+    if small < max(_LEAST_SMALL_TASKS, count * _LEAST_SHARE_SMALL) or unpaused < count / 2:
         return ""
-    if not worked_s < span_s * 2 or span_s > count * _LONGEST_INTERVAL_S:
-        return ""
-    each, all_of_them = _time(worked_s / count), _time(worked_s)
-    return f"{count:,.0f} calls of {name} took {_time(span_s)} for {all_of_them} of work, {each} each"
+    return (
+        f"{count:,.0f} calls of {name} did {_time(worked_s / small)} of work each, while the "
+        f"caller spent {_time(cpu_s / unpaused)} on each"
+    )
 
 
 def _redefined(name: str, rows: Rows) -> str:
@@ -110,7 +109,9 @@ def _resent(name: str, rows: Rows) -> str:
     if count < _LEAST_REPEATS or size < _LEAST_REPEATED_BYTES:
         return ""
     each = _bytes(size / count)
-    return f"{count:,.0f} calls of {name} each copied {each} that had been sent before: {_bytes(size)}"
+    return (
+        f"{count:,.0f} calls of {name} each copied {each} that had been sent before: {_bytes(size)}"
+    )
 
 
 def _captured(subject: str, rows: Rows) -> str:

@@ -87,7 +87,8 @@ class _Waits:
         if (request := task.plan.request) is not self._request:
             nodes = list(session.owner.members.nodes.values())
             self._request = request
-            self._has_room = sum(node.room.total.copies(request.shape) for node in nodes) > 1
+            shape = request.shape
+            self._has_room = not shape or sum(node.room.total.copies(shape) for node in nodes) > 1
         return self._has_room
 
 

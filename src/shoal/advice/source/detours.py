@@ -101,7 +101,9 @@ def _takers(program: Program, node: ast.AST, is_list: bool, fetch: ast.expr) -> 
     match parent:
         case ast.Call() if parent in program.submissions and not is_list:
             return [parent]
-        case ast.Assign(targets=[ast.Name() as target]) | ast.AnnAssign(target=ast.Name() as target):
+        case (
+            ast.Assign(targets=[ast.Name() as target]) | ast.AnnAssign(target=ast.Name() as target)
+        ):
             targets = [target]
         case ast.Assign(targets=[ast.Tuple(elts=elements)]) if is_list:
             targets, is_list = elements, False

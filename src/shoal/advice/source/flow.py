@@ -7,7 +7,15 @@ that is given the value is taken to change its receiver and its other arguments.
 import ast
 from collections.abc import Collection, Iterable
 
-from shoal.advice.source.names import Definition, Function, Loop, called_name, repeated, root_of, walk
+from shoal.advice.source.names import (
+    Definition,
+    Function,
+    Loop,
+    called_name,
+    repeated,
+    root_of,
+    walk,
+)
 from shoal.advice.source.program import Program, changed_by
 
 _ONLY_LOOK = frozenset(
@@ -31,7 +39,7 @@ def needs_earlier_round(
         later.go_through(repeated(loop))
     steering = [loop.iter] if isinstance(loop, ast.For) else []
     steering += [loop.test] if isinstance(loop, ast.While) else []
-    return node in later.reached or any(map(first.reads, steering))
+    return node in later.reached or any(map(_Spread(program, (), first.paths).reads, steering))
 
 
 def escapes(program: Program, result: ast.expr) -> bool:
@@ -104,7 +112,9 @@ class _Spread:
             self._hold((node.name,), self.reads(node), is_certain)
             return
         children = list(ast.iter_child_nodes(node))
-        blocks = [c for c in children if isinstance(c, ast.stmt | ast.ExceptHandler | ast.match_case)]
+        blocks = [
+            c for c in children if isinstance(c, ast.stmt | ast.ExceptHandler | ast.match_case)
+        ]
         parts = [child for child in children if child not in blocks]
         parts = [node] if isinstance(node, ast.expr) else parts
         values = [part for part in parts if not isinstance(getattr(part, "ctx", None), ast.Store)]

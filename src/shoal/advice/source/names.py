@@ -199,7 +199,9 @@ class Names:
 
     def _bind(self, node: ast.AST, name: str) -> None:
         scopes = self._scopes(node)
-        scope = self.body_of(node) if isinstance(self.parents[node], ast.NamedExpr) else next(scopes)
+        scope = (
+            self.body_of(node) if isinstance(self.parents[node], ast.NamedExpr) else next(scopes)
+        )
         declaration = self._declared.get((scope, name))
         if isinstance(declaration, ast.Global):
             scope = self.tree

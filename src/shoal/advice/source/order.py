@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from shoal.advice.source.flow import varies
-from shoal.advice.source.names import Comprehension, Loop, called_name, end, repeated, start, walk
+from shoal.advice.source.names import Loop, called_name, end, repeated, start, walk
 from shoal.advice.source.program import Hit, Program, quoted
 
 _KEEP_ORDER = ("enumerate", "zip", "list", "tuple", "iter", "tqdm", "items", "values")
@@ -22,7 +22,7 @@ _NO_WORK = frozenset(
 def check(program: Program) -> Iterator[Hit]:
     awaits = {node: node.value for node in program.nodes if isinstance(node, ast.Await)}
     reported = set()
-    for fetch, given in (program.fetches | awaits).items():  # type: ignore[operator]
+    for fetch, given in (program.fetches | awaits).items():
         for loop in program.loops_around(fetch)[:1]:
             refs = _collection_behind(program, loop, program.sole_value(given))
             if refs is None or loop in reported or not _is_running_batch(program, loop, refs):
@@ -119,7 +119,7 @@ def _is_running_batch(program: Program, loop: Loop, refs: ast.expr) -> bool:
         items += made.elts
     elif isinstance(made, ast.DictComp):
         items += [made.key, made.value]
-    elif isinstance(made, Comprehension) and not isinstance(made, ast.GeneratorExp):
+    elif isinstance(made, ast.ListComp):
         items.append(made.elt)
     if isinstance(refs, ast.Name):
         items += [item for _, item in program.additions(refs) if end(item) < start(loop)]

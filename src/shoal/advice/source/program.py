@@ -138,6 +138,8 @@ class Program(Names):
         callee = self.sole_value(callee_of(submission))
         if isinstance(callee, ast.Call) and called_name(callee) == "getattr" and callee.args:
             return callee.args[0]
+        if isinstance(callee, ast.Call) and "method" in called_name(callee):
+            return callee  # As in `self.method_of(actor)`.
         if not isinstance(callee, ast.Attribute):
             return None
         if isinstance(callee.value, ast.Name) and callee.value.id in ("self", "cls"):

@@ -5,24 +5,18 @@ import itertools
 from collections.abc import Iterator
 
 from shoal.advice.source.flow import needs_earlier_round, varies
-from shoal.advice.source.names import Loop, called_name, end, repeated, start, walk
+from shoal.advice.source.names import Loop, called_name, end, repeated, walk
 from shoal.advice.source.program import Hit, Program, callee_of, quoted
 
 _CLOCKS = ("time.time", "time.perf_counter", "time.monotonic", "time.perf_counter_ns")
 
 
 def check(program: Program) -> Iterator[Hit]:
-    by_loop: dict[Loop, dict[ast.expr, ast.Call]] = {}
-    for fetch in program.fetches:
-        for loop in program.loops_around(fetch)[:1]:
-            if submission := _awaited_submission(program, loop, fetch):
-                by_loop.setdefault(loop, {})[fetch] = submission
-    for loop, awaited in by_loop.items():
-        if _overlaps(program, loop, awaited):
-            continue
+    for loop in {loop for fetch in program.fetches for loop in program.loops_around(fetch)[:1]}:
+        awaited = _awaited_in(program, loop)
         if not all(could_run_at_once(program, loop, fetch) for fetch in awaited):
             continue
-        for fetch, submission in sorted(awaited.items(), key=lambda pair: start(pair[0])):
+        for fetch, submission in awaited.items():
             actor = program.actor_of(submission)
             if actor is None or varies(program, loop, actor):  # One actor is serial anyway.
                 name = quoted(callee_of(submission))
@@ -32,12 +26,25 @@ def check(program: Program) -> Iterator[Hit]:
 
 def could_run_at_once(program: Program, loop: Loop, wait: ast.expr) -> bool:
     """Whether all rounds could be under way together. `wait` may be a call of a helper."""
+    awaited = _awaited_in(program, loop)
     if _is_deliberate(program, loop) or _is_open_ended(loop):
         return False
-    call = _awaited_submission(program, loop, wait) if wait in program.fetches else None
-    inner = wait.value if isinstance(wait, ast.Await) else wait
+    if awaited and _overlaps(program, loop, awaited):
+        return False
+    call = awaited.get(wait) or (wait.value if isinstance(wait, ast.Await) else wait)
     results = {wait, *program.fetches, *program.submissions}
-    return not needs_earlier_round(program, loop, call or inner, results)
+    return not needs_earlier_round(program, loop, call, results)
+
+
+def _awaited_in(program: Program, loop: Loop) -> dict[ast.expr, ast.Call]:
+    """The loop's own fetches that wait for a single call of the same round, in their order."""
+    return {
+        fetch: submission
+        for fetch in walk(*repeated(loop))
+        if isinstance(fetch, ast.expr) and fetch in program.fetches
+        if program.loops_around(fetch)[0] is loop
+        if (submission := _awaited_submission(program, loop, fetch))
+    }
 
 
 def _is_deliberate(program: Program, loop: Loop) -> bool:

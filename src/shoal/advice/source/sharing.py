@@ -140,7 +140,7 @@ def _comes_too_late(program: Program, write: ast.expr, owner: Definition) -> boo
     """Whether the driver's write falls between the call that pickles the code and a later one."""
     moments: list[ast.AST] = [write]
     if isinstance(setter := program.body_of(write), Function):
-        moments += [use for use in program.variable(setter).uses]
+        moments += program.variable(setter).uses
     methods = {getattr(member, "name", "") for member in owner.body}
     firsts = [call for call in program.submissions if _submits(program, call, owner)]
     laters = firsts + [

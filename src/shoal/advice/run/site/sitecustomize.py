@@ -8,44 +8,50 @@ import atexit
 import os
 import sys
 import time
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
 
 
-class _Tripwire:
+class _Tripwire(SourceFileLoader):
     """Installs the probes as soon as the package `shoal.api` exists, before any name is taken."""
 
-    def find_spec(self, name, path, target=None):
-        if name != "shoal.api":
-            return None
-        from importlib.machinery import PathFinder
-
-        spec = PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-
-        def execute_and_install(module):
-            execute(module)
-            from shoal.advice.run.probes import install
-
-            install()
-
-        spec.loader.exec_module = execute_and_install
+    @classmethod
+    def find_spec(
+        cls, name: str, path: "list[str] | None", _: object = None
+    ) -> "ModuleSpec | None":
+        spec = PathFinder.find_spec(name, path) if name == "shoal.api" else None
+        if spec is not None and spec.origin is not None:
+            spec.loader = cls(name, spec.origin)
         return spec
 
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        from shoal.advice.run.probes import install
 
-def _report(pid, began, command):
+        install()
+
+
+def _report(pid: int, began: float, command: str) -> None:
     if os.getpid() == pid:
         from shoal.advice.run.report import print_report
 
         print_report(time.monotonic() - began, command)
+        if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+            # Python ends by SIGINT if the last source that it ran raised this, and imports run some.
+            try:
+                exec("raise KeyboardInterrupt")
+            except KeyboardInterrupt:
+                pass
 
 
-def _begin():
-    sys.meta_path.insert(0, _Tripwire())
+def _begin() -> None:
+    sys.meta_path.insert(0, _Tripwire)  # type: ignore[arg-type]
     if os.environ.get("SHOAL_ADVICE", "").startswith(f"/proc/{os.getpid()}/"):
         command = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-c" else ""
         atexit.register(_report, os.getpid(), time.monotonic(), command)
 
 
-def _give_way():
+def _give_way() -> None:
     """Leaves the path, and runs the `sitecustomize` that this one hides."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [path for path in sys.path if path != here]
