@@ -37,7 +37,7 @@ def _report(pid: int, began: float, command: str) -> None:
 
         print_report(time.monotonic() - began, command)
         if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
-            # Python ends by SIGINT if the last source that it ran raised this, and imports run some.
+            # Python ends by SIGINT only if the last source it ran raised this. Imports run some.
             try:
                 exec("raise KeyboardInterrupt")
             except KeyboardInterrupt:
