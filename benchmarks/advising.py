@@ -1,76 +1,85 @@
-"""What `shoal run --advise` costs: each case with it and without it, in turns."""
+"""What `--advise` costs. Run it with `shoal run --advise benchmarks/advising.py`.
+
+Two runs of a program differ by more than the probes cost, so this takes them out and puts them back
+within one run, and compares each short stretch with its neighbour.
+"""
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
-import time
 
-from harness import rate
+import numpy as np
+from harness import now, rate
+
+import shoal
+
+PROBES = "shoal.advice.run.probes"  # Imported at the first use of the API.
 
 
-def measure_cases(seconds):
-    import numpy as np
+@shoal.remote
+def nothing(value=None):
+    return None
 
-    import shoal
 
-    shoal.init("local", num_cpus=2)
-
-    @shoal.remote
-    def echo(value=None):
+@shoal.remote
+class Actor:
+    def nothing(self):
         return None
 
-    @shoal.remote
-    class Echo:
-        def echo(self):
-            return None
 
-    actor, array = Echo.remote(), np.zeros(2**17)
-
-    def new_array():
-        array[:] += 1
-        return array
-
-    cases = {
-        "queued empty tasks": (lambda: shoal.get([echo.remote() for _ in range(2000)]), 2000),
-        "task round trips": (lambda: shoal.get(echo.remote()), 1),
-        "queued actor calls": (lambda: shoal.get([actor.echo.remote() for _ in range(2000)]), 2000),
-        "actor round trips": (lambda: shoal.get(actor.echo.remote()), 1),
-        "tasks given 1 MiB": (lambda: shoal.get([echo.remote(new_array()) for _ in range(8)]), 8),
-    }
-    print(json.dumps({name: 1 / rate(*case, seconds) for name, case in cases.items()}))
+def time_of(step, is_watched):
+    for holder, name, probe in sys.modules[PROBES].installed:
+        setattr(holder, name, probe if is_watched else probe.__wrapped__)
+    shoal.get = sys.modules["shoal.api.objects"].get
+    return 1 / rate(step, 1, seconds=0.02)
 
 
-def run(flags, *arguments):
-    command = [sys.executable, "-m", "shoal", "run", *flags, *arguments]
-    return subprocess.run(command, capture_output=True, check=True).stdout
+def time_of_program(is_watched):
+    program = "import ray; ray.get(ray.remote(lambda: 1).remote())"
+    command = [sys.executable, "-m", "shoal", "run", *["--advise"] * is_watched, "-c", program]
+    began = now()
+    subprocess.run(command, env={}, check=True)
+    return now() - began
 
 
-def one_round(flags, seconds):
-    times = json.loads(run(flags, __file__, "--inside", "--seconds", str(seconds)))
-    began = time.perf_counter()
-    run(flags, "-c", "import ray; ray.get(ray.remote(lambda: 1).remote())")
-    return times | {"a whole short program": time.perf_counter() - began}
+def compare(name, timer, pairs, count=1):
+    times = [
+        {is_watched: timer(is_watched) for is_watched in (pair % 2 == 0, pair % 2 == 1)}
+        for pair in range(pairs)
+    ]
+    off_us = statistics.median(pair[False] for pair in times) / count * 1e6
+    cost = statistics.median(pair[True] / pair[False] for pair in times) - 1
+    print(f"{name:26}{off_us:11.1f} us {cost:+7.1%}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--seconds", type=float, default=0.25, help="for each case in each round")
-    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.inside:
-        return measure_cases(options.seconds)
-    pairs = [
-        (one_round([], options.seconds), one_round(["--advise"], options.seconds))
-        for _ in range(options.rounds)
-    ]
-    for name in pairs[0][0]:
-        off_us = statistics.median(off[name] for off, _ in pairs) * 1e6
-        ratios = [on[name] / off[name] - 1 for off, on in pairs]
-        low, middle, high = statistics.quantiles(ratios, n=4)
-        print(f"{name:24}{off_us:10.1f} us {middle:+7.1%}  (quartiles {low:+.0%} to {high:+.0%})")
+    parser.add_argument("--pairs", type=int, default=60)
+    pairs = parser.parse_args().pairs
+    if PROBES not in sys.modules:
+        parser.error("run this under `shoal run --advise`")
+    shoal.init("local", num_cpus=2)
+    actor, array, stored = Actor.remote(), np.zeros(2**17), shoal.put(1)
+
+    def changed():
+        return np.add(array, 1, out=array)
+
+    cases = {
+        "queued empty tasks": (lambda: shoal.get([nothing.remote() for _ in range(1000)]), 1000),
+        "task round trips": (lambda: shoal.get(nothing.remote()), 1),
+        "queued actor calls": (
+            lambda: shoal.get([actor.nothing.remote() for _ in range(1000)]),
+            1000,
+        ),
+        "actor round trips": (lambda: shoal.get(actor.nothing.remote()), 1),
+        "tasks given 1 MiB": (lambda: shoal.get([nothing.remote(changed()) for _ in range(8)]), 8),
+        "get of a small ready value": (lambda: [shoal.get(stored) for _ in range(1000)], 1000),
+    }
+    for name, (step, count) in cases.items():
+        compare(name, lambda is_watched, step=step: time_of(step, is_watched), pairs, count)
+    shoal.shutdown()
+    compare("a program of one task", time_of_program, max(2, pairs // 5))
 
 
 if __name__ == "__main__":

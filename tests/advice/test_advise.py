@@ -162,6 +162,20 @@ def test_the_order_of_results(tmp_path):
     assert "waiting for one call of Gate.pass_as while a later one was ready" in report
 
 
+def test_a_second_runtime_is_judged_by_itself(tmp_path):
+    advise(
+        tmp_path,
+        HEAD,
+        """
+        ray.get([nap.remote(0) for _ in range(99)][-1])
+        ray.shutdown()
+        ray.init(num_cpus=2)
+        for i in range(4):
+            handle(ray.get(nap.remote()))  # SH002
+        """,
+    )
+
+
 def test_sizes(tmp_path):
     report = advise(
         tmp_path,
@@ -300,3 +314,8 @@ def test_without_the_flag_nothing_of_it_is_loaded():
 def test_what_cannot_be_watched_is_refused(arguments, cause):
     done = shoal("run", "--advise", *arguments)
     assert done.returncode == 2 and cause in done.stderr
+
+
+def test_ray_as_the_engine_is_refused():
+    done = shoal("run", "--advise", "app.py", env={**os.environ, "SHOAL_ENGINE": "ray"})
+    assert done.returncode == 2 and "SHOAL_ENGINE" in done.stderr

@@ -71,13 +71,14 @@ def shoal(context: click.Context) -> None:
 
 
 @shoal.command(context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.option("--advise", is_flag=True, help="End with a report of what the program wasted.")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED, required=True, metavar="PROGRAM...")
-def run(arguments: tuple[str, ...]) -> None:
+def run(advise: bool, arguments: tuple[str, ...]) -> None:
     """Run a Ray program on Shoal.
 
     Takes what `python` takes: `shoal run app.py --flag`, or `shoal run -m module`.
     """
-    run_python(list(arguments))
+    run_python(["--advise"] * advise + list(arguments))
 
 
 @shoal.command()

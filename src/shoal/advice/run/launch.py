@@ -3,6 +3,7 @@
 import os
 
 from shoal.advice.run import tallies
+from shoal.engine import ENGINE
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
 _DEAF_FLAGS = "EIS"  # With these, Python reads no PYTHONPATH or no sitecustomize.
@@ -10,6 +11,8 @@ _DEAF_FLAGS = "EIS"  # With these, Python reads no PYTHONPATH or no sitecustomiz
 
 def watched(environment: dict[str, str], arguments: list[str]) -> dict[str, str]:
     """The environment in which Python, with these arguments, is watched."""
+    if ENGINE == "ray":
+        raise ValueError("--advise watches Shoal's own runtime, and SHOAL_ENGINE=ray is set")
     if not arguments:
         raise ValueError("--advise needs a program: shoal run --advise app.py")
     _check_flags(arguments)

@@ -10,11 +10,15 @@ from shoal.api import actors, functions, objects, submission
 from shoal.api.refs import ObjectRef
 from shoal.owner.history import Journal
 
+installed: list[tuple[object, str, Any]] = []
+"""Each probe, after the module or class that has it and its name there."""
+
 
 def install() -> None:
     definitions = payloads.Definitions()
     _wrap(objects, "get", waits.watch_get)
     _wrap(ObjectRef, "__await__", waits.watch_await)
+    _wrap(Journal, "__init__", waits.watch_starts)
     _wrap(Journal, "add", calls.watch_journal)
     _wrap(submission, "make_task", calls.watch_submissions)
     _wrap(submission, "pickle_arguments", payloads.watch_arguments)
@@ -31,3 +35,4 @@ def _wrap(home: object, name: str, watch: Callable[[Any], Any]) -> None:
     for holder in home, *importers:
         if vars(holder).get(name) is original:
             setattr(holder, name, watched)
+            installed.append((holder, name, watched))

@@ -37,7 +37,11 @@ class _Waits:
         self._route: object = None
         self._request: object = None
         self._has_room = False
-        self._last_site: tuple[object, int, Figures] = (None, 0, None)
+        self._last_at: dict[tuple[int, int], Figures] = {}
+
+    def start_over(self) -> None:
+        self._newest = self._awaited = 0
+        self._route = self._request = None
 
     def begin(self, task: Task) -> bool | None:
         """Whether the task is alone, or one of several. None if that says nothing."""
@@ -64,10 +68,9 @@ class _Waits:
         waited_s = now - began
         if was_alone:
             # Reading the stack costs too much for a brief wait, which is booked with the last.
-            code, offset, figures = self._last_site
-            if waited_s > _BRIEF_S or code is not frame.f_code or offset != frame.f_lasti:
-                figures = self._alone.at(frame, task.plan.name)
-                self._last_site = (frame.f_code, frame.f_lasti, figures)
+            site = (id(frame.f_code), frame.f_lasti)
+            if waited_s > _BRIEF_S or (figures := self._last_at.get(site)) is None:
+                figures = self._last_at[site] = self._alone.at(frame, task.plan.name)
                 figures[2] = figures[2] or began
                 figures[4] = max(figures[4], waited_s)
             figures[0] += 1
@@ -110,6 +113,18 @@ _waits = _Waits()
 _fetched = Sites(FETCHED)
 
 
+def watch_starts(construct: Callable[..., None]) -> Callable[..., None]:
+    """After `shutdown` and another `init`, calls are numbered from the beginning."""
+
+    def watched(*args: Any, **kwargs: Any) -> None:
+        construct(*args, **kwargs)
+        _waits.start_over()
+        for calls in list(series.values()):
+            calls.highest = calls.awaited = 0
+
+    return watched
+
+
 def watch_get(get: Callable[..., Any]) -> Callable[..., Any]:
     def watched(object_refs: Any, *, timeout: float | None = None) -> Any:
         is_alone = None
@@ -126,7 +141,8 @@ def watch_get(get: Callable[..., Any]) -> Callable[..., Any]:
                 finally:
                     _weigh(object_refs)
             if task is not None:
-                is_alone, began = _waits.begin(task), monotonic()
+                began = monotonic()
+                is_alone = _waits.begin(task)
             return get(object_refs, timeout=timeout)
         except BaseException as error:
             hide_probe(error)
