@@ -152,7 +152,8 @@ def wait_loop(ray):
 def stream_items(ray):
     @ray.remote
     def count(n):
-        yield from range(n)
+        for item in range(n):  # noqa: UP028 (Ray sends into its generators)
+            yield item
 
     return rate(lambda: expect([ray.get(r) for r in count.remote(2000)], list(range(2000))), 2000)
 

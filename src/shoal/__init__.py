@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     )
     from shoal.api.context import get_gpu_ids, get_runtime_context
     from shoal.api.decorator import remote
+    from shoal.api.explain import explain
     from shoal.api.generators import DynamicObjectRefGenerator, ObjectRefGenerator
     from shoal.api.handles import get_actor, kill
     from shoal.api.lifecycle import SCRIPT_MODE, WORKER_MODE, init, is_initialized, shutdown
@@ -54,12 +55,15 @@ if TYPE_CHECKING:
         UniqueID,
         WorkerID,
     )
+    from shoal.observe.explanation import Explanation
 
 _HOMES = {
     "api.actors": "method",
     "api.cluster": "available_resources cluster_resources drain_node nodes update_node_labels",
     "api.context": "get_gpu_ids get_runtime_context",
     "api.decorator": "remote",
+    "api.explain": "explain",
+    "observe.explanation": "Explanation",
     "api.generators": "DynamicObjectRefGenerator ObjectRefGenerator",
     "api.handles": "get_actor kill",
     "api.lifecycle": "SCRIPT_MODE WORKER_MODE init is_initialized shutdown",
@@ -75,7 +79,7 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 __all__ = [
     "init", "shutdown", "is_initialized", "remote", "method", "get", "put", "wait", "cancel",
     "kill", "get_actor", "nodes", "cluster_resources", "available_resources", "update_node_labels",
-    "drain_node",
+    "drain_node", "explain", "Explanation",
     "get_runtime_context", "get_gpu_ids", "timeline", "LoggingConfig", "SCRIPT_MODE", "WORKER_MODE",
     "ObjectRef", "ObjectID", "ObjectRefGenerator", "DynamicObjectRefGenerator", "ActorClassID",
     "ActorID", "FunctionID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "UniqueID",

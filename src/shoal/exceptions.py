@@ -2,9 +2,12 @@
 
 import pickle
 import types
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shoal.ids import TaskID
+
+if TYPE_CHECKING:
+    from shoal.observe.explanation import Explanation
 
 
 def _revive(cls: type["RayError"], args: tuple[Any, ...], state: dict[str, Any]) -> "RayError":
@@ -172,11 +175,19 @@ class ActorUnavailableError(RayActorError):
 
 
 class ActorUnschedulableError(_WithMessage):
-    """The actor can never be placed."""
+    """The actor can never be placed, or was not within its `schedule_timeout_s`."""
+
+    explanation: "Explanation | None" = None
 
 
 class TaskUnschedulableError(_WithMessage):
-    """The task can never be placed."""
+    """The task can never be placed, or was not within its `schedule_timeout_s`."""
+
+    explanation: "Explanation | None" = None
+
+
+class TaskTimeoutError(_WithMessage):
+    """The task ran for longer than its `timeout_s`."""
 
 
 class TaskPlacementGroupRemoved(_WithMessage):

@@ -1,5 +1,6 @@
 """Actor classes."""
 
+import functools
 import inspect
 import os
 from collections.abc import Callable
@@ -246,7 +247,12 @@ class ActorClass(Generic[T_co]):
             arguments = session.values.place(pickled, session.address)
         code = definition.export(session, inline=card.detached)
         blueprint = Blueprint(b"", b"", None, interface, definition.is_async, self._lanes())
-        return Draft(request, blueprint, code, arguments, inputs, card.max_restarts != 0)
+        draft = Draft(request, blueprint, code, arguments, inputs, card.max_restarts != 0)
+        if (limit_s := self._options.get("schedule_timeout_s")) is not None:
+            draft.when_placing = functools.partial(
+                session.watch.limit_actor, card.actor_id, limit_s
+            )
+        return draft
 
 
 _NOT_OF_THE_CLASS = (

@@ -22,7 +22,7 @@ from shoal.api.requests import check_returns, make_plan, make_request
 from shoal.api.signatures import Signature, parameters_of
 from shoal.api.submission import make_task, pickle_definition
 from shoal.owner.records import Farewell
-from shoal.owner.tasks import Function, Plan
+from shoal.owner.tasks import Function, Plan, Route
 from shoal.session.session import Session
 from shoal.spelling import suggestion
 from shoal.wire.messages import FunctionDropped
@@ -104,7 +104,7 @@ class RemoteFunction(Generic[P, R]):
         check_returns(definition.name, options, definition.is_generator)
         self._definition = definition
         self._options = options
-        self._planned: tuple[object, Plan] | None = None
+        self._planned: tuple[object, Plan, Route] | None = None
 
     @classmethod
     def _wrap(
@@ -175,9 +175,9 @@ class RemoteFunction(Generic[P, R]):
             signature.check(args, kwargs)
         planned = self._planned
         if planned is None or planned[0] is not session.scope:
-            planned = self._planned = (session.scope, self._plan(session))
+            planned = self._planned = (session.scope, self._plan(session), self._route(session))
         owner, reactor = session.owner, session.reactor
-        task, result = make_task(session, planned[1], owner.leases, args, kwargs)
+        task, result = make_task(session, planned[1], planned[2], args, kwargs)
         reactor.step(reactor.submit, owner.tasks.submit, task, False)
         return result
 
@@ -222,6 +222,10 @@ class RemoteFunction(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"RemoteFunction({self._definition.name})"
+
+    def _route(self, session: Session) -> Route:
+        limit_s = self._options.get("schedule_timeout_s")
+        return session.owner.leases if limit_s is None else session.watch.route(limit_s)
 
     def _plan(self, session: Session) -> Plan:
         definition, options = self._definition, self._options

@@ -46,7 +46,8 @@ class ObjectRefGenerator(Generic[T_co]):
     def _next_sync(self, timeout_s: float | None = None) -> ObjectRef[T_co]:
         """A nil reference if the time runs out."""
         while (ref := self._take(StopIteration)) is None:
-            if not session_of(self._record).block(self._stream.has_news, timeout_s):
+            awaited = (self._record,), True
+            if not session_of(self._record).block(self._stream.has_news, timeout_s, awaited):
                 return ObjectRef.nil()
         return ref
 

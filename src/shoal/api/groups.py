@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from shoal.api.lifecycle import require_session
-from shoal.api.options import check_fallbacks
+from shoal.api.options import check_fallbacks, check_priority
 from shoal.api.refs import ObjectRef, make_ref
 from shoal.exceptions import RayError, RaySystemError, TaskPlacementGroupRemoved
 from shoal.ids import PlacementGroupID
@@ -144,6 +144,7 @@ def placement_group(
     bundle_label_selector: Sequence[Mapping[str, str]] | None = None,
     topology_strategy: Mapping[str, str] | None = None,
     fallback_strategy: Sequence[Mapping[str, Any]] | None = None,
+    priority: int | None = None,
 ) -> PlacementGroup:
     """Asks for bundles of resources. It returns at once; see `PlacementGroup.ready`.
 
@@ -160,10 +161,13 @@ def placement_group(
     if name is not None and not isinstance(name, str):
         raise TypeError(f"A placement group's name must be a string, not {name!r}")
     session = require_session()
+    priority = session.scope.priority if priority is None else check_priority("priority", priority)
     group_id = PlacementGroupID(os.urandom(14) + bytes.fromhex(session.job.job_id))
     spec = GroupSpec(
         *(group_id.hex(), name or "", session.job.namespace, lifetime == "detached"),
         *(strategy, domain_label, layouts, _keeper(session)),
+        priority=priority,
+        entitlement=session.job.entitlement,
     )
     if not session.ask(CONTROL, CreateGroup(0, spec)):
         raise GroupNameTakenError(f"A placement group named {name!r} already exists.")

@@ -9,6 +9,7 @@ from shoal.api.generators import ObjectRefGenerator
 from shoal.api.lifecycle import require_session
 from shoal.api.refs import ObjectRef, foreign, make_ref, session_of, value_of
 from shoal.exceptions import GetTimeoutError
+from shoal.owner.actors import Link
 from shoal.owner.records import Packed, Record, Value
 from shoal.session.session import Session
 from shoal.session.values import load
@@ -56,7 +57,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
             deadline = None if timeout is None else time.monotonic() + timeout
             if record.task is None:
                 request_values(session, [record])
-            if not session.block(lambda: record.value is not None, timeout):
+            if not session.block(lambda: record.value is not None, timeout, ((record,), True)):
                 raise _timed_out(1, 1, timeout)
             timeout = time_left(deadline)
         if session.printer.pending:
@@ -88,7 +89,7 @@ def cancel(
     record = ray_waitable._record
     session = session_of(record)
     task = record.task
-    if force and task is not None and task.route is not session.owner.leases:
+    if force and task is not None and isinstance(task.route, Link):
         raise ValueError(
             "force=True is not supported for actor tasks. Use kill() to end the actor."
         )
@@ -131,7 +132,7 @@ def _get_all(refs: Sequence[Any], timeout: float | None) -> list[Any]:
             progress.failures_seen = session.references.failed_count
             if progress.failures_seen:
                 _raise_any_failure(session, records)
-            if not session.block(progress, time_left(deadline)):
+            if not session.block(progress, time_left(deadline), (pending, True)):
                 raise _timed_out(sum(r.value is None for r in pending), len(records), timeout)
     if session.printer.pending:
         session.printer.drain()

@@ -46,6 +46,12 @@ def check_priority(name: str, value: Any) -> int:
     return _integer(-_HIGHEST_PRIORITY, name, value)
 
 
+def _seconds(may_be_zero: bool, name: str, value: Any) -> float:
+    if not to_units(name, value) and not may_be_zero:
+        raise ValueError(f"{name} must be greater than 0. For no limit, leave it out or give None")
+    return float(value)
+
+
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -178,6 +184,9 @@ _PLACEMENT: dict[str, Check] = {
     "runtime_env": runtime_env.check,
     "enable_task_events": _flag,
     "priority": check_priority,
+    "preemptible": _flag,
+    "preemption_grace_s": partial(_seconds, True),
+    "schedule_timeout_s": partial(_seconds, False),
     "_labels": _without_effect,
 }
 _CALL: dict[str, Check] = {
@@ -191,6 +200,7 @@ TASK: dict[str, Check] = {
     **_PLACEMENT,
     **_CALL,
     "max_retries": partial(_integer, -1),
+    "timeout_s": partial(_seconds, False),
     "max_calls": partial(_integer, 0),
 }
 METHOD: dict[str, Check] = {

@@ -15,6 +15,8 @@ from shoal.scheduling.resources import CPU, GPU, UNIT, Shape, make_shape
 from shoal.session.session import Session
 from shoal.wire.messages import DYNAMIC, STREAMING, Terms
 
+PREEMPTION_GRACE_S = 5.0
+
 _ACCELERATOR_SHARE = UNIT // 1000  # A node has 1 of its accelerator type, enough for any crowd.
 _PLAIN = Terms()
 
@@ -54,6 +56,7 @@ def make_request(session: Session, options: Options, name: str, for_actor: bool)
         scope.depth,
         environment,
         option(options, "priority", scope.priority),
+        _grace_s(options),
     )
 
 
@@ -65,6 +68,7 @@ def make_plan(name: str, options: Options, is_generator: bool, max_retries: int)
         option(options, "retry_exceptions", False),
         max(0, option(options, "_generator_backpressure_num_objects", 0)),
         option(options, "concurrency_group", ""),
+        option(options, "timeout_s", 0.0),
     )
     is_recorded = options.get("enable_task_events") is not False
     return Plan(terms.name or name, None if terms == _PLAIN else terms, max_retries, is_recorded)
@@ -82,6 +86,14 @@ def check_returns(name: str, options: Options, is_generator: bool) -> None:
         raise ValueError(
             f"_generator_backpressure_num_objects needs a streaming generator: {name} is not one"
         )
+
+
+def _grace_s(options: Options) -> float | None:
+    if options.get("preemptible"):
+        return float(option(options, "preemption_grace_s", PREEMPTION_GRACE_S))
+    if options.get("preemption_grace_s") is not None and options.get("preemptible") is None:
+        raise ValueError("preemption_grace_s has no meaning without preemptible=True")
+    return None
 
 
 def _membership(

@@ -1,14 +1,14 @@
 """`wait`."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from shoal.api.generators import ObjectRefGenerator
 from shoal.api.lifecycle import require_session
 from shoal.api.objects import check_origins, for_each, request_values, time_left
 from shoal.api.refs import ObjectRef
-from shoal.owner.records import Packed
+from shoal.owner.records import Packed, Record
 from shoal.session.session import Session
 
 W = TypeVar("W", bound=ObjectRef[Any] | ObjectRefGenerator[Any])
@@ -109,10 +109,27 @@ def _find_settled(
             return found
         # Searching again is pointless until enough objects, of any kind, have settled.
         target = settled_before + (1 if has_streams else wanted - len(found))
-        may_wait = session.block(lambda: references.settled_count >= target, time_left(deadline))  # noqa: B023
+        awaited = None
+        if session.role is not None and not has_streams:
+            awaited = _Records(waitables), wanted == len(waitables)
+        may_wait = session.block(
+            lambda: references.settled_count >= target,  # noqa: B023
+            time_left(deadline),
+            awaited,
+        )
         if not may_wait and references.settled_count == settled_before:
             return found
         may_wait = may_wait and time_left(deadline) != 0
+
+
+class _Records:
+    """Read only if the wait turns out to be long."""
+
+    def __init__(self, waitables: list[Any]) -> None:
+        self._waitables = waitables
+
+    def __iter__(self) -> Iterator[Record]:
+        return (waitable._record for waitable in self._waitables)
 
 
 def _fetch(

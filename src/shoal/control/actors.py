@@ -7,16 +7,18 @@ from functools import partial
 from shoal.control.nodes import Nodes
 from shoal.control.records import Records, SavedActor, SavedDeath, SavedOrder
 from shoal.exceptions import ActorDiedError
-from shoal.scheduling.request import NodeView
+from shoal.scheduling.request import Entitlement, NodeView
 from shoal.wire.addresses import CONTROL
 from shoal.wire.machine import Outbox
 from shoal.wire.messages import (
     ActorCard,
     ActorNews,
+    ActorRecord,
     ActorState,
     Answer,
     Construct,
     Constructed,
+    DescribeActors,
     EndLease,
     Fate,
     FindActor,
@@ -26,6 +28,7 @@ from shoal.wire.messages import (
     ListActors,
     Ping,
     PlaceActor,
+    Placement,
     Refused,
     RegisterActor,
     RegisterNode,
@@ -46,6 +49,16 @@ class _Actor:
         self.followers: dict[str, None] = {}
         self.asked: tuple[str, int] | None = None  # The agent and queue of its open `Want`.
         self.lease: tuple[str, int, str] | None = None  # Agent, number and worker.
+        self.placement: Placement | None = None
+
+    def describe(self) -> ActorRecord:
+        card, order = self.card, self.order
+        return ActorRecord(
+            *(card.actor_id, self.news.state, card.class_name, card.name, self.creator),
+            *(self.lease[2] if self.lease else "", self.asked[1] if self.asked else 0),
+            *(card.actor_id[12:].hex(), order.job.entitlement if order else Entitlement()),
+            *(order.request if order else None, self.placement),
+        )
 
     @property
     def handle(self) -> tuple[bytes, str, bytes]:
@@ -117,6 +130,21 @@ class Actors:
     def on_list_actors(self, peer: str, message: ListActors) -> None:
         self._answer(peer, message.number, list(self._names))
 
+    def on_describe_actors(self, peer: str, message: DescribeActors) -> None:
+        ids, names = tuple(message.wanted), set(message.wanted)
+        records = [
+            actor.describe()
+            for actor_id, actor in self._live.items()
+            if actor.news.state is not ActorState.ALIVE
+            or (ids and (actor.card.name in names or actor_id.hex().startswith(ids)))
+        ]
+        records += [
+            ActorRecord(actor_id, news.state, error=news.error)
+            for actor_id, news in self._dead.items()
+            if ids and actor_id.hex().startswith(ids)
+        ]
+        self._answer(peer, message.number, records)
+
     def on_granted(self, peer: str, message: Granted) -> None:
         if (peer, message.lease) in self._by_lease or not self._nodes.is_alive(peer):
             return
@@ -124,7 +152,11 @@ class Actors:
         if actor is None:
             self._outbox[peer].append(EndLease(message.lease, False))
             return
-        actor.asked = None
+        assert actor.asked is not None and actor.order is not None
+        asked, order, actor.asked = actor.asked[0], actor.order, None
+        if message.is_extra:
+            self._outbox[asked].append(Withdraw(CONTROL, message.queue))
+        actor.placement = Placement(peer, asked, order.anchored, order.request)
         self._house(actor, (peer, message.lease, message.worker))
         self._save(actor)
         self._order_construction(actor)
@@ -140,7 +172,8 @@ class Actors:
     def on_constructed(self, peer: str, message: Constructed) -> None:
         actor = self._by_lease.get((peer, message.lease))
         if actor is not None and actor.lease and actor.news.state is not ActorState.ALIVE:
-            if not self._may_restart(actor):
+            is_preemptible = actor.order is not None and actor.order.request.grace_s is not None
+            if not (self._may_restart(actor) or is_preemptible):
                 actor.order = None
                 self._records.erase("order", actor.card.actor_id.hex())
             actor_id, restarts = actor.card.actor_id, actor.news.restarts
@@ -148,7 +181,9 @@ class Actors:
 
     def on_fate(self, peer: str, message: Fate) -> None:
         actor = self._by_worker.get(message.worker)
-        if actor is not None and message.intended:
+        if actor is not None and message.is_preempted:
+            self._restart(actor, is_preempted=True)
+        elif actor is not None and message.intended:
             self._bury(actor, message.reason, message.error)
         elif actor is not None:
             self._lose(actor, f"Its process {message.reason}.", message.error)
@@ -271,10 +306,12 @@ class Actors:
             limit = actor.card.max_restarts
             self._bury(actor, f"{reason} It has no restarts left (max_restarts={limit}).", error)
 
-    def _restart(self, actor: _Actor) -> None:
+    def _restart(self, actor: _Actor, is_preempted: bool = False) -> None:
         self._let_go(actor)
-        restarts = actor.news.restarts + 1
-        self._tell(actor, ActorNews(actor.card.actor_id, ActorState.RESTARTING, restarts))
+        restarts = actor.news.restarts + (not is_preempted)
+        news = ActorNews(actor.card.actor_id, ActorState.RESTARTING, restarts)
+        news.is_preempted = is_preempted
+        self._tell(actor, news)
         self._ask(actor)
 
     def _bury(

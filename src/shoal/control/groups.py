@@ -4,7 +4,9 @@ Each node is asked to prepare its bundles. If all can, they are committed. If on
 the view was stale, the rest are aborted and the group is planned again from that node's answer.
 """
 
+from shoal.control.holds import Holds, as_seen_by
 from shoal.control.nodes import Nodes
+from shoal.control.quotas import Quotas
 from shoal.control.records import Records
 from shoal.control.repair import is_idle, missing_from, who_must_yield
 from shoal.scheduling.bundles import Bundle, Spot, could_do_better, place
@@ -27,12 +29,14 @@ from shoal.wire.messages import (
     Prepared,
     RegisterNode,
     RemoveGroup,
+    Trouble,
 )
 
 BUSY_GRACE_S = 20.0
 """How long a damaged group with work in it may keep another from being repaired."""
 
 _REMOVED_KEPT = 1000
+_SUSPECT_AFTER_S = 0.4
 _SETTLING_S = 0.2  # What was freed just before a group was made shows in the view by then.
 
 
@@ -40,7 +44,7 @@ class _Group:
     def __init__(self, record: GroupRecord, now: float) -> None:
         self.spec = record.spec
         self.record = record
-        self.damaged_at = now
+        self.damaged_at = now  # Or made.
         self.attempt = 0
         self.is_choosy = True  # Too young to settle for second best.
         self.planned: dict[int, Spot] = {}  # By bundle, while nodes are preparing.
@@ -54,28 +58,32 @@ class _Group:
         """Equal for groups that are interchangeable."""
         spec = self.spec
         layouts = [(*layout.shapes, *layout.selectors) for layout in spec.layouts]
-        return spec.strategy, spec.domain_label, *layouts, *self.record.homes
+        standing = spec.priority, spec.entitlement if spec.entitlement.quota else None
+        return spec.strategy, spec.domain_label, *standing, *layouts, *self.record.homes
 
 
 class Groups:
-    def __init__(self, outbox: Outbox, clock: Clock, nodes: Nodes, records: Records) -> None:
+    def __init__(
+        self, outbox: Outbox, clock: Clock, nodes: Nodes, quotas: Quotas, records: Records
+    ) -> None:
         self._outbox = outbox
         self._clock = clock
         self._nodes = nodes
+        self._quotas = quotas
         self._records = records
+        self._holds = Holds(outbox, clock, nodes, self._starving)
         self._live: dict[str, _Group] = {}
         self._pending: dict[str, _Group] = {}
         self._removed: dict[str, GroupRecord] = {}
         self._names: dict[tuple[str, str], _Group] = {}
         self._creators: set[str] = set()
-        self._hopeless: set[object] = (
-            set()
-        )  # Demands that have not fitted since room was last made.
+        self._hopeless: set[object] = set()  # Demands that failed since room was last made.
         self._turn = 0
         self._next_repair = 0.0
         self._plan_soon = Debounce(clock, self._plan_pending)
         nodes.when_room_made.append(self._on_room_made)
         self._plan_later = Debounce(clock, self._plan_soon, 1.0)
+        quotas.when_allowed = self._on_room_made
         nodes.when_dead.append(self._on_node_dead)
         nodes.when_back.append(self._on_node_back)
         for name, record in records.restore("group", GroupRecord).items():
@@ -157,6 +165,8 @@ class Groups:
             self._pending[spec.group] = group
             self._plan_soon()
             self._clock.after(_SETTLING_S, self._stop_being_choosy, group)
+        if record.state != "PENDING":
+            self._quotas.restore(spec, record.layout)
         return group
 
     def _save(self, group: _Group) -> None:
@@ -172,15 +182,34 @@ class Groups:
         if group.spec.group in self._pending:
             self._hopeless.discard(group.demand)
             self._plan_soon()
+            self._clock.after(_SUSPECT_AFTER_S, self._tell_if_waiting, group)
+
+    def _tell_if_waiting(self, group: _Group) -> None:
+        if group.spec.group in self._pending:
+            self._outbox[group.spec.creator].append(Trouble())
+
+    def _in_order(self) -> list[_Group]:
+        return sorted(self._pending.values(), key=lambda group: -group.spec.priority)
+
+    def _starving(self) -> list[tuple[GroupRecord, float]]:
+        """The first of each kind that lacks only room, and since when."""
+        first: dict[object, _Group] = {}
+        for group in self._in_order():
+            if not self._quotas.is_refused(group.spec.group):
+                first.setdefault(group.demand, group)
+        return [(group.record, group.damaged_at) for group in first.values()]
 
     def _plan_pending(self) -> None:
         ahead: set[object] = set()  # Equal groups are granted in order.
-        for group in self._pending.values():
+        for group in self._in_order():
             demand = group.demand
             is_due = not (group.planned or demand in ahead or demand in self._hopeless)
             if is_due and not self._plan(group):
                 self._hopeless.add(demand)
             ahead.add(demand)
+        self._quotas.take_back_unused()
+        if self._pending:
+            self._holds.review_soon()
         self._break_stalemate()
 
     def _break_stalemate(self) -> None:
@@ -209,7 +238,8 @@ class Groups:
                 return
 
     def _plan(self, group: _Group) -> bool:
-        spec, record, views = group.spec, group.record, self._nodes.present_views()
+        spec, record = group.spec, group.record
+        views = [as_seen_by(spec, view) for view in self._nodes.present_views()]
         survivors = [self._nodes.alive[home].view for home in record.homes if home]
         if self._nodes.absent.intersection(record.homes):
             return False
@@ -220,9 +250,13 @@ class Groups:
             spots = (is_new and self._place_nearby(*problem)) or place(*problem, survivors)
             if is_new and group.is_choosy and could_do_better(*problem, spots):
                 return False
-            if spots:
+            if spots and (not is_new or self._quotas.claim(spec, number)):
                 self._prepare(group, number, dict(zip(missing, spots, strict=True)))
                 return True
+            if spots and not self._quotas.is_beyond(spec, number):
+                return False
+        if is_new:
+            self._quotas.release(spec)
         return False
 
     def _place_nearby(
@@ -260,6 +294,7 @@ class Groups:
         group.planned = {}
         record.state = "CREATED"
         del self._pending[group.spec.group]
+        self._holds.end(group.spec.group)
         self._answer_waiters(group, True)
         self._save(group)
         self._plan_soon()
@@ -268,6 +303,8 @@ class Groups:
         for agent in self._agents_of([spot.node_id for spot in group.planned.values()]):
             self._outbox[agent].append(Abort(group.spec.group))
         group.planned = {}
+        if group.record.state == "PENDING":
+            self._quotas.release(group.spec)
         self._on_room_made()
 
     def _remove(self, group: _Group) -> None:
@@ -279,6 +316,8 @@ class Groups:
         record.state = "REMOVED"
         del self._live[spec.group]
         self._pending.pop(spec.group, None)
+        self._holds.end(spec.group)
+        self._quotas.release(spec)
         self._names.pop((spec.namespace, spec.name), None)
         self._removed[spec.group] = record
         self._save(group)
@@ -329,3 +368,4 @@ class Groups:
                 self._abort(group)
             if node.node_id in group.record.homes:
                 self._lose_bundles(group, {node.node_id})
+            self._clock.after(_SUSPECT_AFTER_S, self._tell_if_waiting, group)

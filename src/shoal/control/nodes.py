@@ -111,7 +111,8 @@ class Nodes:
         if len(self.alive) > 1:
             self._loads[view.node_id] = None
             self._broadcast_soon()
-        if old.labels != view.labels or view.room.free.exceeds(old.room.free):
+        is_let_go = old.room.reservation not in (None, view.room.reservation)
+        if old.labels != view.labels or is_let_go or view.room.free.exceeds(old.room.free):
             for listener in self.when_room_made:
                 listener()
 

@@ -8,6 +8,7 @@ from shoal.control.groups import Groups
 from shoal.control.job_queue import JobQueue
 from shoal.control.jobs import Jobs
 from shoal.control.nodes import Nodes, Settings
+from shoal.control.quotas import Quotas
 from shoal.control.records import Records, SavedCluster
 from shoal.wire.machine import Clock, Outbox, Router
 from shoal.wire.messages import Answer, Identify
@@ -33,7 +34,8 @@ class Control:
         self.questions = Questions(outbox, first_number)
         self.nodes = Nodes(settings, outbox, clock, self.questions, records, fence)
         self.actors = Actors(outbox, self.nodes, self.questions, records, first_number)
-        self.groups = Groups(outbox, clock, self.nodes, records)
+        self.quotas = Quotas(outbox, clock, self.nodes)
+        self.groups = Groups(outbox, clock, self.nodes, self.quotas, records)
         self.jobs = Jobs(outbox, records)
         self.queue = JobQueue(
             outbox, clock, self.nodes, self.actors, records, settings.head_id, first_number
@@ -42,7 +44,7 @@ class Control:
         self.chronicle = Chronicle(outbox)
 
     def join(self, router: Router) -> None:
-        router.add(self, self.questions, self.nodes, self.actors, self.groups)
+        router.add(self, self.questions, self.nodes, self.actors, self.quotas, self.groups)
         router.add(self.jobs, self.queue, self.packages, self.chronicle)
 
     def on_identify(self, peer: str, message: Identify) -> None:

@@ -7,9 +7,11 @@ from shoal.node.cluster import ClusterView
 from shoal.node.drain import Draining
 from shoal.node.leases import Leases
 from shoal.node.liveness import Ending, Liveness
+from shoal.node.lookout import Lookout
 from shoal.node.pool import Host, Pool
 from shoal.node.pressure import Pressure
 from shoal.node.scheduler import Scheduler
+from shoal.node.stops import Stops
 from shoal.scheduling.request import NodeView
 from shoal.scheduling.resources import CPU, STORE, UNIT
 from shoal.store.catalog import Catalog, Storage
@@ -39,7 +41,9 @@ class Agent:
         self.cluster = cluster = ClusterView(view, outbox, clock)
         self.pool = pool = Pool(outbox, clock, host, max(1, amounts.get(CPU, 0) // UNIT))
         self.leases = leases = Leases(view, outbox, clock, pool)
-        self.scheduler = Scheduler(cluster, leases, outbox, clock)
+        self.stops = Stops(leases, pool, outbox, clock)
+        self.scheduler = Scheduler(cluster, leases, self.stops, outbox, clock)
+        self.lookout = Lookout(cluster, leases, self.scheduler, outbox, clock)
         self.bundles = Bundles(cluster, leases, self.scheduler, outbox)
         changed = Debounce(clock, self._report_store, _STORE_REPORT_INTERVAL_S)
         capacity = amounts.get(STORE, 0) // UNIT
@@ -54,6 +58,8 @@ class Agent:
     def join(self, router: Router, fence: Callable[[str], None]) -> None:
         self.cluster.fence = fence
         # The scheduler forgets a dead holder's wants before its leases are freed for others.
+        # A restarted control service must hear of quotas in use before the node counts as back.
+        router.add(*self.scheduler.parts, self.stops, self.lookout)
         router.add(self, self.questions, self.cluster, self.scheduler, self.leases, self.pool)
         router.add(self.bundles, self.catalog, self.liveness, self.draining)
         self._outbox[CONTROL].append(RegisterNode(self.cluster.snapshot(), self._card))

@@ -35,7 +35,7 @@ class Bundles:
         self._prepared: dict[str, list[_Bundle]] = {}
         self._committed: dict[str, list[_Bundle]] = {}
         self._removed: list[_Bundle] = []  # Until the processes in them have ended.
-        leases.when_released = self._on_lease_released
+        leases.when_released.append(self._on_lease_released)
 
     def on_prepare(self, peer: str, message: Prepare) -> None:
         node, taken = self._here.room, []

@@ -19,6 +19,8 @@ class ClusterView:
         self.report_soon = Debounce(clock, self.report, _REPORT_INTERVAL_S)
         self.when_changed: Callable[[], None] = lambda: None
         self.has_waiting: Callable[[], bool] = lambda: False
+        self.before_snapshot: Callable[[], None] = lambda: None
+        self.edition = 0  # Changes with any other node's view.
         self.fence: Callable[[str], None] = lambda site: None
         self._clock = clock
         self._by_site: dict[str, str] = {}
@@ -28,6 +30,7 @@ class ClusterView:
 
     def snapshot(self) -> NodeView:
         self.here.version += 1
+        self.before_snapshot()
         return self.here.copy()
 
     def report(self, peer: str = CONTROL) -> None:
@@ -74,6 +77,7 @@ class ClusterView:
 
     def on_views(self, peer: str, message: Views) -> None:
         news = Members([], [])
+        self.edition += 1
         for view in message.changed:
             known = self.nodes.get(view.node_id)
             if known is self.here or (known is not None and known.version >= view.version):

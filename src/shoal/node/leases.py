@@ -14,10 +14,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from shoal.node.pool import Pool, PoolKey, Seat
-from shoal.scheduling.request import NodeView, Request, Room
+from shoal.scheduling.quotas import is_metered
+from shoal.scheduling.request import NodeView, Request, Room, Tenure
 from shoal.scheduling.resources import CPU, GPU, Devices, Shape, amount_in
 from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import (
+    ActorCard,
     Assignment,
     Blocked,
     Construct,
@@ -46,9 +48,7 @@ _LONGEST_UNUSED_S = 5.0
 
 
 class Lease:
-    def __init__(
-        self, number: int, want: Want, seat: Seat, room: Room, devices: Devices, second_choice: bool
-    ) -> None:
+    def __init__(self, number: int, want: Want, seat: Seat, room: Room, devices: Devices) -> None:
         self.number = number
         self.holder = want.holder
         self.queue = want.queue
@@ -56,7 +56,10 @@ class Lease:
         self.seat = seat
         self.room = room
         self.devices = devices
-        self.second_choice = second_choice
+        self.entitlement = want.job.entitlement
+        self.is_metered = is_metered(want.request, self.entitlement)
+        self.second_choice = False
+        self.is_extra = False
         self.held: Shape = ()  # What it has taken from the room right now.
         self.granted_at: float | None = None  # None while its worker is starting.
         self.parked_at: float | None = None
@@ -64,14 +67,31 @@ class Lease:
         self.begun = 0  # The last ticket known to have begun,
         self.finished = 0  # and the last known to have finished.
         self.is_cut = False
+        self.cut_at: float | None = None
         self.is_watched = False
         self.is_retriable = want.is_retriable
-        self.is_ordered = False  # These two for an actor.
+        self.is_stalled = False
+        self.awaited_since: float | None = None  # Set once it has outlasted a reservation.
+        self.is_stopping = False  # Its work has been interrupted, and will be killed if need be.
+        self.card: ActorCard | None = None  # These two for an actor.
         self.is_constructed = False
 
     @property
     def claimant(self) -> tuple[str, int]:
         return self.holder, self.queue
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.begun or self.seat.gate.peek())
+
+    def tenure(self) -> Tenure | None:
+        request, is_stuck = self.request, self.is_stalled or self.awaited_since is not None
+        is_preemptible = request.grace_s is not None
+        if not self.held or not (is_stuck or is_preemptible):
+            return None
+        return Tenure(
+            self.held, self.devices, request.priority, is_preemptible, request.for_actor, is_stuck
+        )
 
 
 class Leases:
@@ -81,7 +101,9 @@ class Leases:
         self.counts: Counter[tuple[str, int]] = Counter()  # Task leases not cut, by claimant.
         self.when_changed: Callable[[], None] = lambda: None
         self.when_blocked: Callable[[], None] = lambda: None
-        self.when_released: Callable[[Lease], None] = lambda lease: None
+        self.when_released: list[Callable[[Lease], None]] = []
+        self.when_held: Callable[[Lease, Shape], None] = lambda lease, before: None
+        self._tenures: dict[int, Tenure] = {}
         self._view = view
         self._outbox = outbox
         self._clock = clock
@@ -108,14 +130,15 @@ class Leases:
                 return True
         return False
 
-    def grant(self, want: Want, room: Room, second_choice: bool) -> None:
+    def grant(self, want: Want, room: Room, second_choice: bool, is_extra: bool) -> None:
         request = want.request
         devices = room.free.devices_for(request.shape)
         key = (want.job, request.environment, devices)
         if not request.for_actor and not self._pool.has_idle(key):
             self._free_a_warm_worker(key)
         seat = self._pool.take(key, fresh=request.for_actor)
-        lease = seat.lease = Lease(next(self._numbers), want, seat, room, devices, second_choice)
+        lease = seat.lease = Lease(next(self._numbers), want, seat, room, devices)
+        lease.second_choice, lease.is_extra = second_choice, is_extra
         self.table[lease.number] = lease
         self._hold(lease, request.shape)
         if request.for_actor:
@@ -126,18 +149,19 @@ class Leases:
         if seat.address:
             self._announce(lease)
 
-    def revoke(self, lease: Lease, error: bytes = b"") -> None:
+    def revoke(self, lease: Lease, error: bytes = b"", preempts: bool = False) -> None:
         """Ends a task lease at its next task boundary. An error fails the running task."""
         if lease.granted_at is None:
-            self._outbox[lease.holder].append(Refused(lease.queue, error))
+            if error or not lease.is_extra:
+                self._outbox[lease.holder].append(Refused(lease.queue, error))
             self._release(lease)
             return
-        if not lease.is_cut or error:
-            self._cut(lease)
+        if not lease.is_cut or error or preempts:
+            self.cut(lease)
             self._close(lease)
             is_running = lease.begun > lease.finished
             self._outbox[lease.holder].append(
-                Recalled(lease.number, lease.begun, 0, error if is_running else b"")
+                Recalled(lease.number, lease.begun, 0, error if is_running else b"", preempts)
             )
             if is_running and not lease.seat.is_leaving:
                 self._outbox[lease.seat.address].append(Watch(lease.begun))
@@ -157,7 +181,7 @@ class Leases:
         if lease.granted_at is None:
             return
         age_s = self._clock.now() - lease.granted_at
-        if lease.begun or lease.seat.gate.peek():
+        if lease.has_begun:
             self._unused_grace_s.pop(lease.holder, None)
             if age_s >= SLICE_S:
                 self.revoke(lease)
@@ -173,15 +197,36 @@ class Leases:
         if lease.number in self.table:
             self._pool.kill(lease.seat, reason, error, is_final=bool(error))
 
+    def cut(self, lease: Lease) -> None:
+        lease.begun = max(lease.begun, lease.seat.gate.cut())
+
+    def lease_of(self, worker: str) -> Lease | None:
+        seat = self._pool.seat_of(worker)
+        return seat.lease if seat is not None else None
+
+    def within(self, room: Room) -> list[Lease]:
+        return [lease for lease in self.table.values() if lease.room is room]
+
+    def publish_tenure(self, lease: Lease) -> None:
+        tenure, tenures = lease.tenure(), self._tenures
+        if tenure != tenures.get(lease.number):
+            others = list(lease.room.tenures)
+            if lease.number in tenures:
+                others.remove(tenures.pop(lease.number))
+            if tenure is not None:
+                others.append(tenures.setdefault(lease.number, tenure))
+            lease.room.tenures = tuple(others)
+            self.when_changed()
+
     def on_park(self, peer: str, message: Park) -> None:
         lease = self.table.get(message.lease)
-        if lease is None:
+        if lease is None or lease.is_stopping:  # Its holder has given up on a task that runs on.
             return
         if lease.seat.is_leaving:  # Its GPU's memory is not free before it has exited.
             self.revoke(lease)
             return
         lease.finished = max(lease.finished, message.ticket)
-        if message.for_good or lease.is_cut:
+        if message.for_good or lease.is_cut or lease.is_metered:
             self.revoke(lease)
         elif lease.parked_at is None:
             lease.parked_at = self._clock.now()
@@ -198,21 +243,21 @@ class Leases:
         if lease is None:
             return
         if not lease.is_cut:
-            self._cut(lease)
+            self.cut(lease)
             next_ticket = lease.seat.gate.first_ticket
             self._outbox[peer].append(Recalled(lease.number, lease.begun, next_ticket))
         if message.kill_ticket and message.kill_ticket == lease.begun > lease.finished:
             self._pool.kill(lease.seat, "was killed to cancel its task")
 
     def on_idle(self, peer: str, message: Idle) -> None:
-        lease = self._lease_of(peer)
+        lease = self.lease_of(peer)
         if lease is not None and lease.granted_at is not None:
             if message.ticket >= lease.first_ticket:
                 lease.finished = max(lease.finished, message.ticket)
                 self.revoke(lease)
 
     def on_blocked(self, peer: str, message: Blocked) -> None:
-        lease = self._lease_of(peer)
+        lease = self.lease_of(peer)
         if lease is None or not lease.finished < message.ticket >= lease.first_ticket:
             return
         self.revoke(lease)
@@ -220,7 +265,7 @@ class Leases:
         self.when_blocked()
 
     def on_unblocked(self, peer: str, message: Unblocked) -> None:
-        lease = self._lease_of(peer)
+        lease = self.lease_of(peer)
         if lease is not None and lease.is_cut:
             self._hold(lease, lease.request.shape)
 
@@ -242,8 +287,8 @@ class Leases:
         # A restarted control service sends its order again.
         if lease.is_constructed:
             self._outbox[peer].append(Constructed(lease.number))
-        elif not lease.is_ordered:
-            lease.is_ordered = True
+        elif lease.card is None:
+            lease.card = message.card
             message.assignment = Assignment(lease.request, lease.devices)
             self._outbox[lease.seat.address].append(message)
 
@@ -286,10 +331,6 @@ class Leases:
         if lease.number in self.table:
             self._pool.kill(lease.seat, "was killed because its caller had died")
 
-    def _lease_of(self, worker: str) -> Lease | None:
-        seat = self._pool.seat_of(worker)
-        return seat.lease if seat is not None else None
-
     def _free_a_warm_worker(self, key: PoolKey) -> None:
         """A worker that has imported the job's modules beats a new one, if it is truly spare."""
         long_ago = self._clock.now() - SLICE_S
@@ -304,14 +345,24 @@ class Leases:
         worker = lease.seat.address
         assignment = Assignment(lease.request, lease.devices)
         self._outbox[lease.holder].append(
-            Granted(lease.queue, lease.number, worker, ticket, assignment, lease.second_choice)
+            Granted(
+                lease.queue,
+                lease.number,
+                worker,
+                ticket,
+                assignment,
+                lease.second_choice,
+                lease.is_extra,
+            )
         )
         self.when_changed()
 
     def _hold(self, lease: Lease, shape: Shape) -> None:
         lease.room.free.give(lease.held, lease.devices)
         lease.room.free.take(shape, lease.devices)
-        lease.held = shape
+        before, lease.held = lease.held, shape
+        self.when_held(lease, before)
+        self.publish_tenure(lease)
         self.when_changed()
 
     def _unpark(self, lease: Lease) -> None:
@@ -319,12 +370,9 @@ class Leases:
         lease.parked_at = None
         self._hold(lease, lease.request.shape)
 
-    def _cut(self, lease: Lease) -> None:
-        lease.begun = max(lease.begun, lease.seat.gate.cut())
-
     def _close(self, lease: Lease) -> None:
         if not lease.is_cut and not lease.request.for_actor:
-            lease.is_cut = True
+            lease.is_cut, lease.cut_at = True, self._clock.now()
             self.counts[lease.claimant] -= 1
             if not self.counts[lease.claimant]:
                 del self.counts[lease.claimant]
@@ -339,7 +387,8 @@ class Leases:
             lease.room.unpinned.give(lease.request.shape, lease.devices)
             self._view.actors -= 1
         self._pool.put_back(lease.seat)
-        self.when_released(lease)
+        for listener in self.when_released:
+            listener(lease)
 
     def _on_seat_ready(self, seat: Seat) -> None:
         if seat.lease is None:

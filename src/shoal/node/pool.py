@@ -95,6 +95,12 @@ class Pool:
         if is_urgent:
             self._clock.after(_EXIT_GRACE_S, self.kill, seat)
 
+    def preempt(self, seat: Seat, grace_s: float) -> None:
+        """Has an actor finish its call and exit, to be started again."""
+        seat.fate = seat.fate or Fate(seat.address, "was preempted", is_preempted=True)
+        self.retire(seat)
+        self._clock.after(grace_s, self.kill, seat)
+
     def retire_idle(self) -> bool:
         idle = [seat for seats in self._idle.values() for seat in seats]
         for seat in idle:

@@ -9,6 +9,7 @@ follows the number of distinct requests, not the number of tasks.
 import itertools
 import pickle
 from collections import OrderedDict
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -19,17 +20,24 @@ from shoal.exceptions import (
     TaskPlacementGroupRemoved,
     TaskUnschedulableError,
 )
+from shoal.node.allowances import Allowances
 from shoal.node.cluster import ClusterView
-from shoal.node.leases import SLICE_S, Lease, Leases
+from shoal.node.leases import SLICE_S, Leases
+from shoal.node.reservations import Reservations
+from shoal.node.shares import Shares
+from shoal.node.standbys import Standbys
+from shoal.node.stops import Stops
+from shoal.node.turns import Turns
 from shoal.node.waiting import Claimant, Family, Token, Waiting
-from shoal.scheduling.fit import Fit, room_for
+from shoal.scheduling.fit import Fit, Verdict, room_for, rooms_for
 from shoal.scheduling.labels import failed_constraint
-from shoal.scheduling.placement import Choice, affinity_obstacle, choose
-from shoal.scheduling.request import Request, Room
-from shoal.scheduling.resources import CPU, amount_in
+from shoal.scheduling.placement import Choice, affinity_obstacle, candidates_for, choose
+from shoal.scheduling.quotas import is_metered
+from shoal.scheduling.request import NodeView, Request, Room
+from shoal.scheduling.resources import Devices, Shape
 from shoal.wire.addresses import AGENT, CONTROL, name_of
 from shoal.wire.machine import Clock, Debounce, Outbox
-from shoal.wire.messages import FollowGroup, Refused, Want, Withdraw
+from shoal.wire.messages import FollowGroup, Refused, StandBy, StandBySpent, Want, Withdraw
 
 _NEWS_DELAY_S = 0.5  # A node that has just joined may not be in the view yet.
 _FORWARDS_KEPT = 10_000
@@ -37,23 +45,38 @@ _EVERY_ROUND = 2**62
 
 
 class Scheduler:
-    def __init__(self, cluster: ClusterView, leases: Leases, outbox: Outbox, clock: Clock) -> None:
+    def __init__(
+        self, cluster: ClusterView, leases: Leases, stops: Stops, outbox: Outbox, clock: Clock
+    ) -> None:
+        self.spills_back = True  # Only simulations switch it off, to show what it is worth.
+        self.when_left_waiting: Callable[[], None] = lambda: None
         self._cluster = cluster
         self._leases = leases
         self._outbox = outbox
         self._clock = clock
-        self._waiting = Waiting()
+        self._stops = stops
+        self.waiting = Waiting(leases.counts)
         self._forwarded: OrderedDict[Claimant, dict[str, int]] = OrderedDict()  # Agent and round.
         self._to_correct: set[str] = set()  # Agents that have spilled here since the last pass.
         self._followed_groups: set[str] = set()
-        self._reclaiming: set[Family] = set()  # In this pass.
+        self._reclaiming: set[Family] = set()  # These two in this pass.
+        self._set_aside: list[tuple[Room, Shape, Devices]] = []  # While a quota is asked.
         self._choices = itertools.count()
         self.soon = Debounce(clock, self.run)
-        cluster.has_waiting = lambda: bool(self._waiting.tokens)
+        cluster.has_waiting = lambda: bool(self.waiting.tokens)
         self._again_later = Debounce(clock, self.soon, SLICE_S / 2)
+        self._shares = shares = Shares(cluster, clock)
+        self._turns = Turns(leases, self.waiting, shares, clock, self._again_later)
+        self._standbys = Standbys(cluster, outbox)
+        self.reservations = Reservations(cluster.here.room, leases, shares, clock, self.soon)
+        self.allowances = Allowances(leases, stops, outbox, clock, self.soon)
+        self.parts = (self.reservations, self.allowances)
+        cluster.before_snapshot = self._publish
+        leases.when_held = shares.on_held
+        leases.when_released.append(shares.on_released)
 
     def on_want(self, peer: str, message: Want) -> None:
-        self._waiting.add(message, self._clock.now())
+        self.waiting.add(message, self._clock.now())
         if name_of(peer) == AGENT:
             self._to_correct.add(peer)
         membership = message.request.membership
@@ -64,9 +87,10 @@ class Scheduler:
 
     def on_withdraw(self, peer: str, message: Withdraw) -> None:
         claimant = (message.holder, message.queue)
-        token = self._waiting.tokens.get(claimant)
+        token = self.waiting.tokens.get((*claimant, ""))
         if token is not None and token.want.round <= message.round:
-            self._waiting.remove(token)
+            self._remove(token)
+            self.soon()
         forwards = self._forwarded.get(claimant, {})
         for agent in [agent for agent, sent in forwards.items() if sent <= message.round]:
             del forwards[agent]
@@ -74,9 +98,25 @@ class Scheduler:
         if not forwards:
             self._forwarded.pop(claimant, None)
 
+    def on_stand_by(self, peer: str, message: StandBy) -> None:
+        want = message.want
+        if token := self.waiting.tokens.get((want.holder, want.queue, peer)):
+            self._remove(token)
+        if want.count:
+            want.anchored = True
+            self.waiting.add(want, self._clock.now(), peer)
+        self.soon()
+
+    def on_stand_by_spent(self, peer: str, message: StandBySpent) -> None:
+        self._standbys.note_spent(peer, (message.holder, message.queue))
+        self.soon()
+
     def on_peer_lost(self, peer: str) -> None:
-        for claimant in [c for c in (*self._waiting.tokens, *self._forwarded) if c[0] == peer]:
-            self.on_withdraw(peer, Withdraw(*claimant, _EVERY_ROUND))
+        tokens = self.waiting.tokens
+        for token in [t for t in tokens.values() if t.origin and peer in (t.origin, t.want.holder)]:
+            self._remove(token)
+        for queue in [key[1] for key in (*tokens, *self._forwarded) if key[0] == peer]:
+            self.on_withdraw(peer, Withdraw(peer, queue, _EVERY_ROUND))
         for (holder, queue), agents in self._forwarded.items() if name_of(peer) == AGENT else ():
             if peer in agents:  # Its holder may have heard of this death before the want was sent.
                 del agents[peer]
@@ -88,24 +128,40 @@ class Scheduler:
 
     def refuse_group(self, group: str) -> None:
         self._followed_groups.discard(group)
-        for token in list(self._waiting.tokens.values()):
+        for token in list(self.waiting.tokens.values()):
             request = token.want.request
             if request.membership is not None and request.membership.group == group:
                 self._refuse(token, group_removed(request, group))
 
     def run(self) -> None:
-        waiting, held = self._waiting, self._leases.counts
         self._reclaiming.clear()
-        for request, family in waiting.in_order(self._is_hopeless):
-            while (token := waiting.neediest(request, held)) and self._serve(token, family):
-                pass
-        self._shed_excess()
+        self._stops.begin_pass()
+        self.reservations.review()
+        here = self._cluster.here
+        for hold in self.reservations.holds.values():
+            self._stops.make_room(here.room, hold.shapes, hold.priority)
+        self.waiting.serve_in_order(self._serve, self._is_hopeless, self._shares.of_want)
+        while self._set_aside:
+            room, shape, devices = self._set_aside.pop()
+            room.free.give(shape, devices)
+        self._turns.shed_excess(here.room)
+        if self.allowances.end_pass():
+            self._again_later()
         for agent in sorted(self._to_correct):
             self._cluster.report(agent)
         self._to_correct.clear()
+        if self.waiting.tokens:
+            self.when_left_waiting()
+        if here.waiting != len(self.waiting.tokens):
+            self._cluster.report_soon()
 
     def check(self) -> None:
-        self._waiting.check()
+        self.waiting.check()
+        self.reservations.check()
+
+    def _publish(self) -> None:
+        self._cluster.here.usage = self._shares.published()
+        self._cluster.here.waiting = len(self.waiting.tokens)
 
     def _is_hopeless(self, family: Family) -> bool:
         """Whether the rest of a family can wait: it has no room, and room is being made."""
@@ -117,32 +173,101 @@ class Scheduler:
     def _serve(self, token: Token, family: Family) -> bool:
         """Returns whether anything changed for the token."""
         request, here, nodes = token.want.request, self._cluster.here, self._cluster.nodes
-        if obstacle := affinity_obstacle(request, nodes):
-            assert request.affinity is not None
-            if request.affinity.node_id in nodes or self._clock.now() > token.since + _NEWS_DELAY_S:
-                self._refuse(token, _unschedulable(request, obstacle))
-                return True
-            self._again_later()
+        if token.origin or (token.want.anchored and not self.spills_back):
+            nodes = {here.node_id: here}
+        elif obstacle := affinity_obstacle(request, nodes):
+            return self._refuse_when_sure(token, obstacle)
+        if self.allowances.is_refused(token):
+            self.reservations.forget(token)
+            self._standbys.recall(token)
             return False
         choice = choose(request, here, nodes, token.want.anchored, next(self._choices))
-        if choice is None:
-            return False
-        room = room_for(request, choice.node, choice.verdict.bundle)
+        if choice is None or choice.verdict.fit is not Fit.NOW:
+            return self._wait(token, family, choice)
         if choice.node is not here:
             self._forward(token, choice)
-        elif choice.verdict.fit is not Fit.NOW:
-            self._reclaiming.add(family)
-            self._reclaim(token.want, room, choice.verdict.detail)
+            return True
+        room = room_for(request, here, choice.verdict.bundle)
+        if self.reservations.forbids(token, room) or self._leases.make_way(room, request.shape):
+            return True
+        if not self.allowances.take(token):
+            devices = room.free.devices_for(request.shape)
+            room.free.take(request.shape, devices)
+            self._set_aside.append((room, request.shape, devices))
             return False
-        elif not self._leases.make_way(room, request.shape):
-            self._leases.grant(token.want, room, self._is_second_choice(request, choice))
-            self._spend(token, 1)
+        is_second_choice = self._is_second_choice(request, choice)
+        self._leases.grant(token.want, room, is_second_choice, is_extra=bool(token.origin))
+        self._spend(token, 1)
         return True
 
-    def _forward(self, token: Token, choice: Choice) -> None:
+    def _wait(self, token: Token, family: Family, choice: Choice | None) -> bool:
+        """For a token that no node has room for."""
+        want, here = token.want, self._cluster.here
+        if not self.allowances.is_cleared(token):
+            return False
+        may_leave = not token.origin and (self.spills_back or not want.anchored)
+        covered = 0 if token.origin else self._preempt_here(token)
+        if may_leave and covered < want.count and (node := self._seizable_elsewhere(token)):
+            self._forward(token, Choice(node, Verdict(Fit.AFTER_TASKS)), count=1)
+            return True
+        if choice is not None and choice.node is here:
+            room = room_for(want.request, here, choice.verdict.bundle)
+            self._reclaiming.add(family)
+            self._turns.reclaim(token, room, choice.verdict.detail)
+            if not (token.origin or covered):
+                self.reservations.note_short(token, room)
+        elif choice is not None and not covered:
+            self._forward(token, choice)
+            return True
+        if may_leave and len(self._cluster.nodes) > 1 and self._shares.is_contested(want):
+            self._standbys.send(token)
+        return False
+
+    def _preempt_here(self, token: Token) -> int:
+        """Returns for how many of its leases room is being made."""
+        want, here, covered = token.want, self._cluster.here, 0
+        request = want.request
+        rooms = [room for room in rooms_for(request, here) if _may_seize(request, room)]
+        if rooms and any(node is here for node in candidates_for(request, self._cluster.nodes)):
+            most = 1 if is_metered(request, want.job.entitlement) else want.count
+            for room in rooms:
+                while covered < most and self._stops.make_room(
+                    room, [request.shape], request.priority
+                ):
+                    covered += 1
+                    self.reservations.note_short(token, room)
+        return covered
+
+    def _seizable_elsewhere(self, token: Token) -> NodeView | None:
+        request, nodes = token.want.request, self._cluster.nodes
+        for node in candidates_for(request, nodes):
+            if (node.room.tenures or request.membership) and node is not self._cluster.here:
+                if not any(_may_seize(request, room) for room in rooms_for(request, node)):
+                    continue
+                # Two nodes whose victims are promised to others must not toss it back and forth.
+                if token.want.anchored and self._clock.now() < token.since + SLICE_S:
+                    self._again_later()
+                    return None
+                node = nodes[node.node_id] = node.copy()
+                for room in rooms_for(request, node):
+                    room.tenures = ()  # Until it says otherwise.
+                return node
+        return None
+
+    def _refuse_when_sure(self, token: Token, obstacle: str) -> bool:
+        request = token.want.request
+        assert request.affinity is not None
+        is_known = request.affinity.node_id in self._cluster.nodes
+        if is_known or self._clock.now() > token.since + _NEWS_DELAY_S:
+            self._refuse(token, _unschedulable(request, obstacle))
+            return True
+        self._again_later()
+        return False
+
+    def _forward(self, token: Token, choice: Choice, count: int = 0) -> None:
         self._cluster.note_choice()
         want, shape, agent = token.want, token.want.request.shape, choice.node.address
-        count = want.count
+        count = count or want.count
         if choice.verdict.fit is Fit.NOW:
             count = 1
             # Until it says otherwise. Views may be shared, so this changes a copy.
@@ -156,41 +281,6 @@ class Scheduler:
             self._forwarded.popitem(last=False)
         self._spend(token, count)
 
-    def _reclaim(self, want: Want, room: Room, short: str) -> None:
-        """Takes leases from those who are not using them, or have more than their share."""
-        leases, claimant = self._leases, (want.holder, want.queue)
-        for lease in self._rivals(room, short):
-            if lease.claimant == claimant or lease.is_cut:
-                continue
-            own = leases.counts.get(claimant, 0)
-            is_deeper = lease.request.depth > want.request.depth
-            if not is_deeper and (not own or leases.counts[lease.claimant] > own + 1):
-                self._waiting.send_to_back(lease.claimant)
-                leases.revoke_if_due(lease)
-                self._again_later()
-            leases.revoke_when_idle(lease)
-
-    def _shed_excess(self) -> None:
-        """A task that wakes takes its CPU back at once, so another must give one up."""
-        room = self._cluster.here.room
-        excess = -room.free.amounts.get(CPU, 0)
-        if excess > 0:
-            for lease in self._rivals(room, CPU):
-                # A task's own children are spared, or it would ask for a lease for each of them.
-                if excess > 0 and not lease.is_cut and not lease.request.depth:
-                    excess -= amount_in(lease.held, CPU)
-                    self._leases.revoke(lease)
-
-    def _rivals(self, room: Room, resource: str) -> list[Lease]:
-        return [
-            lease
-            for lease in self._leases.table.values()
-            if lease.room is room
-            and lease.granted_at is not None
-            and not lease.request.for_actor
-            and amount_in(lease.held, resource)
-        ]
-
     def _is_second_choice(self, request: Request, choice: Choice) -> bool:
         here = self._cluster.here
         return bool(
@@ -202,13 +292,32 @@ class Scheduler:
     def _spend(self, token: Token, count: int) -> None:
         token.want.count -= count
         if token.want.count:
-            self._waiting.send_to_back(token.claimant)
+            token.since = self._clock.now()
+            self.waiting.send_to_back(token.key)
+            self.reservations.forget(token)
         else:
-            self._waiting.remove(token)
+            self._remove(token)
+            if token.origin:
+                self._outbox[token.origin].append(StandBySpent(*token.claimant))
+
+    def _remove(self, token: Token) -> None:
+        self.waiting.remove(token)
+        self._standbys.recall(token)
+        self.reservations.forget(token)
+        self.allowances.forget(token)
 
     def _refuse(self, token: Token, error: RayError) -> None:
         self._outbox[token.want.holder].append(Refused(token.want.queue, pickle.dumps(error)))
-        self._waiting.remove(token)
+        self._remove(token)
+
+
+def _may_seize(request: Request, room: Room) -> bool:
+    if not any(tenure.yields_to(request.priority) for tenure in room.tenures):
+        return False
+    seizable, reservation = room.seizable(request.priority), room.reservation
+    return not seizable.lacks(request.shape) and (
+        reservation is None or reservation.admits(request, seizable)
+    )
 
 
 def group_removed(request: Request, group: str) -> RayError:

@@ -5,6 +5,7 @@ in flight are judged only after both, because results may still be on their way.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 
 from shoal.exceptions import ActorUnavailableError
@@ -50,7 +51,8 @@ class Draft:
         self.code = code
         self.arguments = arguments
         self.inputs = inputs or []
-        self.may_restart = may_restart
+        self.may_restart = may_restart or request.grace_s is not None
+        self.when_placing: Callable[[], None] = lambda: None
         self.missing = len(self.inputs)
 
 
@@ -66,7 +68,8 @@ class Link:
         self.is_ordered = is_ordered
         self.news = ActorNews(actor_id, ActorState.PENDING, 0)
         self.worker = ""  # Whom `flight` was sent to. Empty once its connection has closed.
-        self.agent = ""
+        self.place = ""
+        self.was_preempted = False  # Whether that worker's end costs no retries.
         self.is_open = False
         self.is_overdue = False  # It has been restarting for longer than calls wait.
         self.waiting: OrderedDict[int, Task] = OrderedDict()
@@ -128,7 +131,9 @@ class Link:
             return
         self.news = news
         self.is_overdue = False
-        if news.state is ActorState.RESTARTING:
+        if news.is_preempted:
+            self.was_preempted = bool(self.worker or self.flight)
+        elif news.state is ActorState.RESTARTING:
             self._links.clock.after(_RESTART_GRACE_S, self._lose_patience, news)
         elif self.draft and (news.state is ActorState.DEAD or not self.draft.may_restart):
             self.draft = None
@@ -153,11 +158,15 @@ class Link:
                 self._tasks.fail(task, self._death())
             self._links.forget(self)
             return
+        was_preempted, self.was_preempted = self.was_preempted, False
         for task in flight.values():
-            self._tasks.retry_or_fail(task, lambda _: self._unavailable("its process was lost"))
+            if was_preempted:
+                self._tasks.requeue(task)
+            else:
+                self._tasks.retry_or_fail(task, lambda _: self._unavailable("its process was lost"))
         self.waiting = OrderedDict(sorted(self.waiting.items()))
         if news.state is ActorState.ALIVE:
-            self.worker, self.agent, self.is_open = news.worker, news.agent, True
+            self.worker, self.place, self.is_open = news.worker, news.agent, True
             self._links.by_worker[news.worker] = self
             self._send_ready(may_overtake=True)
 
@@ -295,6 +304,7 @@ class Links:
         def show(value: Value) -> WireValue:
             return self.references.show(value) if isinstance(value, Packed) else value
 
+        draft.when_placing()
         blueprint = draft.blueprint
         blueprint.code, blueprint.arguments = show(draft.code), show(draft.arguments)
         blueprint.inputs = [

@@ -13,7 +13,7 @@ from collections import deque
 
 from shoal.exceptions import NodeDiedError, WorkerCrashedError
 from shoal.owner.members import Membership
-from shoal.owner.records import Packed, failure_of
+from shoal.owner.records import Packed, Place, failure_of
 from shoal.owner.references import References
 from shoal.owner.tasks import Function, Task, Tasks
 from shoal.scheduling.request import Request
@@ -32,6 +32,7 @@ from shoal.wire.messages import (
     Granted,
     Job,
     Park,
+    Placement,
     Recall,
     Recalled,
     Refused,
@@ -95,6 +96,7 @@ class Lease:
     __slots__ = (
         *("_leases", "number", "agent", "worker", "queue", "defined", "flight", "ticket"),
         *("reviewed_ticket", "is_open", "is_over", "is_parked", "is_second_choice"),
+        *("place", "preempted_ticket"),
     )
 
     def __init__(
@@ -113,6 +115,11 @@ class Lease:
         self.is_over = False
         self.is_parked = False
         self.is_second_choice = grant.second_choice or queue.anchor not in ("", agent)
+        self.preempted_ticket = 0
+        self.place = place = Place(agent)
+        place.placement = Placement(
+            agent, leases.agent_for(queue), bool(queue.anchor), queue.request
+        )
 
     def on_answered(self, task: Task, took_s: float) -> None:
         flight, queue = self.flight, self.queue
@@ -228,6 +235,11 @@ class Leases:
             lease.is_open = False
             self._outbox[lease.agent].append(Recall(lease.number, kill_ticket))
 
+    def sweep(self) -> None:
+        """Has the next review drop the tasks that have been failed while they waited."""
+        for queue in self._queues.values():
+            self._unsettle(queue)
+
     def park_idle(self) -> None:
         """Frees at once what a review would free soon."""
         for queue in self._unsettled:
@@ -238,6 +250,12 @@ class Leases:
         for lease in [lease for queue in self._queues.values() for lease in queue.idle]:
             self._give_up(lease)
 
+    def agent_for(self, queue: _Queue) -> str:
+        return queue.anchor if queue.anchor in self._members.nodes else self._members.agent
+
+    def running(self) -> list[Task]:
+        return [next(iter(each.flight.values())) for each in self._leases.values() if each.flight]
+
     def on_granted(self, peer: str, message: Granted) -> None:
         queue = self._queues_by_number.get(message.queue)
         if queue is None:
@@ -246,9 +264,11 @@ class Leases:
         defined = self._defined.setdefault(message.worker, set())
         lease = self._leases[peer, message.lease] = Lease(self, peer, message, queue, defined)
         queue.leases.append(lease)
-        queue.wanted = max(0, queue.wanted - 1)
+        queue.wanted = max(0, queue.wanted - (not message.is_extra))
         self._outbox[lease.worker].append(Begin(message.assignment))
         self.feed(lease)
+        if message.is_extra and not queue.backlog():
+            self._withdraw_ask(queue)
         if lease.flight:
             self._ask(queue)
         elif lease.is_open:
@@ -275,10 +295,12 @@ class Leases:
             lease.ticket, lease.is_open = message.next_ticket, True
         else:
             self._close(lease)
-        if message.error:
-            failure = Packed(message.error, [], Failure.SYSTEM)
-            while lease.flight:
-                self._tasks.fail(lease.flight.popitem()[1], failure)
+        if message.is_preempted:
+            lease.preempted_ticket = message.begun
+        for task in [task for task in lease.flight.values() if task.ticket == message.begun]:
+            if message.error:
+                del lease.flight[task.number]
+                self._tasks.fail(task, Packed(message.error, [], Failure.SYSTEM))
         for task in returned:
             self._tasks.requeue(task)
         if not lease.flight and lease not in queue.idle:
@@ -359,7 +381,7 @@ class Leases:
                 *(self._references.address, queue.number, self.job, queue.request, count),
                 *(bool(queue.anchor), queue.is_retriable, queue.round),
             )
-            self._outbox[self._agent_for(queue)].append(want)
+            self._outbox[self.agent_for(queue)].append(want)
         if queue not in self._unsettled:
             self._unsettle(queue)
 
@@ -368,10 +390,7 @@ class Leases:
             queue.wanted = 0
             withdrawal = Withdraw(self._references.address, queue.number, queue.round)
             queue.round += 1
-            self._outbox[self._agent_for(queue)].append(withdrawal)
-
-    def _agent_for(self, queue: _Queue) -> str:
-        return queue.anchor if queue.anchor in self._members.nodes else self._members.agent
+            self._outbox[self.agent_for(queue)].append(withdrawal)
 
     def _on_nodes_changed(self, left: list[str]) -> None:
         for queue in list(self._queues.values()):
@@ -414,7 +433,11 @@ class Leases:
         self._close(lease)
         del self._leases[lease.agent, lease.number]
         while lease.flight:
-            self._tasks.retry_or_fail(lease.flight.popitem()[1], crash)
+            task = lease.flight.popitem()[1]
+            if task.ticket == lease.preempted_ticket:
+                self._tasks.requeue(task)
+            else:
+                self._tasks.retry_or_fail(task, crash)
         self._ask(lease.queue)
 
     def _unsettle(self, queue: _Queue) -> None:

@@ -11,6 +11,7 @@ from shoal.owner.lineage import Lineage
 from shoal.owner.members import Membership
 from shoal.owner.records import Directory, Farewells, failure_of, published
 from shoal.owner.references import References
+from shoal.owner.reports import Reports
 from shoal.owner.tasks import Tasks
 from shoal.wire.addresses import endpoint_of, name_of
 from shoal.wire.machine import Clock, Outbox, Router
@@ -42,6 +43,7 @@ class Owner:
         self.tasks = Tasks(self.references, outbox, self.journal)
         self.leases = Leases(job, outbox, clock, self.references, self.tasks, self.members)
         self.links = Links(job, outbox, clock, self.references, self.tasks, self.members)
+        self.reports = Reports(job, outbox, self.references, self.tasks, self.leases)
         self.lineage = Lineage(self.references, self.tasks)
         if endpoint_of(address):  # On one machine, objects last for as long as their owner.
             self.tasks.when_stored = self.lineage.note
@@ -51,7 +53,7 @@ class Owner:
         router.add(
             self.questions, self.members, self.references, self.tasks, self.leases, self.links
         )
-        router.add(self.blobs)
+        router.add(self.blobs, self.reports)
 
     @property
     def is_needed(self) -> bool:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from shoal.exceptions import RayError
 from shoal.store.serialization import Tracked
-from shoal.wire.messages import Failure, Message, Stored
+from shoal.wire.messages import Failure, Message, Placement, Stored
 
 if TYPE_CHECKING:
     from shoal.owner.lineage import Recipe
@@ -87,6 +87,13 @@ class Origin:
         self.address = address
         self.process_id = process_id
         self.reader = reader  # The `References` that these records belong to.
+
+
+class Place(str):
+    """An agent's address that knows why a lease is there, at no cost to each task."""
+
+    __slots__ = ("placement",)
+    placement: Placement
 
 
 class Record(Tracked):

@@ -23,6 +23,7 @@ from shoal.wire.messages import (
     Done,
     Failure,
     Parcel,
+    Preempted,
     Stored,
     Stranded,
     StreamDropped,
@@ -75,7 +76,10 @@ class Carrier(Protocol):
     """The worker that a task has been sent to."""
 
     worker: str
-    agent: str
+
+    @property
+    def place(self) -> str:
+        """The agent of its node."""
 
     def on_answered(self, task: "Task", took_s: float) -> None: ...
 
@@ -177,7 +181,7 @@ class Tasks:
             if not is_plain and task.stream is None:
                 for record, value in zip(task.returns, values, strict=True):
                     self._note_if_stored(task, record, value)
-            self._end(task, values, carrier.agent)
+            self._end(task, values, carrier.place)
 
     def on_stranded(self, peer: str, message: Stranded) -> None:
         task = self.pending.get(message.task)
@@ -196,6 +200,13 @@ class Tasks:
         ]
         self._await(task, awaited)
 
+    def on_preempted(self, peer: str, message: Preempted) -> None:
+        task = self.pending.get(message.task)
+        if task is not None and task.carrier is not None and task.carrier.worker == peer:
+            carrier, task.carrier = task.carrier, None
+            carrier.on_stranded(task, drops_later=False)
+            self.requeue(task)
+
     def on_yielded(self, peer: str, message: Yielded) -> None:
         references = self._references
         wire_value = message.value
@@ -210,7 +221,7 @@ class Tasks:
         stream = task.stream
         if message.index == stream.received:  # A retry yields the earlier items again.
             item = Record(references.origin, task.number, message.index + 1, value)
-            item.made_on = task.carrier.agent
+            item.made_on = task.carrier.place
             if type(value) is not bytes:
                 self._note_if_stored(task, item, value)
             stream.add(item)
@@ -258,7 +269,7 @@ class Tasks:
             self.fail(task, self._cancellation(task) if task.cancelled else error(task))
 
     def requeue(self, task: Task) -> None:
-        """For an attempt that never began, which costs no retry."""
+        """For an attempt that never began or was preempted, which costs no retry."""
         task.carrier = None
         if task.cancelled:
             self.fail(task, self._cancellation(task))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from shoal.scheduling.labels import Selector, failed_constraint
 from shoal.scheduling.request import NodeView, Request, Room
-from shoal.scheduling.resources import CPU, UNIT, Shape
+from shoal.scheduling.resources import CPU, UNIT
 
 
 class Fit(enum.IntEnum):
@@ -13,10 +13,11 @@ class Fit(enum.IntEnum):
 
     NOW = 0
     AFTER_TASKS = 1  # Running tasks hold what is missing.
-    AFTER_ACTORS = 2  # Actors or bundles hold it, and they may never end.
-    TOO_LARGE = 3
-    NO_BUNDLE = 4
-    NO_MATCH = 5
+    RESERVED = 2  # It is free, but kept for work that goes first.
+    AFTER_ACTORS = 3  # Actors or bundles hold it, and they may never end.
+    TOO_LARGE = 4
+    NO_BUNDLE = 5
+    NO_MATCH = 6
 
 
 class Verdict(NamedTuple):
@@ -38,11 +39,11 @@ def fit(request: Request, node: NodeView, selector: Selector = ()) -> Verdict:
     if membership is None:
         if request.needs_cpu_node and node.room.total.amounts.get(CPU, 0) < UNIT:
             return Verdict(Fit.TOO_LARGE, CPU)
-        return _fit_room(request.shape, node.room)
+        return fit_room(request, node.room)
     best = Verdict(Fit.NO_BUNDLE)
     for index, room in node.bundles.get(membership.group, {}).items():
         if membership.bundle in (-1, index):
-            verdict = _fit_room(request.shape, room)
+            verdict = fit_room(request, room)
             if verdict.fit < best.fit:
                 best = verdict._replace(bundle=index)
             if best.fit is Fit.NOW:
@@ -63,10 +64,27 @@ def room_for(request: Request, node: NodeView, bundle: int) -> Room:
     return node.bundles[request.membership.group][bundle] if request.membership else node.room
 
 
-def _fit_room(shape: Shape, room: Room) -> Verdict:
+def rooms_for(request: Request, node: NodeView) -> list[Room]:
+    """The rooms of a node that are large enough for the request, if its labels suit."""
+    if not can_ever_run(request, node):
+        return []
+    membership = request.membership
+    if membership is None:
+        return [node.room]
+    return [
+        room
+        for index, room in node.bundles[membership.group].items()
+        if membership.bundle in (-1, index) and not room.total.lacks(request.shape)
+    ]
+
+
+def fit_room(request: Request, room: Room) -> Verdict:
+    shape, reservation = request.shape, room.reservation
     short = room.free.lacks(shape)
     if short is None:
-        return _NOW
+        if reservation is None or reservation.admits(request, room.free):
+            return _NOW
+        return Verdict(Fit.RESERVED, reservation.short(request, room.free) or "")
     if never := room.total.lacks(shape):
         return Verdict(Fit.TOO_LARGE, never)
     if pinned := room.unpinned.lacks(shape):

@@ -29,7 +29,7 @@ def choose(
     In a large cluster the choice is among the first `_ENOUGH` with room, from a start that moves
     on with `turn`.
     """
-    candidates = _candidates(request, nodes)
+    candidates = candidates_for(request, nodes)
     enough = len(candidates)
     if enough > _ENOUGH and not request.preferred:
         start, enough = (
@@ -77,7 +77,7 @@ def affinity_obstacle(request: Request, nodes: Mapping[str, NodeView]) -> str | 
     return None
 
 
-def _candidates(request: Request, nodes: Mapping[str, NodeView]) -> list[NodeView]:
+def candidates_for(request: Request, nodes: Mapping[str, NodeView]) -> list[NodeView]:
     affinity = request.affinity
     if affinity is not None:
         target = nodes.get(affinity.node_id)

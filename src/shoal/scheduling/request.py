@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal.scheduling.labels import Selector
-from shoal.scheduling.resources import Ledger, Shape
+from shoal.scheduling.resources import GPU, UNIT, Devices, Ledger, Shape, amount_in
 
 
 class Affinity(Struct, frozen=True, array_like=True):
@@ -47,19 +47,86 @@ class Entitlement(Struct, frozen=True, array_like=True, cache_hash=True):
     quota: Shape = ()
 
 
+class Tenure(Struct, frozen=True, array_like=True):
+    """A lease that cannot be expected simply to run to its end."""
+
+    held: Shape
+    devices: Devices
+    priority: int
+    is_preemptible: bool
+    is_actor: bool
+    is_stuck: bool  # It waits for other work, or has outlasted a reservation.
+
+    def yields_to(self, priority: int) -> bool:
+        return self.is_preemptible and self.priority < priority
+
+
+class Reservation(Struct, frozen=True, array_like=True):
+    """What falls free is kept for one request, or one placement group."""
+
+    shape: Shape
+    priority: int
+    depth: int | None  # Deeper work of its priority gets through, as running tasks may need it.
+    request: Request | None = None
+    group: str = ""
+
+    def admits(self, request: Request, free: Ledger) -> bool:
+        if request.priority > self.priority or request == self.request:
+            return True
+        is_child = self.depth is not None and request.depth > self.depth
+        return (is_child and request.priority == self.priority) or not self.short(request, free)
+
+    def short(self, request: Request, free: Ledger) -> str | None:
+        """The resource, if any, that the request would take from what is kept."""
+        for name, amount in request.shape:
+            kept, left = amount_in(self.shape, name), free.amounts.get(name, 0) - amount
+            if name == GPU:  # Scraps of several devices are of no use to a large request.
+                left = (free.gpus.count(UNIT) + -amount // UNIT) * UNIT
+            if kept and left < kept:
+                return name
+        return None
+
+
 class Room(Struct, array_like=True):
     """The resources of a node, or of one bundle on it."""
 
     total: Ledger
     free: Ledger
     unpinned: Ledger  # What would be free if every task ended: actors and bundles pin the rest.
+    tenures: tuple[Tenure, ...] = ()
+    reservation: Reservation | None = None
 
     @classmethod
     def of(cls, total: Ledger) -> "Room":
         return cls(total, total.copy(), total.copy())
 
     def copy(self) -> "Room":
-        return Room(self.total, self.free.copy(), self.unpinned.copy())
+        return replace(self, free=self.free.copy(), unpinned=self.unpinned.copy())
+
+    def prospect(self, priority: int) -> Ledger:
+        """What work of this priority can count on, if it waits."""
+        ledger = self.unpinned.copy()
+        for tenure in self.tenures:
+            if tenure.is_actor and tenure.yields_to(priority):
+                ledger.give(tenure.held, tenure.devices)
+            elif tenure.is_stuck and not tenure.is_actor and not tenure.yields_to(priority):
+                ledger.take(tenure.held, tenure.devices)
+        return ledger
+
+    def seizable(self, priority: int) -> Ledger:
+        """What work of this priority can have by preempting."""
+        ledger = self.free.copy()
+        for tenure in self.tenures:
+            if tenure.yields_to(priority):
+                ledger.give(tenure.held, tenure.devices)
+        return ledger
+
+
+class Usage(Struct, array_like=True):
+    """What one account holds on one node."""
+
+    held: dict[str, int]
+    lowest_priority: int
 
 
 class NodeView(Struct, array_like=True):
@@ -75,6 +142,8 @@ class NodeView(Struct, array_like=True):
     version: int = 0
     is_guest: bool = False  # It only lets a driver outside the cluster take part, and runs no work.
     is_draining: bool = False
+    usage: dict[str, Usage] = {}  # By account.
+    waiting: int = 0  # Wishes for leases in its agent's queue.
 
     def copy(self) -> "NodeView":
         bundles = {

@@ -6,7 +6,7 @@ counted per device: two leftovers of 0.4 on different devices are no room for 0.
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -53,6 +53,15 @@ def amount_in(shape: Shape, name: str) -> int:
         if key == name:
             return amount
     return 0
+
+
+def sum_of(shapes: Iterable[Shape]) -> Shape:
+    """Its GPUs are a plain amount, which may be no valid request."""
+    amounts: dict[str, int] = {}
+    for shape in shapes:
+        for name, amount in shape:
+            amounts[name] = amounts.get(name, 0) + amount
+    return tuple(sorted(amounts.items()))
 
 
 def to_floats(units: Mapping[str, int] | Shape) -> dict[str, float]:
@@ -107,6 +116,17 @@ class Ledger(Struct, array_like=True):
     def has(self, shape: Shape, devices: Devices) -> bool:
         share = min(amount_in(shape, GPU), UNIT)
         return not self.lacks(shape) and all(self.gpus[device] >= share for device in devices)
+
+    def holds_all(self, shapes: Iterable[Shape]) -> bool:
+        return self.copy().take_all(shapes)
+
+    def take_all(self, shapes: Iterable[Shape]) -> bool:
+        """Stops, and returns False, at the first that does not fit."""
+        for shape in sorted(shapes, key=lambda shape: -amount_in(shape, GPU)):
+            if self.lacks(shape):
+                return False
+            self.take(shape, self.devices_for(shape))
+        return True
 
     def take(self, shape: Shape, devices: Devices) -> None:
         self._add(shape, devices, -1)

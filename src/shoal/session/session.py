@@ -1,5 +1,6 @@
 """Everything that one process holds between `init` and `shutdown`."""
 
+import functools
 import os
 import queue
 import threading
@@ -7,13 +8,14 @@ import time
 import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
 from shoal.exceptions import LocalRayletDiedError, RaySystemError
 from shoal.owner import records
 from shoal.owner.owner import Owner
+from shoal.owner.reports import Awaited
 from shoal.owner.tasks import Function
 from shoal.scheduling.request import Membership, NodeView
 from shoal.session.output import Printer
@@ -28,11 +30,16 @@ from shoal.wire.messages import (
     Job,
     JobRecord,
     Message,
+    Output,
     Question,
     RegisterJob,
     Stored,
+    Trouble,
 )
 from shoal.wire.station import Station
+
+if TYPE_CHECKING:
+    from shoal.observe.watch import Watch
 
 _DRIVER_TICK_S = 0.002
 _WORKER_TICK_S = 0.003
@@ -78,7 +85,13 @@ class WorkerRole(Protocol):
 
     def qualified_name(self, call: RunningCall) -> str: ...
 
-    def wait_without_cpu(self, ready: Condition, timeout_s: float | None) -> bool: ...
+    def wait_for(
+        self, ready: Condition, timeout_s: float | None, awaited: Awaited | None
+    ) -> bool: ...
+
+    def wait_without_cpu(
+        self, ready: Condition, timeout_s: float | None, awaited: Awaited | None
+    ) -> bool: ...
 
 
 concurrent_call: ContextVar[RunningCall | None] = ContextVar("call", default=None)
@@ -117,11 +130,15 @@ class Session:
     def current_call(self) -> RunningCall | None:
         return None if self.role is None else concurrent_call.get() or self.role.main_call()
 
-    def block(self, ready: Condition, timeout_s: float | None) -> bool:
+    def block(
+        self, ready: Condition, timeout_s: float | None, awaited: Awaited | None = None
+    ) -> bool:
         """Waits on other work. A task lends out its CPU meanwhile."""
         role, reactor = self.role, self.reactor
-        if role is None or role.card is not None:
+        if role is None:
             return reactor.wait_until(ready, timeout_s)
+        if role.card is not None:
+            return role.wait_for(ready, timeout_s, awaited)
         if timeout_s is not None and timeout_s <= _BRIEF_WAIT_S:
             if reactor.wait_until(ready, timeout_s):
                 return True
@@ -132,7 +149,7 @@ class Session:
                 return True
             if timeout_s is not None:
                 timeout_s = max(0.0, timeout_s - (time.monotonic() - began))
-        return role.wait_without_cpu(ready, timeout_s)
+        return role.wait_without_cpu(ready, timeout_s, awaited)
 
     def tell(self, peer: str, message: Message) -> None:
         self.reactor.step(lambda: self.station.outbox[peer].append(message))
@@ -172,6 +189,15 @@ class Session:
             )
             self._callback_thread.start()
 
+    @functools.cached_property
+    def watch(self) -> "Watch":
+        from shoal.observe.watch import Watch
+
+        return Watch(self.owner, self.station.outbox, self.loop.clock, self._warn)
+
+    def on_trouble(self, peer: str, message: Trouble) -> None:
+        self.watch.look_soon()
+
     def on_peer_lost(self, peer: str) -> None:
         if peer == self.agent:
             self.reactor.fail(
@@ -204,6 +230,9 @@ class Session:
         self.reactor.close()
         self.values.close()
         self._callbacks.put(None)
+
+    def _warn(self, text: str) -> None:
+        self.printer.on_output(self.address, Output(text, True, "shoal"))
 
     def _borrow_stray(self, object_id: bytes, owner: str) -> records.Record:
         return self.reactor.step(self.references.borrow, "", object_id, owner)

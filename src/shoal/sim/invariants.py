@@ -49,7 +49,7 @@ class Inspector:
                 held = {
                     "resources": not room.free == room.unpinned == room.total,
                     "blobs": agent.catalog._blobs or agent.catalog.allocator.used,
-                    "wants": agent.scheduler._waiting.tokens,
+                    "wants": agent.scheduler.waiting.tokens,
                 }
             elif isinstance(process, Program):
                 held = {"tasks": process.owner.tasks.pending, "loans": process.references.has_loans}

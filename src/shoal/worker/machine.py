@@ -7,13 +7,14 @@ a limit, and are handed to the runner as places fall free.
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from shoal.exceptions import TaskCancelledError
 from shoal.owner.owner import Owner
-from shoal.owner.records import Packed, Value, failure_of
+from shoal.owner.records import Packed, Record, Value, failure_of
 from shoal.owner.references import Inputs
+from shoal.wire.addresses import name_of
 from shoal.wire.gate import WorkerGate
 from shoal.wire.machine import Outbox
 from shoal.wire.messages import (
@@ -27,14 +28,19 @@ from shoal.wire.messages import (
     Define,
     Done,
     Exhausted,
+    Failure,
     Forget,
     Idle,
+    Preempted,
     Proceed,
     Retire,
     Run,
+    Stalled,
+    Stop,
     Stored,
     Stranded,
     Terms,
+    Timed,
     Unblocked,
     Watch,
     WireValue,
@@ -42,6 +48,7 @@ from shoal.wire.messages import (
 )
 
 PLAIN = Terms()
+STALL_S = 0.5
 _EVERYTHING = 2**62
 
 
@@ -81,7 +88,7 @@ class Invocation:
     __slots__ = (
         *("caller", "peer", "number", "ticket", "target", "arguments", "inputs", "terms"),
         *("assignment", "lane", "started", "cancelled", "consumed", "blocked", "notify"),
-        "stranded_by",
+        *("stranded_by", "stopped_by"),
     )
 
     def __init__(
@@ -110,6 +117,7 @@ class Invocation:
         self.consumed = 0  # Items of its stream that the caller has taken.
         self.blocked = 0  # How many of its threads are waiting on other work.
         self.stranded_by: Stored | None = None  # An argument that is not where it was.
+        self.stopped_by: Stop | None = None
         self.notify: Callable[[], None] | None = None  # Called on cancellation or consumption.
 
     @property
@@ -147,6 +155,7 @@ class Worker:
         self._shared_code = weakref.WeakValueDictionary()
         self._finished_ticket = 0
         self._watched_ticket = 0
+        owner.reports.running = self._running
 
     @property
     def may_exit(self) -> bool:
@@ -209,6 +218,13 @@ class Worker:
         elif call.notify is not None:
             call.notify()
 
+    def on_stop(self, peer: str, message: Stop) -> None:
+        call = self.current
+        if call is not None and call.ticket == message.ticket:
+            call.cancelled, call.stopped_by = True, message
+            self._owner.tasks.cancel_children(call)
+            self._runner.interrupt(call)
+
     def on_consumed(self, peer: str, message: Consumed) -> None:
         call = self._caller(peer).calls.get(message.task)
         if call is not None:
@@ -262,6 +278,11 @@ class Worker:
             self._report_if_idle()
         return None
 
+    def start_clock(self, call: Invocation) -> None:
+        """For a task with a time limit, once its code and arguments have been loaded."""
+        timed = Timed(call.ticket, call.terms.timeout_s, call.terms.name or call.name)
+        self._outbox[self._agent].append(timed)
+
     def send_item(self, call: Invocation, index: int, value: Value) -> None:
         item = value if type(value) is bytes else self._lend(call, [value])[0]
         self._outbox[call.caller].append(Yielded(call.number, index, item))
@@ -273,6 +294,9 @@ class Worker:
         call.arguments, call.inputs, call.notify = b"", None, None
         if call.stranded_by is not None:
             self._hand_back(call, call.stranded_by)
+            return
+        if call.stopped_by is not None:
+            self._give_way(call, call.stopped_by.error, began, took_s)
             return
         wire_values: list[WireValue] = values  # type: ignore[assignment]
         if len(values) != 1 or type(values[0]) is not bytes:
@@ -300,6 +324,11 @@ class Worker:
         if not call.blocked and call is self.current:
             self._outbox[self._agent].append(Unblocked())
 
+    def stall(self, awaited: Iterable[Record] | None, needs_all: bool = True) -> None:
+        """The main thread has long been waiting for these objects or, given None, is no longer."""
+        self._owner.reports.awaited = None if awaited is None else (awaited, needs_all)
+        self._outbox[self._agent].append(Stalled(awaited is not None))
+
     def check(self) -> None:
         assert not any(call.started for call in self.queue)
         assert all(lane.free >= 0 for lane in self.lanes.values())
@@ -326,6 +355,28 @@ class Worker:
         )
         return call
 
+    def _running(self) -> list[tuple[bytes, str]]:
+        prefix = f"{self.order.card.class_name}." if self.order else ""
+        calls = [c for p in self._callers.values() for c in p.calls.values()] if self.lanes else []
+        return [
+            (
+                call.number.to_bytes(8) + bytes.fromhex(name_of(call.caller)),
+                call.terms.name or prefix + call.name,
+            )
+            for call in (self.current, *calls)
+            if call is not None and call.started
+        ]
+
+    def _give_way(self, call: Invocation, error: bytes, began: float, took_s: float) -> None:
+        """Whatever an interrupted task returned, it is not the task's result."""
+        assert isinstance(call.target, Code)
+        self.current = None
+        self._finish_task(call, call.target)
+        failures = self._lend(call, [Packed(error, [], Failure.SYSTEM)] * result_count(call))
+        self._outbox[call.caller].append(
+            Done(call.number, failures, began, took_s) if error else Preempted(call.number)
+        )
+
     def _hand_back(self, call: Invocation, lost: Stored) -> None:
         """Making the argument again may need what this call holds, or this very actor."""
         drops_later = call.peer.is_held_back = not (call.ticket or self.lanes)
@@ -351,6 +402,8 @@ class Worker:
 
     def _finish_task(self, call: Invocation, code: Code) -> None:
         self._finished_ticket = call.ticket
+        if call.terms.timeout_s:
+            self._outbox[self._agent].append(Timed(call.ticket, 0.0))
         self._owner.leases.park_idle()
         code.calls += 1
         if code.calls == code.max_calls:

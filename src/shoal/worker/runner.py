@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from shoal.api.actor_exit import exit_actor
 from shoal.exceptions import RayError
 from shoal.owner.records import Value
+from shoal.owner.reports import Awaited
 from shoal.scheduling.resources import CPU, UNIT, amount_in
 from shoal.session.reactor import Condition
 from shoal.session.session import RunningCall, Scope, Session, concurrent_call
@@ -33,7 +34,7 @@ from shoal.wire.messages import (
     WorkerExiting,
 )
 from shoal.worker.calls import NOTHING, Calls, Outcome, has_room
-from shoal.worker.machine import Code, Invocation, Worker, cancelled
+from shoal.worker.machine import STALL_S, Code, Invocation, Worker, cancelled
 from shoal.worker.printing import Printing
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 _SIGINT = int(signal.SIGINT)
 _RESIGNAL_S = 0.05
 _LAST_WORDS_S = 5.0
+_BRIEF_TIMEOUT_S = 5.0  # A wait that gives up sooner is a poll.
 _LONGEST_LABEL = 100
 _KEEP_CUDA_VARIABLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 
@@ -113,10 +115,31 @@ class MainRunner:
             return f"{getattr(call.target.function, '__module__', '')}.{call.name}"
         return f"{type(self._instance).__module__}.{self.calls.class_name}.{call.name}"
 
-    def wait_without_cpu(self, ready: Condition, timeout_s: float | None) -> bool:
+    def wait_for(self, ready: Condition, timeout_s: float | None, awaited: Awaited | None) -> bool:
+        """A long wait that holds up the whole worker is made known: it may be a deadlock."""
+        reactor, worker = self.reactor, self.worker
+        is_brief = timeout_s is not None and timeout_s < _BRIEF_TIMEOUT_S
+        if (
+            awaited is None
+            or is_brief
+            or worker.lanes
+            or threading.get_ident() != self._main_thread
+        ):
+            return reactor.wait_until(ready, timeout_s)
+        if reactor.wait_until(ready, STALL_S):
+            return True
+        try:
+            reactor.step(worker.stall, *awaited)
+            return reactor.wait_until(ready, timeout_s and timeout_s - STALL_S)
+        finally:
+            reactor.step(worker.stall, None)
+
+    def wait_without_cpu(
+        self, ready: Condition, timeout_s: float | None, awaited: Awaited | None
+    ) -> bool:
         call = self.reactor.step(self.worker.block)
         try:
-            return self.reactor.wait_until(ready, timeout_s)
+            return self.wait_for(ready, timeout_s, awaited)
         finally:
             if call is not None:
                 self.reactor.step(self.worker.unblock, call)
@@ -290,6 +313,8 @@ class MainRunner:
                     began = time.time()
                 function = target.function
             args, kwargs = calls.arguments(call.arguments, call.inputs)
+            if call.terms.timeout_s:
+                reactor.step(self.worker.start_clock, call)
             try:
                 if on_main_thread:
                     reactor.exposed = self._main_thread

@@ -97,6 +97,7 @@ class ActorNews(Message):
     worker: str = ""
     agent: str = ""
     error: bytes = b""
+    is_preempted: bool = False  # Why it is restarting.
 
 
 class KillActor(Question):

@@ -26,6 +26,7 @@ class Terms(Struct, array_like=True, frozen=True):
     retry_on: bytes | bool = False  # Every exception, none, or a pickled tuple of classes.
     backpressure: int = 0
     lane: str = ""
+    timeout_s: float = 0.0
 
 
 class Assignment(Part):
@@ -81,6 +82,12 @@ class Stranded(Message):
     task: int
     lost: Stored
     drops_later: bool = False  # To keep their order, until the caller says `Proceed`.
+
+
+class Preempted(Message):
+    """In place of `Done`: the task gave way, and is to run again."""
+
+    task: int
 
 
 class Proceed(Message):

@@ -1,7 +1,7 @@
 """The life of a placement group."""
 
 from shoal.scheduling.labels import Selector
-from shoal.scheduling.request import NodeView
+from shoal.scheduling.request import Entitlement, NodeView
 from shoal.scheduling.resources import Devices, Shape
 from shoal.wire.messages.base import (
     Message,
@@ -26,6 +26,8 @@ class GroupSpec(Part):
     domain_label: str  # If set, all bundles go to nodes that agree on this label.
     layouts: list[Layout]  # The first choice, then the fallbacks.
     creator: str  # Unless it is detached, the group ends with this process.
+    priority: int = 0
+    entitlement: Entitlement = Entitlement()
 
 
 class GroupRecord(Part):
@@ -64,6 +66,14 @@ class FollowGroup(Message):
 
 class GroupRemoved(Message):
     group: str
+
+
+class Hold(Message):
+    """Has a node keep what falls free for these bundles of a waiting group. None ends that."""
+
+    group: str
+    priority: int
+    shapes: list[Shape]
 
 
 class Prepare(Message):

@@ -45,6 +45,17 @@ class Withdraw(Message):
     round: int = 0
 
 
+class StandBy(Message):
+    """From the agent where a want waits, to one where it may outrank others. 0 leases ends it."""
+
+    want: Want
+
+
+class StandBySpent(Message):
+    holder: str
+    queue: int
+
+
 class Granted(Message):
     queue: int
     lease: int
@@ -52,6 +63,7 @@ class Granted(Message):
     ticket: int
     assignment: Assignment
     second_choice: bool
+    is_extra: bool = False  # For a `StandBy`: it does not count against what was asked for.
 
 
 class Refused(Message):
@@ -87,6 +99,7 @@ class Recalled(Message):
     begun: int
     next_ticket: int
     error: bytes = b""  # Set when the running task was ended for good.
+    is_preempted: bool = False  # The running task is being stopped, at no cost in retries.
 
 
 class AskFate(Message):
@@ -98,3 +111,4 @@ class Fate(Message):
     reason: str
     intended: bool = False
     error: bytes = b""
+    is_preempted: bool = False

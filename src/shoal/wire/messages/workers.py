@@ -51,6 +51,27 @@ class Unblocked(Message):
     pass
 
 
+class Stalled(Message):
+    """The worker's call has been waiting on other work for a while, or has stopped doing so."""
+
+    is_stalled: bool
+
+
+class Timed(Message):
+    """A task with a time limit has begun or, if the limit is 0, ended."""
+
+    ticket: int
+    limit_s: float
+    name: str = ""
+
+
+class Stop(Message):
+    """Interrupts a running task. It fails with the error or, without one, runs again."""
+
+    ticket: int
+    error: bytes
+
+
 class Watch(Message):
     """Asks for `Idle` once the worker has finished this ticket and has nothing to do."""
 

@@ -1,0 +1,123 @@
+"""Has nodes keep what falls free for a placement group that tasks would otherwise starve.
+
+The group is placed as if those tasks had ended. A node serves one group at a time, so two groups
+never each hold a part of what the other needs.
+"""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from shoal.control.nodes import Nodes
+from shoal.control.repair import missing_from
+from shoal.scheduling.bundles import place
+from shoal.scheduling.request import NodeView, Room
+from shoal.scheduling.resources import GPU, Ledger, Shape
+from shoal.wire.machine import Clock, Debounce, Outbox
+from shoal.wire.messages import GroupRecord, GroupSpec, Hold
+
+_HOLD_AFTER_S = 1.0
+_REVIEW_S = 0.2
+_MOST_GROUPS = 8
+
+_Plan = dict[str, list[Shape]]  # By node.
+
+
+class Holds:
+    def __init__(
+        self,
+        outbox: Outbox,
+        clock: Clock,
+        nodes: Nodes,
+        starving: Callable[[], list[tuple[GroupRecord, float]]],
+    ) -> None:
+        self._outbox = outbox
+        self._clock = clock
+        self._nodes = nodes
+        self._starving = starving
+        self._plans: dict[str, _Plan] = {}
+        self.review_soon = Debounce(clock, self._review, _REVIEW_S)
+
+    def end(self, group: str) -> None:
+        self._order(group, 0, {})
+
+    def _review(self) -> None:
+        starving, views = self._starving(), self._nodes.present_views()
+        for group in self._plans.keys() - {record.spec.group for record, _ in starving}:
+            self.end(group)
+        if not starving:
+            return
+        self.review_soon()
+        lowest = min((u.lowest_priority for view in views for u in view.usage.values()), default=0)
+        unclaimed = {view.node_id: view for view in views}
+        due = self._clock.now() - _HOLD_AFTER_S
+        for position, (record, since) in enumerate(starving):
+            spec, plan = record.spec, _Plan()
+            if position < _MOST_GROUPS and (since <= due or spec.priority > min(lowest, 0)):
+                plan = self._plan_for(record, unclaimed)
+            self._order(spec.group, spec.priority, plan)
+            for node_id in plan:
+                del unclaimed[node_id]
+
+    def _plan_for(self, record: GroupRecord, views: dict[str, NodeView]) -> _Plan:
+        priority, plan = record.spec.priority, self._plans.get(record.spec.group)
+        if plan and all(
+            node_id in views
+            and not views[node_id].is_draining
+            and views[node_id].room.prospect(priority).holds_all(shapes)
+            for node_id, shapes in plan.items()
+        ):
+            return plan
+        if not any(view.usage for view in views.values()):
+            return {}
+        if any(view.room.tenures for view in views.values()):
+            if plan := self._place(record, views, lambda room: room.seizable(priority)):
+                return plan
+        plan = self._place(record, views, lambda room: room.prospect(priority))
+        if not plan and priority > 0:
+            # An agent keeps nothing while actors are in the way, but is ready the moment they go.
+            plan = self._place(record, views, lambda room: room.total)
+            return plan if len(plan) == 1 else {}
+        return plan
+
+    def _place(
+        self, record: GroupRecord, views: dict[str, NodeView], free: Callable[[Room], Ledger]
+    ) -> _Plan:
+        spec, is_new, alive = record.spec, record.state == "PENDING", self._nodes.alive
+        nodes = [_with_free(view, free(view.room)) for view in views.values()]
+        survivors = [alive[home].view for home in record.homes if home in alive]
+        for number in range(len(spec.layouts)) if is_new else [record.layout]:
+            bundles = missing_from(record, number, is_new).bundles
+            if spots := place(bundles, spec.strategy, nodes, spec.domain_label, survivors):
+                plan: _Plan = {}
+                for bundle, spot in zip(bundles, spots, strict=True):
+                    plan.setdefault(spot.node_id, []).append(bundle.shape)
+                return plan
+        return {}
+
+    def _order(self, group: str, priority: int, plan: _Plan) -> None:
+        old = self._plans.pop(group, {})
+        for node_id in old | plan:
+            if old.get(node_id) != plan.get(node_id) and node_id in self._nodes.alive:
+                agent = self._nodes.alive[node_id].view.address
+                self._outbox[agent].append(Hold(group, priority, plan.get(node_id, [])))
+        if plan:
+            self._plans[group] = plan
+
+
+def as_seen_by(spec: GroupSpec, view: NodeView) -> NodeView:
+    """The node without what it keeps for others."""
+    kept = view.room.reservation
+    if kept is None:
+        return view
+    free = view.room.free.copy()
+    if kept.group != spec.group and kept.priority >= spec.priority:
+        for name, amount in kept.shape:
+            free.amounts[name] = max(0, free.amounts.get(name, 0) - amount)
+            if name == GPU:
+                free.amounts[name], free.gpus = 0, [0] * len(free.gpus)
+    return _with_free(view, free)
+
+
+def _with_free(view: NodeView, free: Ledger) -> NodeView:
+    return replace(view, room=Room(view.room.total, free, view.room.unpinned))

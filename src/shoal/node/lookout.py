@@ -1,0 +1,112 @@
+"""An agent's part in explanations: it answers a census, and tells a driver when to take one."""
+
+import itertools
+
+from shoal.node.cluster import ClusterView
+from shoal.node.leases import Lease, Leases
+from shoal.node.scheduler import Scheduler
+from shoal.node.waiting import Token, TokenKey
+from shoal.scheduling.fit import rooms_for
+from shoal.scheduling.quotas import is_metered, over_quota
+from shoal.wire.machine import Clock, Debounce, Outbox
+from shoal.wire.messages import (
+    Answer,
+    Census,
+    LeaseRecord,
+    NodeCensus,
+    Stalled,
+    Trouble,
+    WantRecord,
+)
+
+_LOOK_S = 0.3
+_SUSPECT_AFTER_S = 0.5
+_LOOKED_AT = 64  # Distinct requests, in one look.
+
+
+class Lookout:
+    def __init__(
+        self,
+        cluster: ClusterView,
+        leases: Leases,
+        scheduler: Scheduler,
+        outbox: Outbox,
+        clock: Clock,
+    ) -> None:
+        self._cluster = cluster
+        self._leases = leases
+        self._scheduler = scheduler
+        self._outbox = outbox
+        self._clock = clock
+        self._to_tell: dict[str, None] = {}
+        self._told: dict[TokenKey, str] = {}
+        self._look_soon = scheduler.when_left_waiting = Debounce(clock, self._look, _LOOK_S)
+
+    def on_census(self, peer: str, message: Census) -> None:
+        wants = [self._want(t) for t in self._scheduler.waiting.tokens.values() if not t.origin]
+        leases = [self._lease(lease) for lease in self._leases.table.values()]
+        census = NodeCensus(self._cluster.snapshot(), wants, leases)
+        self._outbox[peer].append(Answer(message.number, census))
+
+    def on_stalled(self, peer: str, message: Stalled) -> None:
+        lease = self._leases.lease_of(peer)
+        if lease is not None:
+            lease.is_stalled = message.is_stalled
+            self._leases.publish_tenure(lease)
+            is_suspect = lease.held or lease.request.for_actor or self._told
+            if message.is_stalled and is_suspect:
+                self._to_tell[lease.seat.job.driver] = None
+                self._look_soon()
+
+    def _look(self) -> None:
+        tokens, long_ago = self._scheduler.waiting.tokens, self._clock.now() - _SUSPECT_AFTER_S
+        self._told = {key: plight for key, plight in self._told.items() if key in tokens}
+        distinct: dict[object, Token] = {}
+        for token in tokens.values():
+            if not token.origin and token.since <= long_ago:
+                distinct.setdefault((token.want.job.driver, token.want.request), token)
+        unjudged = (token for token in distinct.values() if self._told.get(token.key) != "never")
+        for token in itertools.islice(unjudged, _LOOKED_AT):
+            plight = self._plight(token)
+            if plight and self._told.get(token.key) != plight:
+                self._told[token.key] = plight
+                self._to_tell[token.want.job.driver] = None
+        for driver in self._to_tell:
+            self._outbox[driver].append(Trouble())
+        self._to_tell.clear()
+        if len(tokens) > list(self._told.values()).count("never"):
+            self._look_soon()
+
+    def _plight(self, token: Token) -> str:
+        """Nothing, if it need only wait for tasks that are under way."""
+        request, entitlement = token.want.request, token.want.job.entitlement
+        if is_metered(request, entitlement) and over_quota(request.shape, entitlement.quota, {}):
+            return "never"
+        plight = "never" if request.membership is None else ""
+        for node in self._cluster.nodes.values():
+            for room in rooms_for(request, node):
+                if not room.prospect(request.priority).lacks(request.shape):
+                    return "quota" if self._scheduler.allowances.is_refused(token) else ""
+                plight = "held"
+        return plight
+
+    def _want(self, token: Token) -> WantRecord:
+        want = token.want
+        return WantRecord(
+            *(want.holder, want.queue, want.job.job_id, want.job.entitlement, want.request),
+            *(want.count, self._clock.now() - token.since),
+            self._scheduler.allowances.is_refused(token),
+        )
+
+    def _lease(self, lease: Lease) -> LeaseRecord:
+        membership, card = lease.request.membership, lease.card
+        rooms = self._cluster.here.bundles.get(membership.group, {}) if membership else {}
+        bundle = next((index for index, room in rooms.items() if room is lease.room), -1)
+        title = (
+            f"{card.class_name} {card.name!r}" if card and card.name else card and card.class_name
+        )
+        return LeaseRecord(
+            *(lease.holder, lease.queue, lease.seat.job.job_id, lease.entitlement, lease.request),
+            *(lease.held, lease.devices, bundle, lease.seat.address),
+            *(lease.is_stalled, lease.is_stopping, card.actor_id if card else b"", title or ""),
+        )

@@ -1,0 +1,92 @@
+"""Whose turn is over: which warm leases end at their next task boundary, because others wait.
+
+Ending a lease costs its holder only a round trip. Who gets the resources next is for the order of
+the queue to say, and may well be the same holder.
+"""
+
+from collections.abc import Callable
+
+from shoal.node.leases import Lease, Leases
+from shoal.node.shares import Shares
+from shoal.node.waiting import Token, Waiting
+from shoal.scheduling.request import Room
+from shoal.scheduling.resources import CPU, amount_in
+from shoal.wire.machine import Clock
+
+_LONGEST_TURN_S = 1.0  # While another job waits, whatever their shares.
+
+
+class Turns:
+    def __init__(
+        self,
+        leases: Leases,
+        waiting: Waiting,
+        shares: Shares,
+        clock: Clock,
+        look_again: Callable[[], None],
+    ) -> None:
+        self._leases = leases
+        self._waiting = waiting
+        self._shares = shares
+        self._clock = clock
+        self._look_again = look_again
+
+    def reclaim(self, token: Token, room: Room, short: str) -> None:
+        priority = token.want.request.priority
+        for lease in self._rivals(room, short):
+            if lease.claimant == token.claimant or lease.is_cut:
+                continue
+            if lease.request.priority < priority:
+                self._end_turn(lease, is_urgent=lease.has_begun or self._is_older(lease, token))
+            elif lease.request.priority == priority:
+                if lease.entitlement.account == token.account:
+                    self._balance_within_job(token, lease)
+                else:
+                    self._balance_jobs(token, lease)
+            self._leases.revoke_when_idle(lease)
+
+    def shed_excess(self, room: Room) -> None:
+        """A task that wakes takes its CPU back at once, so another must give one up."""
+        excess = -room.free.amounts.get(CPU, 0)
+        for lease in self._rivals(room, CPU) if excess > 0 else ():
+            # A task's own children are spared, or it would ask for a lease for each of them.
+            if excess > 0 and not lease.is_cut and not lease.request.depth:
+                excess -= amount_in(lease.held, CPU)
+                self._leases.revoke(lease)
+
+    def _balance_within_job(self, token: Token, lease: Lease) -> None:
+        counts = self._leases.counts
+        own = counts.get(token.claimant, 0)
+        is_deeper = lease.request.depth > token.want.request.depth
+        if not is_deeper and (not own or counts[lease.claimant] > own + 1):
+            self._waiting.send_to_back((*lease.claimant, ""))
+            self._end_turn(lease, is_urgent=False)
+
+    def _balance_jobs(self, token: Token, lease: Lease) -> None:
+        ours, theirs = self._shares.of_want(token.want), self._shares.without(lease)
+        age_s = self._clock.now() - (lease.granted_at or 0.0)
+        if ours < theirs or (age_s >= _LONGEST_TURN_S and not token.origin):
+            is_newcomer = ours == (0, 0) and lease.has_begun and self._is_older(lease, token)
+            self._end_turn(lease, is_urgent=is_newcomer)
+        else:
+            self._look_again()
+
+    def _end_turn(self, lease: Lease, is_urgent: bool) -> None:
+        if is_urgent:
+            self._leases.revoke(lease)
+        else:
+            self._leases.revoke_if_due(lease)
+            self._look_again()
+
+    def _is_older(self, lease: Lease, token: Token) -> bool:
+        """A lease granted since has been weighed against the token, and must get to run a task."""
+        return (lease.granted_at or 0.0) < token.since
+
+    def _rivals(self, room: Room, resource: str) -> list[Lease]:
+        return [
+            lease
+            for lease in self._leases.within(room)
+            if lease.granted_at is not None
+            and not lease.request.for_actor
+            and amount_in(lease.held, resource)
+        ]

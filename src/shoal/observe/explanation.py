@@ -1,0 +1,51 @@
+"""The answer to "why is this not running?"."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+State = Literal["pending", "running", "finished", "failed"]
+Reason = Literal[
+    "dependency",
+    "busy",
+    "too_large",
+    "no_matching_node",
+    "placement_group",
+    "runtime_env",
+    "actor_busy",
+    "quota",
+    "reserved",
+    "deadlock",
+]
+
+
+@dataclass(frozen=True)
+class NodeVerdict:
+    """What one node says to a request.
+
+    `reason` is "fits", "busy", "reserved", "too_large", "no_matching_node", "placement_group" (it
+    has no suitable bundle) or "draining". `detail` is the resource or label in question.
+    """
+
+    reason: str
+    detail: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """Print it for the whole story."""
+
+    kind: Literal["task", "actor", "placement group"]
+    id: str
+    name: str
+    state: State
+    reason: Reason | None
+    text: str
+    nodes: dict[str, NodeVerdict] = field(default_factory=dict)  # By node id.
+    cycle: list[str] = field(default_factory=list)  # In a deadlock, each waits for the next.
+    count: int = 1  # How many that are alike it stands for.
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        return self.text

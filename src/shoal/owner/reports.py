@@ -1,0 +1,135 @@
+"""What an owner tells of its tasks when it is asked."""
+
+from collections.abc import Callable, Iterable
+
+from shoal.owner.actors import Link
+from shoal.owner.leases import Lease, Leases
+from shoal.owner.records import Packed, Place, Record
+from shoal.owner.references import References
+from shoal.owner.tasks import Task, Tasks
+from shoal.wire.machine import Outbox
+from shoal.wire.messages import (
+    TASK_ID_BYTES,
+    Answer,
+    Inspect,
+    Inspection,
+    Job,
+    Named,
+    Stage,
+    Stall,
+    Work,
+)
+
+Awaited = tuple[Iterable[Record], bool]
+"""What a call waits for, and whether it needs all of it."""
+
+_MOST_NAMED = 32
+_MOST_WORKS = 256  # Of those that the wanted ones wait for.
+
+
+class Reports:
+    def __init__(
+        self, job: Job, outbox: Outbox, references: References, tasks: Tasks, leases: Leases
+    ) -> None:
+        self.running: Callable[[], list[tuple[bytes, str]]] = list  # These two in a worker.
+        self.awaited: Awaited | None = None
+        self._job = job
+        self._outbox = outbox
+        self._references = references
+        self._tasks = tasks
+        self._leases = leases
+
+    def on_inspect(self, peer: str, message: Inspect) -> None:
+        stall, own = self._stall(), self._references.address
+        wanted = [*message.objects, *(o for o, by in (stall.awaited if stall else ()) if by == own)]
+        works: dict[bytes, Work] = {}
+        most = len(wanted) + _MOST_WORKS
+        for object_id in wanted:
+            if object_id[:TASK_ID_BYTES] not in works and len(works) < most:
+                work = works[object_id[:TASK_ID_BYTES]] = self._find(object_id)
+                wanted += [needed for needed, owner in work.needs if owner == own]
+        running = map(self.describe, self._leases.running())
+        backlog = self._backlog() if message.wants_backlog else []
+        inspection = Inspection(
+            *(self._job.job_id, self._job.entitlement, [*running, *works.values()], backlog),
+            *(self.running(), stall),
+        )
+        self._outbox[peer].append(Answer(message.number, inspection))
+
+    def describe(self, task: Task) -> Work:
+        origin, carrier, route = self._references.origin, task.carrier, task.route
+        stage = Stage.SENT if carrier else Stage.DEPENDENCY if task.missing else Stage.QUEUED
+        work = Work(task.number.to_bytes(8) + origin.process_id, origin.address, stage)
+        work.name = task.plan.name
+        if isinstance(route, Link):
+            work.actor_id = route.actor_id
+            if stage is Stage.QUEUED and route.is_open and route.waiting:  # Calls keep their order.
+                work.needs = _unsettled(next(iter(route.waiting.values())).returns)[0]
+        else:
+            work.request = task.plan.request
+        if isinstance(carrier, Lease | Link):
+            work.worker = carrier.worker
+            work.is_first = next(iter(carrier.flight), None) == task.number
+            work.placement = carrier.place.placement if isinstance(carrier, Lease) else None
+        elif stage is Stage.DEPENDENCY:
+            work.needs = _unsettled(record for _, record in task.inputs or ())[0]
+        return work
+
+    def _find(self, object_id: bytes) -> Work:
+        references = self._references
+        task = self._tasks.pending.get(int.from_bytes(object_id[:8]))
+        if task is not None:
+            return self.describe(task)
+        work = Work(object_id[:TASK_ID_BYTES], references.address, Stage.UNKNOWN)
+        record = references.find_own(object_id)
+        if record is not None and record.value is not None:
+            has_failed = isinstance(record.value, Packed) and record.value.failure
+            work.stage = Stage.FAILED if has_failed else Stage.FINISHED
+            work.placement = record.made_on.placement if type(record.made_on) is Place else None
+        return work
+
+    def _backlog(self) -> list[Work]:
+        """One for each kind of task that is not under a lease, or has been sent to an actor."""
+        kinds: dict[object, list[Task]] = {}
+        plan, route, alike = None, None, list[Task]()
+        for task in self._tasks.pending.values():
+            if task.plan is plan and task.route is route and not (task.carrier or task.missing):
+                alike.append(task)
+            elif not isinstance(task.carrier, Lease):
+                plan, route = (None if task.carrier or task.missing else task.plan), task.route
+                alike = kinds.setdefault((task.plan.name, _kind_of(task)), [])
+                alike.append(task)
+        works = []
+        for tasks in kinds.values():
+            work = self.describe(tasks[0])
+            if work.stage is Stage.SENT and work.is_first:  # Taken to be running.
+                tasks = tasks[1:]
+                work = self.describe(tasks[0]) if tasks else work
+            work.count = len(tasks)
+            works += [work] if tasks else []
+        return works
+
+    def _stall(self) -> Stall | None:
+        if self.awaited is None:
+            return None
+        records, needs_all = self.awaited
+        awaited, is_whole = _unsettled(records)
+        return Stall(awaited, needs_all) if awaited and (needs_all or is_whole) else None
+
+
+def _kind_of(task: Task) -> object:
+    destination = task.route if isinstance(task.route, Link) else task.plan.request
+    return destination, task.carrier, bool(task.missing)
+
+
+def _unsettled(records: Iterable[Record]) -> tuple[list[Named], bool]:
+    """One of each kind, and whether none had to be left out."""
+    kinds: dict[object, Record] = {}
+    for record in records:
+        if record.value is None:
+            task = record.task
+            kinds.setdefault(record if task is None or task.missing else _kind_of(task), record)
+            if len(kinds) > _MOST_NAMED:
+                break
+    named = [(record.object_id, record.origin.address) for record in kinds.values()]
+    return named, len(kinds) <= _MOST_NAMED

@@ -1,0 +1,49 @@
+"""Between agents and the control service, about jobs that have a quota."""
+
+from shoal.scheduling.request import Entitlement
+from shoal.scheduling.resources import Shape
+from shoal.wire.messages.base import Message, Part
+
+
+class Ask(Part):
+    number: int
+    claimant: tuple[str, int]
+    shape: Shape
+    priority: int
+    depth: int = 0
+
+
+class Metered(Part):
+    """A lease, or a placement group, that counts against a quota."""
+
+    number: int
+    claimant: tuple[str, int]
+    held: Shape
+    priority: int
+    depth: int = 0
+    has_no_end: bool = True
+    may_be_cut: bool = False
+    may_be_preempted: bool = False
+    is_stopping: bool = False
+
+
+class QuotaUse(Message):
+    """All that one account holds and asks for on the sender's node. It replaces the last."""
+
+    entitlement: Entitlement
+    holdings: list[Metered]
+    asks: list[Ask]
+
+
+class Allowance(Message):
+    """A refusal is not final: an ask stays in line for as long as it is reported."""
+
+    ask: int
+    is_given: bool
+
+
+class Squeeze(Message):
+    """Other work of the same account needs what this lease holds."""
+
+    lease: int
+    preempts: bool

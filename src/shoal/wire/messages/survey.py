@@ -1,0 +1,131 @@
+"""Asking who waits, and who holds what. None of this is sent unless someone wants to know."""
+
+import enum
+
+from shoal.scheduling.request import Entitlement, NodeView, Request
+from shoal.scheduling.resources import Devices, Shape
+from shoal.wire.messages.actors import ActorState
+from shoal.wire.messages.base import Message, Part, Question
+
+Named = tuple[bytes, str]
+"""An object's id, and its owner."""
+
+TASK_ID_BYTES = 24
+"""An object's id begins with that of its task."""
+
+
+class Trouble(Message):
+    """Tells a driver that some work of its job may never run."""
+
+
+class Census(Question):
+    """Answered by an agent, with a `NodeCensus`."""
+
+
+class WantRecord(Part):
+    holder: str
+    queue: int
+    job_id: str
+    entitlement: Entitlement
+    request: Request
+    count: int
+    waited_s: float
+    is_over_quota: bool
+
+
+class LeaseRecord(Part):
+    holder: str
+    queue: int
+    job_id: str
+    entitlement: Entitlement
+    request: Request
+    held: Shape
+    devices: Devices
+    bundle: int  # Or -1.
+    worker: str  # Empty while it is starting.
+    is_stalled: bool
+    is_stopping: bool
+    actor_id: bytes
+    actor_title: str
+
+
+class NodeCensus(Part):
+    view: NodeView
+    wants: list[WantRecord]
+    leases: list[LeaseRecord]
+
+
+class Placement(Part):
+    """How work came to be on its node."""
+
+    agent: str
+    asked: str  # The agent that was asked first.
+    was_anchored: bool  # That one was chosen for its data, or to spread the work.
+    request: Request
+
+
+class Stage(enum.IntEnum):
+    DEPENDENCY = 0
+    QUEUED = 1
+    SENT = 2
+    FINISHED = 3
+    FAILED = 4
+    UNKNOWN = 5
+
+
+class Work(Part):
+    """A task or an actor call as its owner sees it. It may stand for many that are alike."""
+
+    task: bytes
+    owner: str
+    stage: Stage
+    name: str = ""
+    request: Request | None = None
+    actor_id: bytes = b""
+    worker: str = ""
+    is_first: bool = True  # Of those that its owner has sent to that worker.
+    needs: list[Named] = []
+    placement: Placement | None = None
+    count: int = 1
+
+
+class Inspect(Question):
+    """Answered by an owner, with an `Inspection` of these objects and what they wait for."""
+
+    objects: list[bytes]
+    wants_backlog: bool = False
+
+
+class Stall(Part):
+    awaited: list[Named]
+    needs_all: bool
+
+
+class Inspection(Part):
+    job_id: str
+    entitlement: Entitlement
+    works: list[Work]
+    backlog: list[Work]
+    running: list[tuple[bytes, str]]  # The id and name of each call that this worker has begun.
+    stall: Stall | None
+
+
+class DescribeActors(Question):
+    """Answered with an `ActorRecord` for each that is not up, or whose id or name begins so."""
+
+    wanted: list[str]
+
+
+class ActorRecord(Part):
+    actor_id: bytes
+    state: ActorState
+    class_name: str = ""
+    name: str = ""
+    creator: str = ""
+    worker: str = ""
+    queue: int = 0  # Of its open `Want`.
+    job_id: str = ""
+    entitlement: Entitlement = Entitlement()
+    request: Request | None = None  # None until its arguments are ready.
+    placement: Placement | None = None
+    error: bytes = b""
