@@ -8,6 +8,7 @@ from shoal.node.scheduler import Scheduler
 from shoal.node.waiting import Token, TokenKey
 from shoal.scheduling.fit import rooms_for
 from shoal.scheduling.quotas import is_metered, over_quota
+from shoal.wire.addresses import CONTROL
 from shoal.wire.machine import Clock, Debounce, Outbox
 from shoal.wire.messages import (
     Answer,
@@ -71,6 +72,7 @@ class Lookout:
             if plight and self._told.get(token.key) != plight:
                 self._told[token.key] = plight
                 self._to_tell[token.want.job.driver] = None
+        self._to_tell.pop(CONTROL, None)  # It stands in as the driver of jobs' supervisors.
         for driver in self._to_tell:
             self._outbox[driver].append(Trouble())
         self._to_tell.clear()

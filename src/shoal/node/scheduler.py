@@ -115,7 +115,7 @@ class Scheduler:
         tokens = self.waiting.tokens
         for token in [t for t in tokens.values() if t.origin and peer in (t.origin, t.want.holder)]:
             self._remove(token)
-        for queue in [key[1] for key in (*tokens, *self._forwarded) if key[0] == peer]:
+        for queue in [q for h, q in (*(key[:2] for key in tokens), *self._forwarded) if h == peer]:
             self.on_withdraw(peer, Withdraw(peer, queue, _EVERY_ROUND))
         for (holder, queue), agents in self._forwarded.items() if name_of(peer) == AGENT else ():
             if peer in agents:  # Its holder may have heard of this death before the want was sent.
@@ -183,7 +183,9 @@ class Scheduler:
             return False
         choice = choose(request, here, nodes, token.want.anchored, next(self._choices))
         if choice is None or choice.verdict.fit is not Fit.NOW:
-            return self._wait(token, family, choice)
+            leases = len(self._leases.table)
+            # What it has just freed must not go to those behind it.
+            return self._wait(token, family, choice) or len(self._leases.table) < leases
         if choice.node is not here:
             self._forward(token, choice)
             return True

@@ -151,7 +151,7 @@ class Explainer:
         if actor.state is ActorState.DEAD:
             why = str(pickle.loads(actor.error))
             was_meant = any(
-                w in why for w in ("out of scope", "kill()", "exit_actor()", "sys.exit()")
+                w in why for w in ("out of scope", "ray.kill", "exit_actor()", "sys.exit()")
             )
             return Finding("finished" if was_meant else "failed", lines=tuple(why.splitlines()))
         if actor.worker:

@@ -16,7 +16,7 @@ from shoal.owner.records import Packed, failure_of
 from shoal.owner.tasks import Task
 from shoal.wire.addresses import CONTROL
 from shoal.wire.machine import Clock, Outbox
-from shoal.wire.messages import ActorState, GroupRecord, KillActor, Work
+from shoal.wire.messages import ActorState, GroupRecord, KillActor, Trouble, Work
 
 _LEAST_PAUSE_S = 0.4
 _PAUSE_PER_SURVEY = 10  # So that surveys take a tenth of the time at most.
@@ -37,7 +37,7 @@ class Watch:
         self._is_wanted = self._is_looking = False
         self._routes: dict[float, _LimitedRoute] = {}
 
-    def look_soon(self) -> None:
+    def on_trouble(self, peer: str, message: Trouble) -> None:
         self._is_wanted = True
         if not self._is_looking:
             self._look()

@@ -196,7 +196,7 @@ class Session:
         return Watch(self.owner, self.station.outbox, self.loop.clock, self._warn)
 
     def on_trouble(self, peer: str, message: Trouble) -> None:
-        self.watch.look_soon()
+        self.watch.on_trouble(peer, message)
 
     def on_peer_lost(self, peer: str) -> None:
         if peer == self.agent:

@@ -6,7 +6,7 @@ from shoal.exceptions import RayError
 from shoal.owner.actors import Draft, Link
 from shoal.owner.records import Farewell, Record
 from shoal.owner.tasks import Task
-from shoal.scheduling.request import Membership, Request
+from shoal.scheduling.request import Entitlement, Membership, Request
 from shoal.scheduling.resources import CPU, GPU, UNIT, Shape
 from shoal.sim.cluster import Cluster
 from shoal.sim.nodes import Node
@@ -47,22 +47,28 @@ class Actor(NamedTuple):
     restarts: bool
 
 
-def make_job(node: Node) -> tuple[str, Job]:
+def make_job(node: Node, weight: float = 1.0, quota: Shape = ()) -> tuple[str, Job]:
     job_id = node.world.name(4)
     name = node.world.name(12) + job_id
-    return name, Job(job_id, node.address_for(name), job_id, (), "/", False, False)
+    entitlement = Entitlement(job_id, weight, quota)
+    address = node.address_for(name)
+    return name, Job(job_id, address, job_id, (), "/", False, False, entitlement=entitlement)
 
 
 class Driver(Program):
-    def __init__(self, cluster: Cluster, node: Node) -> None:
+    def __init__(
+        self, cluster: Cluster, node: Node, weight: float = 1.0, quota: Shape = ()
+    ) -> None:
         self._cluster = cluster
-        name, job = make_job(node)
+        name, job = make_job(node, weight, quota)
         super().__init__(node, name, job)
         node.tenants[name] = self
         self.expected: list[Expected] = []
         self.actors: list[Actor] = []
         self.groups: list[str] = []
         self.shapes = _SHAPES
+        self.priorities: tuple[int, ...] = (0,)
+        self.graces_s: tuple[float | None, ...] = (None,)
         self.is_done = False
         self.errors_are_excused = False  # Set once anything has been killed or written off.
         self._random = node.world.random
@@ -77,7 +83,8 @@ class Driver(Program):
         actor_id = self._random.randbytes(16)
         card = ActorCard(actor_id, "Actor", name, self.job.namespace, False, max_restarts, b"")
         blueprint = Blueprint(b"", b"", None, b"", False, {"": 1})
-        request = Request(shape, for_actor=True)
+        priority = self._random.choice(self.priorities)
+        request = Request(shape, for_actor=True, priority=priority)
         life = Record(self.references.origin, self.references.next_number(), 0, b"")
         life.farewell = Farewell(
             self.owner.farewells, CONTROL, KillActor(0, actor_id, "dropped", gracefully=True)
@@ -90,6 +97,7 @@ class Driver(Program):
     def create_group(self, shapes: list[Shape], strategy: str) -> Code:
         name, layouts = self.world.name(8), [Layout(shapes, [()] * len(shapes))]
         spec = GroupSpec(name, "", "", False, strategy, "", layouts, self.address)
+        spec.priority, spec.entitlement = self._random.choice(self.priorities), self.job.entitlement
         yield from self.ask(CONTROL, CreateGroup(0, spec))
         return name
 
@@ -99,7 +107,7 @@ class Driver(Program):
             *[self._task] * 8,
             *[self._call] * 4,
             *(self._burst, self._put, self._drop, self._drop, self._verify_one, self._cancel),
-            *(self._hand_on, self._feed_back),
+            *(self._hand_on, self._feed_back, self._overrun),
             *(self._new_actor, self._end_actor, self._new_group, self._remove_group),
         )
         for _ in range(length):
@@ -136,6 +144,8 @@ class Driver(Program):
             chance() < 0.2,
             choice((0, 0, 0, 0, 1, 2)),
             child,
+            choice(self.priorities),
+            None if is_call else choice(self.graces_s),
         )
 
     def _some(self) -> list[Expected]:
@@ -234,6 +244,13 @@ class Driver(Program):
         force = self._random.random() < 0.3
         self._may_have_killed |= force
         self.owner.tasks.cancel(task.returns[0], force, True)
+
+    def _overrun(self) -> Code:
+        """The answer that is expected is one that the task cannot give."""
+        chore = Chore(self._random.getrandbits(48), _ONE_CPU, 1000.0, timeout_s=0.05)
+        task = yield from submit(self, chore, [], [])
+        self._may_have_killed = True
+        self.expected.append(Expected(task.returns[0], -1, False, True))
 
     def _new_actor(self) -> Code:
         if len(self.actors) < 3:

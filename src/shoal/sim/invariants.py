@@ -2,7 +2,10 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from shoal.owner.records import Packed, Record
+from shoal.scheduling.request import Entitlement
 from shoal.scheduling.resources import CPU, GPU, UNIT
 from shoal.sim.cluster import Cluster
 from shoal.sim.driver import Driver
@@ -18,6 +21,7 @@ class Inspector:
         self._cluster = cluster
         self._processes = cluster.world.processes
         self._decided: set[tuple[str, int, str]] = set()  # Bundles of groups that were whole.
+        self._last_lease: dict[str, int] = {}
         self._third_hand: dict[bytes, list[Program]] = {}  # Who, besides its owner, has lent it.
 
     def after_step(self, process: Process) -> None:
@@ -28,9 +32,11 @@ class Inspector:
         process.check()
         if isinstance(process, Node):
             self._check_bundles(process)
+            self._check_order(process)
         elif isinstance(process, Driver | WorkerProcess):
             self._note_loans(process)
             self._check_use(process.node)
+            self._check_quota(process.job.entitlement)
             for record in process.in_hand:
                 self._check_alive(process, record)
 
@@ -43,6 +49,7 @@ class Inspector:
                 held = {
                     "actors": process.control.actors._live,
                     "groups": process.control.groups._live,
+                    "quota in use": any(a.uses for a in process.control.quotas._accounts.values()),
                 }
             elif isinstance(process, Node):
                 agent, room = process.agent, process.agent.cluster.here.room
@@ -50,6 +57,7 @@ class Inspector:
                     "resources": not room.free == room.unpinned == room.total,
                     "blobs": agent.catalog._blobs or agent.catalog.allocator.used,
                     "wants": agent.scheduler.waiting.tokens,
+                    "a reservation": room.reservation or agent.scheduler.reservations.holds,
                 }
             elif isinstance(process, Program):
                 held = {"tasks": process.owner.tasks.pending, "loans": process.references.has_loans}
@@ -68,6 +76,26 @@ class Inspector:
         for name, amount in used.items():
             limit = node.resources[name] if isinstance(name, str) else 1
             assert amount <= limit * UNIT, f"{name!r} is oversubscribed on {node.address}"
+
+    def _check_quota(self, entitlement: Entitlement) -> None:
+        used: Counter[str] = Counter()
+        for process in self._processes.values() if entitlement.quota else ():
+            if isinstance(process, WorkerProcess) and process.job.entitlement == entitlement:
+                # What runs on on a dead node, or has just woken, is past counting.
+                if process.using is not None and self._are_members(process):
+                    shape = process.using.request.shape
+                    used.update({r: n for r, n in shape if r != CPU or not process.has_blocked})
+        assert all(used[name] <= limit for name, limit in entitlement.quota), "a quota is exceeded"
+
+    def _check_order(self, node: Node) -> None:
+        """No lease has just been granted past a want of higher priority that could have had it."""
+        scheduler, known = node.agent.scheduler, self._last_lease.get(node.address, 0)
+        for lease in [each for each in node.agent.leases.table.values() if each.number > known]:
+            self._last_lease[node.address], granted = lease.number, lease.request
+            for token in scheduler.waiting.tokens.values():
+                wanted, is_free = token.want.request, not token.want.job.entitlement.quota
+                if is_free and replace(wanted, priority=granted.priority) == granted:
+                    assert wanted.priority <= granted.priority, "a priority was passed over"
 
     def _note_groups(self, process: ControlProcess) -> None:
         for name, group in process.control.groups._live.items():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 from shoal.exceptions import RayError
+from shoal.observe.watch import Watch
 from shoal.owner.owner import Owner
 from shoal.owner.records import Directory, Farewell, Packed, Record, Value
 from shoal.sim.nodes import Node
@@ -45,13 +46,16 @@ class Program(Process):
         )
         self.references = self.owner.references
         self.owner.join(self.exchange.router, self.exchange.fence)
+        self.warnings: list[str] = []
+        self.watch = Watch(self.owner, self.outbox, self.clock, self.warnings.append)
+        self.exchange.router.add(self.watch)
         self.outbox[node.address].append(Attach())
         self._code: Code | None = None
         self._waits_for: Callable[[], object] = lambda: True
         self._interrupt = False
 
     def begin(self, code: Code) -> None:
-        self._code = code
+        self._code, self._waits_for = code, lambda: True
         self.world.after(0, self.step)
 
     def interrupt_code(self) -> None:
@@ -96,7 +100,7 @@ class Program(Process):
         packed = yield from self.pack(value, [], size, self.address)
         return Record(self.references.origin, self.references.next_number(), 0, packed)
 
-    def block(self, condition: Callable[[], object]) -> Code:
+    def block(self, condition: Callable[[], object], awaited: Record | None = None) -> Code:
         yield condition
 
     def get(self, record: Record) -> Code:
@@ -104,7 +108,7 @@ class Program(Process):
         self.references.request(record)
         current = record
         while True:
-            yield from self.block(lambda waited=current: waited.value is not None)  # type: ignore[misc]
+            yield from self.block(lambda waited=current: waited.value is not None, current)  # type: ignore[misc]
             assert current.value is not None
             try:
                 return (yield from self.unpack(current.value))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from shoal.scheduling.resources import UNIT
 from shoal.sim.cluster import Cluster
+from shoal.sim.contention import contend
 from shoal.sim.driver import Driver
 from shoal.sim.faults import Faults
 from shoal.sim.invariants import Inspector
@@ -20,6 +21,8 @@ _NODE: dict[str, float] = {
     "desk": 3,
     "object_store_memory": 2**20,
 }
+_QUOTA = (("CPU", 2 * UNIT), ("GPU", UNIT), ("seat", 3 * UNIT), ("slot", UNIT))
+_CONTENTION_EVERY = 20
 _NODE_TIMEOUT_S = 2.0
 _RECOVERY_S = 120.0
 
@@ -30,7 +33,7 @@ def run_seed(seed: int, trace: Callable[[str], None] | None = None) -> World:
     gc.disable()  # The timing of a collection is the one thing that a seed does not fix.
     try:
         world = World(seed, trace)
-        _play(world)
+        (contend if seed % _CONTENTION_EVERY == 1 else _play)(world)
         return world
     finally:
         if collects:
@@ -47,7 +50,15 @@ def _play(world: World) -> None:
     world.after_step = inspector.after_step
     assert world.run_until(lambda: all(n.agent.cluster.has_joined for n in cluster.nodes), 5)
 
-    drivers = [Driver(cluster, node) for node in cluster.nodes[: random.choice((1, 1, 2))]]
+    drivers = [
+        Driver(cluster, node, random.choice((1, 3)), random.choice(((), (), _QUOTA)))
+        for node in cluster.nodes[: random.choice((1, 1, 2))]
+    ]
+    has_priorities, preempts = random.choice(((False, False), (True, False), (True, True)))
+    for driver in drivers if has_priorities else ():
+        driver.priorities = (0, 0, -1, 5)
+        driver.graces_s = (None, None, 0.0, 1.0) if preempts else (None,)
+        driver.errors_are_excused = preempts  # A worker that is killed takes its objects along.
     if len(drivers) == 1:  # Tasks that compete with its group. Two groups could shut them out.
         drivers[0].shapes += ((("seat", UNIT),),) * 2
     for driver in drivers:
@@ -69,6 +80,8 @@ def _play(world: World) -> None:
         return all(d.is_done or not d.is_alive for d in drivers) and world.now > faults.quiet_at
 
     assert world.run_until(all_are_done, _RECOVERY_S, 0.01), _describe_hang(drivers)
+    warnings = [text for driver in drivers for text in driver.warnings]
+    assert not any("deadlock" in text for text in warnings), f"a false alarm: {warnings}"
     is_clean = world.run_until(lambda: not inspector.leftovers(), _RECOVERY_S, 0.05)
     assert is_clean, f"with every reference dropped, {inspector.leftovers()}"
 

@@ -16,7 +16,7 @@ from shoal.sim.nodes import Node
 from shoal.sim.programs import ArgumentLost, Code, Interrupt, Program
 from shoal.wire.gate import FetchAndAdd, WorkerGate
 from shoal.wire.messages import STREAMING, Assignment, Constructed, Job, Terms, WorkerReady
-from shoal.worker.machine import Invocation, Worker, cancelled
+from shoal.worker.machine import STALL_S, Invocation, Worker, cancelled
 
 
 class Chore(NamedTuple):
@@ -30,6 +30,9 @@ class Chore(NamedTuple):
     keeps: bool = False  # Its worker holds on to what it mentions for a while, without a look.
     max_calls: int = 0
     child: "Chore | None" = None  # Which it submits, mentions its own references to, and awaits.
+    priority: int = 0
+    grace_s: float | None = None
+    timeout_s: float = 0.0
 
 
 def answer_of(chore: Chore, inputs: list[int], mentioned: list[int]) -> int:
@@ -53,9 +56,16 @@ def submit(
 ) -> Code:
     """Returns the `Task`. A route is the link to an actor."""
     terms = Terms(STREAMING, backpressure=2 * (chore.name % 2)) if chore.items else None
+    terms = Terms(timeout_s=chore.timeout_s) if chore.timeout_s and not terms else terms
     plan = Plan(f"chore {chore.name}", terms, chore.retries, True)
     plan.method, plan.function = "do", Function(1 + chore.max_calls, "do", b".", chore.max_calls)
-    plan.request = Request(chore.shape, membership=membership, depth=depth)
+    plan.request = Request(
+        chore.shape,
+        membership=membership,
+        depth=depth,
+        priority=chore.priority,
+        grace_s=chore.grace_s,
+    )
     arguments = yield from program.pack(chore, mentioned, 0, program.address)
     references, owner = program.references, program.owner
     number = references.next_number()
@@ -83,6 +93,7 @@ class WorkerProcess(Program):
         self.worker = Worker(node.address, self.outbox, self.owner, WorkerGate(word), self)
         self.exchange.router.add(self.worker)
         self.using: Assignment | None = None  # What its code is using at this moment.
+        self.has_blocked = False  # In this task, which may then overdraw its CPU.
         self.in_hand: list[Record] = []
         self._kept: list[Record] = []
         self._runs = runs
@@ -102,14 +113,21 @@ class WorkerProcess(Program):
         super().check()
         self.worker.check()
 
-    def block(self, condition: Callable[[], object]) -> Code:
-        if condition() or self.worker.order is not None:
+    def block(self, condition: Callable[[], object], awaited: Record | None = None) -> Code:
+        if condition():
             yield condition
             return
-        call = self.worker.block()
+        call = self.worker.block() if self.worker.order is None else None
+        self.has_blocked, stalls_at = True, self.world.now + STALL_S
+        self.clock.after(STALL_S, bool)
         try:
+            yield lambda: condition() or self.world.now >= stalls_at
+            if awaited is not None and not condition():
+                self.worker.stall([awaited])
             yield condition
         finally:
+            if self.owner.reports.awaited and self.is_alive:
+                self.worker.stall(None)
             if call is not None and self.is_alive:
                 self.worker.unblock(call)
 
@@ -141,7 +159,7 @@ class WorkerProcess(Program):
     def _run(self, call: Invocation) -> Code:
         values: list[Value] = []
         if call.ticket:
-            self.using = call.assignment
+            self.using, self.has_blocked = call.assignment, False
         try:
             self._is_interruptible = bool(call.ticket)
             values = [(yield from self._do(call))]
@@ -166,6 +184,8 @@ class WorkerProcess(Program):
             box = content.mentioned
             inputs.append((yield from open_box(self, box[0])) if box else content.value)
         self._note_run(call, chore)
+        if call.terms.timeout_s:
+            self.worker.start_clock(call)
         yield chore.seconds
         opened = []
         for record in () if chore.keeps else mentioned:
@@ -196,7 +216,7 @@ class WorkerProcess(Program):
         self.in_hand = []
 
     def _note_run(self, call: Invocation, chore: Any) -> None:
-        if chore.retries == 0:
+        if chore.retries == 0 and chore.grace_s is None:
             self._runs[chore.name] += 1
             assert self._runs[chore.name] == 1, f"chore {chore.name} has no retries, and ran twice"
             if not call.ticket:

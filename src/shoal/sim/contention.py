@@ -1,0 +1,78 @@
+"""One seeded run in which two jobs flood a cluster for good, and other work must get through."""
+
+from shoal.scheduling.resources import CPU, UNIT, Shape
+from shoal.sim.cluster import Cluster
+from shoal.sim.driver import Driver
+from shoal.sim.invariants import Inspector
+from shoal.sim.programs import Code
+from shoal.sim.work import Chore, submit
+from shoal.sim.world import World
+from shoal.wire.addresses import CONTROL
+from shoal.wire.messages import AwaitGroup, RemoveGroup
+
+_ONE_CPU: Shape = ((CPU, UNIT),)
+_SLACK_S = 0.1
+_STARVED_AFTER_S = 10.0
+_SHARE_TOLERANCE = 0.1  # Of the cluster.
+
+
+class Flood(Driver):
+    """Always has more tasks of one CPU waiting than the cluster can run."""
+
+    done = 0
+
+    def flood(self, backlog: int, mean_s: float) -> Code:
+        pending = self.owner.tasks.pending
+        while True:
+            for _ in range(backlog - len(pending)):
+                seconds = mean_s * self.world.random.uniform(0.5, 1.5)
+                yield from submit(self, Chore(0, _ONE_CPU, seconds), [], [])
+            yield lambda: len(pending) < backlog
+            self.done += backlog - len(pending)
+
+
+def contend(world: World) -> None:
+    random = world.random
+    count, cpus, mean_s = random.randint(1, 3), random.choice((2, 4)), random.choice((0.1, 0.3, 2))
+    node = {"CPU": float(cpus), "object_store_memory": 2.0**20}
+    cluster = Cluster(world, node, 10.0, 0.0005)
+    for _ in range(count - 1):
+        cluster.add_node(dict(node))
+    world.after_step = Inspector(cluster).after_step
+    assert world.run_until(lambda: all(n.agent.cluster.has_joined for n in cluster.nodes), 5)
+    weights = 1.0, random.choice((1.0, 3.0))
+    floods = [Flood(cluster, random.choice(cluster.nodes), weight) for weight in weights]
+    for flood in floods:
+        flood.begin(flood.flood(3 * count * cpus, mean_s))
+        world.run_until(bool, 5 * mean_s, mean_s)
+
+    before = [flood.done for flood in floods]
+    world.run_until(lambda: sum(flood.done for flood in floods) > sum(before) + 100, 1000, mean_s)
+    first, second = (flood.done - start for flood, start in zip(floods, before, strict=True))
+    error = abs(first / (first + second) - 1 / sum(weights))
+    assert error < _SHARE_TOLERANCE, f"jobs weighted {weights} ran {first} and {second} tasks"
+
+    guest, whole_node = Driver(cluster, random.choice(cluster.nodes)), ((CPU, cpus * UNIT),)
+    longest_s = 1.5 * mean_s + _SLACK_S
+    for what, code, limit_s in (
+        ("an urgent task", _task(guest, Chore(1, _ONE_CPU, priority=1)), longest_s),
+        ("an urgent large task", _task(guest, Chore(2, whole_node, priority=1)), longest_s),
+        ("a large task", _task(guest, Chore(3, whole_node)), _STARVED_AFTER_S),
+        ("a group", _group(guest, [whole_node] * count), _STARVED_AFTER_S),
+    ):
+        guest.is_done = False
+        guest.begin(code)
+        assert world.run_until(lambda: guest.is_done, limit_s), f"{what} was starved"
+
+
+def _task(driver: Driver, chore: Chore) -> Code:
+    task = yield from submit(driver, chore, [], [])
+    yield from driver.get(task.returns[0])
+    driver.is_done = True
+
+
+def _group(driver: Driver, shapes: list[Shape]) -> Code:
+    name = yield from driver.create_group(shapes, "SPREAD")
+    yield from driver.ask(CONTROL, AwaitGroup(0, name))
+    yield from driver.ask(CONTROL, RemoveGroup(0, name))
+    driver.is_done = True
