@@ -27,7 +27,7 @@ class TuneContext:
         self._trial_name = trial_name
         self._resources = resources
         self._folder = folder
-        self._checkpoint: Checkpoint | None = None
+        self._checkpoint: Callable[[], Checkpoint | None] = lambda: None
         self._report: Callable[[Mapping[str, Any], Checkpoint | None], None] | None = None
 
     def get_experiment_name(self) -> str:
@@ -55,7 +55,7 @@ def get_context() -> TuneContext:
 
 def get_checkpoint() -> Checkpoint | None:
     """The trial's latest checkpoint: what to go on from after a failure, a pause or an exploit."""
-    return get_context()._checkpoint
+    return get_context()._checkpoint()
 
 
 def report(metrics: Mapping[str, Any], *, checkpoint: Checkpoint | None = None) -> None:

@@ -1,0 +1,86 @@
+"""Follows a model back through the trials that PBT copied it from."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from shoal.textfiles import read_text
+from shoal.tune._checkpoint import PathLike
+from shoal.tune._logs import as_json
+from shoal.tune._meter import ITERATION
+from shoal.tune._nested import copy_tree
+from shoal.tune._trial import Trial
+
+Schedule = list[tuple[int, dict[str, Any]]]
+
+_LARGEST_POLICY = 64 * 2**20
+
+
+def ancestry(trial: Trial, trials: Mapping[str, Trial]) -> list[tuple[Trial, int]]:
+    """The results that led to the trial's last, oldest first: each a trial and a position."""
+    line: list[tuple[Trial, int]] = []
+    last = len(trial.history) - 1
+    while last >= 0:
+        exploit = next((e for e in reversed(trial._exploits) if e.position <= last), None)
+        first = exploit.position if exploit else 0
+        for position in range(last, first - 1, -1):
+            # Steps that were done again after a failure count once.
+            if not line or trial.history[position][ITERATION] < _iteration(*line[-1]):
+                line.append((trial, position))
+        if exploit is None:
+            break
+        trial, last = trials[exploit.donor_id], exploit.donor_position
+    return line[::-1]
+
+
+def schedule_of(trial: Trial, trials: Mapping[str, Trial]) -> Schedule:
+    """Each config of the trial's model, with the number of iterations done before it."""
+    schedule: Schedule = []
+    done, previous = 0, None
+    for ancestor, position in ancestry(trial, trials):
+        config = ancestor.history[position]["config"]
+        if config is not previous and not _are_equal(config, previous):
+            schedule.append((done, copy_tree(config)))
+        done, previous = _iteration(ancestor, position), config
+    return schedule
+
+
+def write_policy(trial: Trial, schedule: Schedule) -> None:
+    """In Ray's format. A line is a change: two names, two iterations, the old and new configs."""
+    changes = zip(schedule, schedule[1:] or schedule, strict=False)
+    name = trial.trial_id
+    lines = [as_json([name, name, at, at, old, new]) + "\n" for (_, old), (at, new) in changes]
+    Path(trial.local_experiment_path, f"pbt_policy_{name}.txt").write_text("".join(lines))
+
+
+def read_policy(path: PathLike) -> Schedule:
+    schedule: Schedule = []
+    text = read_text(os.path.expanduser(path), _LARGEST_POLICY)
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            change = json.loads(line)
+        except (ValueError, RecursionError):
+            change = None
+        match change:
+            case [_, _, _, int(iteration), dict(old), dict(new)]:
+                schedule = schedule or [(0, old)]
+                if new != schedule[-1][1]:
+                    schedule.append((iteration, new))
+            case _:
+                raise ValueError(f"Line {number} of {path} is not a line of a PBT policy")
+    return schedule
+
+
+def _iteration(trial: Trial, position: int) -> int:
+    return int(trial.history[position][ITERATION])
+
+
+def _are_equal(one: object, other: object) -> bool:
+    try:
+        return bool(one == other)
+    except (ValueError, RuntimeError):  # They hold different arrays.
+        return False

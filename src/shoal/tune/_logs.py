@@ -1,0 +1,71 @@
+"""The text files in a trial's folder. They are for people and tools, not for restoring."""
+
+import csv
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from shoal.tune._nested import flatten
+from shoal.tune._trial import Trial
+
+_LARGEST_ARRAY = 1000  # Elements; larger ones are abbreviated.
+
+
+def as_json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(_plain(value), indent=indent)
+
+
+def write_params(trial: Trial) -> None:
+    os.makedirs(trial.path, exist_ok=True)
+    Path(trial.path, "params.json").write_text(as_json(trial.config, indent=2) + "\n")
+
+
+def write_error(trial: Trial, error: BaseException) -> None:
+    os.makedirs(trial.path, exist_ok=True)
+    with open(Path(trial.path, "error.txt"), "a", errors="backslashreplace") as file:
+        file.write(f"Failure {trial.num_failures}: {type(error).__name__}: {error}\n\n")
+
+
+def write_results(trial: Trial) -> None:
+    """Brings result.json and progress.csv up to date. The first result decides the columns."""
+    new = trial.history[trial._logged :]
+    if not new:
+        return
+    mode = "a" if trial._logged else "w"
+    with open(Path(trial.path, "result.json"), mode) as file:
+        file.writelines(as_json(result) + "\n" for result in new)
+    with open(Path(trial.path, "progress.csv"), mode, newline="", errors="replace") as file:
+        table = csv.DictWriter(file, list(_row(trial.history[0])), extrasaction="ignore")
+        if not trial._logged:
+            table.writeheader()
+        table.writerows(map(_row, new))
+    trial._logged = len(trial.history)
+
+
+def repair_results(trial: Trial) -> None:
+    """A driver that was killed may have stored results that it had yet to write here."""
+    file = Path(trial.path, "result.json")
+    is_whole = trial.is_finished() and file.exists()
+    if is_whole and file.read_bytes().count(b"\n") == len(trial.history):
+        trial._logged = len(trial.history)
+    elif os.path.isdir(trial.path):
+        write_results(trial)
+
+
+def _row(result: dict[str, Any]) -> dict[str, Any]:
+    return flatten({name: value for name, value in result.items() if name != "config"})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, dict):
+        return {str(key): _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    size = getattr(value, "size", 0)
+    size = value.numel() if hasattr(value, "numel") and not isinstance(value, type) else size
+    if hasattr(value, "tolist") and isinstance(size, int) and size <= _LARGEST_ARRAY:
+        return _plain(value.tolist())
+    return repr(value)

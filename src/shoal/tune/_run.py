@@ -1,0 +1,93 @@
+"""`tune.run`: the older way to start an experiment, with every setting in one call."""
+
+import dataclasses
+import os
+from typing import Any
+
+from shoal.spelling import unknown
+from shoal.tune._checkpoint import Checkpoint, PathLike
+from shoal.tune._config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
+from shoal.tune._trial import Trial
+from shoal.tune._wrappers import Resources, with_resources
+from shoal.tune.analysis import ExperimentAnalysis
+from shoal.tune.error import TuneError
+from shoal.tune.tuner import Tuner
+
+_OLDER_NAMES = {
+    "keep_checkpoints_num": "num_to_keep",
+    "checkpoint_score_attr": "checkpoint_score_attribute",
+    "checkpoint_freq": "checkpoint_frequency",
+    "checkpoint_at_end": "checkpoint_at_end",
+}
+_RESUMING = {"ERRORED": "resume_errored", "RESTART_ERRORED": "restart_errored"}
+
+
+def run(
+    run_or_experiment: Any,
+    *,
+    config: Any = None,
+    resources_per_trial: Resources | None = None,
+    restore: PathLike | None = None,
+    resume: bool | str | None = None,
+    raise_on_failed_trial: bool = True,
+    **settings: Any,
+) -> ExperimentAnalysis:
+    """`settings` are the fields of `TuneConfig`, `RunConfig` and `FailureConfig`.
+
+    `restore` is a checkpoint for every trial to begin from. `resume=True` goes on with the
+    experiment of that name, and "AUTO" does so if there is one.
+    """
+    fields = {
+        kind: {field.name for field in dataclasses.fields(kind)} - {"failure_config"}
+        for kind in (TuneConfig, RunConfig, FailureConfig)
+    }
+    valid = {*_OLDER_NAMES, *(name for names in fields.values() for name in names)}
+    for name in settings.keys() - valid:
+        own = ("config", "resources_per_trial", "restore", "resume", "raise_on_failed_trial")
+        raise TypeError(unknown("argument of tune.run", name, (*valid, *own)))
+    settings["checkpoint_config"] = _checkpoint_config(settings)
+    given = {kind: {n: settings[n] for n in fields[kind] if n in settings} for kind in fields}
+    run_config = RunConfig(failure_config=FailureConfig(**given[FailureConfig]), **given[RunConfig])
+    trainable = run_or_experiment
+    if resources_per_trial is not None:
+        trainable = with_resources(trainable, resources_per_trial)
+    tuner = _resumed(trainable, config, run_config, resume) if resume else None
+    if tuner is None:
+        tune_config = TuneConfig(**given[TuneConfig])
+        tuner = Tuner(trainable, param_space=config, tune_config=tune_config, run_config=run_config)
+        tuner._first_checkpoint = None if restore is None else Checkpoint(restore)._folder()
+    analysis = tuner.fit()._experiment_analysis
+    failed = [trial for trial in analysis.trials if trial.status == Trial.ERROR]
+    if failed and raise_on_failed_trial:
+        raise TuneError("Trials did not complete", failed) from failed[0].error
+    return analysis
+
+
+def _checkpoint_config(settings: dict[str, Any]) -> CheckpointConfig:
+    given = settings.get("checkpoint_config") or {}
+    chosen = dataclasses.asdict(given) if isinstance(given, CheckpointConfig) else dict(given)
+    chosen.update({new: settings[old] for old, new in _OLDER_NAMES.items() if settings.get(old)})
+    metric = chosen.get("checkpoint_score_attribute") or ""
+    if metric.startswith("min-"):
+        chosen.update(checkpoint_score_attribute=metric[4:], checkpoint_score_order="min")
+    return CheckpointConfig(
+        **{**chosen, "checkpoint_at_end": bool(chosen.get("checkpoint_at_end"))}
+    )
+
+
+def _resumed(trainable: Any, config: Any, run: RunConfig, resume: bool | str) -> Tuner | None:
+    when, _, errored = ("" if resume is True else str(resume)).partition("+")
+    only = errored.endswith("_ONLY")
+    errored = errored.removesuffix("_ONLY")
+    if when not in ("", "AUTO") or errored not in ("", *_RESUMING):
+        raise ValueError(
+            f"resume is True or 'AUTO', to which +ERRORED, +RESTART_ERRORED or either with _ONLY "
+            f"may be added; not {resume!r}"
+        )
+    if not run.name:
+        raise ValueError("To resume an experiment, give its name")
+    path = os.path.join(run.storage_path or "", run.name)
+    if when == "AUTO" and not Tuner.can_restore(path):
+        return None
+    choices = {_RESUMING[errored]: True} if errored else {}
+    return Tuner.restore(path, trainable, not only, param_space=config, **choices)

@@ -1,0 +1,217 @@
+"""Starts and restores experiments."""
+
+import contextlib
+import logging
+import os
+import sys
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import shoal
+from shoal.tune import _database, _logs
+from shoal.tune._checkpoint import PathLike, local_path
+from shoal.tune._checks import check_kind
+from shoal.tune._config import RunConfig, TuneConfig, spell_checked
+from shoal.tune._controller import Controller
+from shoal.tune._database import Database, Missing, objects_in, sole_use_of
+from shoal.tune._experiment import Experiment
+from shoal.tune._nested import copy_tree
+from shoal.tune._plan import Plan, outline_of
+from shoal.tune._trial import Trial, tidy
+from shoal.tune._wrappers import checked_trainable
+from shoal.tune.analysis import ExperimentAnalysis
+from shoal.tune.error import TuneError
+from shoal.tune.progress_reporter import CLIReporter, JupyterNotebookReporter, ProgressReporter
+from shoal.tune.result_grid import ResultGrid
+
+__all__ = ["Tuner"]
+
+_log = logging.getLogger("shoal.tune")
+
+_PRINT_EVERY_S = 30
+
+
+@spell_checked
+class Tuner:
+    """An experiment: trials of a trainable over `param_space`."""
+
+    def __init__(
+        self,
+        trainable: Any,
+        *,
+        param_space: Any = None,
+        tune_config: TuneConfig | None = None,
+        run_config: RunConfig | None = None,
+    ) -> None:
+        check_kind("tune_config", tune_config, TuneConfig, "a TuneConfig")
+        check_kind("run_config", run_config, RunConfig, "a RunConfig")
+        self._trainable = checked_trainable(trainable)
+        self._space = _as_space(param_space)
+        self._tune_config = tune_config or TuneConfig()
+        self._run_config = run_config or RunConfig()
+        self._path: str | None = None
+        self._reopening: dict[str, str] | None = None  # For a restored one: what each status gets.
+        self._first_checkpoint: str | None = None
+
+    @classmethod
+    def can_restore(cls, path: PathLike) -> bool:
+        return _database.exists(local_path("The path", path))
+
+    @classmethod
+    def restore(
+        cls,
+        path: PathLike,
+        trainable: Any,
+        resume_unfinished: bool = True,
+        resume_errored: bool = False,
+        restart_errored: bool = False,
+        param_space: Any = None,
+    ) -> "Tuner":
+        """The experiment in a folder, with all its results. `fit` goes on with it.
+
+        Failed trials go on from their checkpoints with `resume_errored`, and from the start with
+        `restart_errored`. `param_space` renews objects that did not outlive their runtime.
+        """
+        if resume_errored and restart_errored:
+            raise ValueError("Choose one of resume_errored and restart_errored")
+        tuner = cls(trainable, param_space=param_space)
+        tuner._path = local_path("The path", path)
+        with contextlib.closing(Database.open(tuner._path, objects_in(tuner._space))) as database:
+            name, outline = database.part("trainable_name"), database.part("outline")
+        if name != tuner._trainable.__name__:
+            raise ValueError(
+                f"The experiment in {tuner._path} ran the trainable {name}, not "
+                f"{tuner._trainable.__name__}"
+            )
+        if param_space is not None:
+            _check_same_space(outline, outline_of(tuner._space))
+        unfinished = "resume" if resume_unfinished else "stop"
+        tuner._reopening = dict.fromkeys((Trial.PENDING, Trial.RUNNING, Trial.PAUSED), unfinished)
+        if resume_errored or restart_errored:
+            tuner._reopening[Trial.ERROR] = "resume" if resume_errored else "restart"
+        return tuner
+
+    def fit(self) -> ResultGrid:
+        """Runs the trials. One that fails is recorded in its `Result`. Ctrl-C returns early."""
+        with contextlib.ExitStack() as stack:
+            plan, experiment = self._create(stack) if self._reopening is None else self._load(stack)
+            if not shoal.is_initialized():
+                shoal.init()
+            try:
+                with experiment.database.writing():
+                    Controller(self._trainable, plan, experiment, _reporter_for(plan)).run()
+            except KeyboardInterrupt:
+                _log.warning(
+                    "Interrupted. To go on: tune.Tuner.restore(%r, trainable).fit()", self._path
+                )
+                experiment = Experiment.load(experiment.path, experiment.database)
+        if plan.verbose != 0:
+            print(f"The results are in {experiment.path}")
+        objective = {"default_metric": plan.metric, "default_mode": plan.mode}
+        return ResultGrid(
+            ExperimentAnalysis(experiment.path, trials=experiment.trials, **objective)
+        )
+
+    def get_results(self) -> ResultGrid:
+        """What is stored so far, without running anything."""
+        if self._path is None:
+            raise RuntimeError("There are no results before fit(), or Tuner.restore()")
+        return ResultGrid(ExperimentAnalysis(self._path))
+
+    def _create(self, stack: contextlib.ExitStack) -> tuple[Plan, Experiment]:
+        plan = Plan.make(self._trainable, self._space, self._tune_config, self._run_config)
+        plan.first_checkpoint = self._first_checkpoint
+        path = self._path = _make_folder(self._run_config, plan.trainable_name)
+        stack.enter_context(sole_use_of(path))
+        _set_aside(path)
+        database = stack.enter_context(contextlib.closing(Database.create(path, self._space)))
+        plan.save(database)
+        return plan, Experiment(path, database)
+
+    def _load(self, stack: contextlib.ExitStack) -> tuple[Plan, Experiment]:
+        assert self._path is not None and self._reopening is not None
+        stack.enter_context(sole_use_of(self._path))
+        database = Database.open(self._path, objects_in(self._space))
+        stack.callback(database.close)
+        if lost := [one.name for one in database.shelf.values() if isinstance(one, Missing)]:
+            raise TuneError(
+                f"{', '.join(lost)} in param_space could not be kept. Pass param_space to "
+                "Tuner.restore again."
+            )
+        plan, experiment = Plan.load(database), Experiment.load(self._path, database)
+        for trial in experiment.trials:
+            _reopen(trial, self._reopening.get(trial.status), plan, experiment)
+        return plan, experiment
+
+
+def _reopen(trial: Trial, action: str | None, plan: Plan, experiment: Experiment) -> None:
+    if action is not None:
+        if trial.status == Trial.ERROR:
+            trial.error, trial.num_failures = None, 0
+        experiment.set_status(trial, Trial.PENDING)
+    if action == "stop":
+        experiment.stop_trial(trial)
+    elif action == "restart":
+        experiment.start_over(trial)
+        plan.scheduler.on_trial_add(experiment, trial)
+    _logs.repair_results(trial)
+
+
+def _as_space(param_space: Any) -> dict[str, Any]:
+    space = param_space.to_dict() if hasattr(param_space, "to_dict") else param_space
+    if space is not None and not isinstance(space, dict):
+        raise ValueError(f"param_space must be a dict, not {param_space!r}")
+    return dict(copy_tree(space or {}))
+
+
+def _check_same_space(stored: dict[str, str | None], given: dict[str, str | None]) -> None:
+    if names := stored.keys() ^ given.keys():
+        raise ValueError(
+            f"param_space differs from the experiment's in its keys: {', '.join(sorted(names))}"
+        )
+    if changed := [name for name in stored if stored[name] != given[name]]:
+        message = f"A restored experiment keeps its own values of {', '.join(changed)}."
+        warnings.warn(message, stacklevel=3)
+
+
+def _make_folder(run: RunConfig, trainable_name: str) -> str:
+    storage = os.fspath(run.storage_path or "")
+    if run.name:
+        path = os.path.normpath(os.path.join(storage, run.name))
+        os.makedirs(path, exist_ok=True)
+        return path
+    first = os.path.join(storage, f"{tidy(trainable_name)}_{time.strftime('%Y-%m-%d_%H-%M-%S')}")
+    path, count = first, 1
+    while True:
+        try:
+            os.makedirs(path)
+            return path
+        except FileExistsError:
+            count += 1
+            path = f"{first}_{count}"
+
+
+def _set_aside(path: str) -> None:
+    """A new experiment under an old one's name does not destroy it."""
+    if _database.exists(path):
+        name = f"experiment-{time.strftime('%Y-%m-%d_%H-%M-%S')}-{os.urandom(2).hex()}.db"
+        _log.warning(
+            "%s had an experiment already, which is kept as %s. To go on with one, use "
+            "Tuner.restore.",
+            *(path, name),
+        )
+        for file in Path(path).glob(f"{_database.FILE}*"):
+            file.rename(file.with_name(file.name.replace(_database.FILE, name)))
+
+
+def _reporter_for(plan: Plan) -> ProgressReporter:
+    if plan.progress_reporter is not None:
+        is_table = isinstance(plan.progress_reporter, CLIReporter)
+        return ProgressReporter() if is_table and plan.verbose == 0 else plan.progress_reporter
+    if plan.verbose == 0:
+        return ProgressReporter()
+    if "ipykernel" in sys.modules:
+        return JupyterNotebookReporter(max_report_frequency=1)
+    return CLIReporter(max_report_frequency=_PRINT_EVERY_S)
