@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         remote_function,
         runtime_context,
         runtime_env,
+        tune,
         util,
     )
     from shoal.api.actors import method
@@ -84,8 +85,8 @@ __all__ = [
     "ObjectRef", "ObjectID", "ObjectRefGenerator", "DynamicObjectRefGenerator", "ActorClassID",
     "ActorID", "FunctionID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "UniqueID",
     "WorkerID", "actor", "cluster_utils", "compat", "dag", "exceptions", "job_config",
-    "job_submission", "remote_function", "runtime_context", "runtime_env", "util", "ENGINE",
-    "__version__",
+    "job_submission", "remote_function", "runtime_context", "runtime_env", "tune", "util",
+    "ENGINE", "__version__",
 ]  # fmt: skip
 
 sys.meta_path.append(FINDER)

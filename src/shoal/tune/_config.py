@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from shoal.spelling import unknown
 from shoal.tune._checkpoint import PathLike, local_path
 from shoal.tune._checks import check_count, check_kind, check_mode, check_number
-from shoal.tune._trial import Trial
 from shoal.tune.callback import Callback
+from shoal.tune.experiment.trial import Trial
 from shoal.tune.progress_reporter import ProgressReporter
 from shoal.tune.schedulers import TrialScheduler
 from shoal.tune.search import BasicVariantGenerator, Searcher

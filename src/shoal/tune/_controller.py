@@ -26,9 +26,9 @@ from shoal.tune._parcel import pack, unpack
 from shoal.tune._plan import Plan
 from shoal.tune._recruiting import Recruiter
 from shoal.tune._slots import Slot, Slots, State
-from shoal.tune._trial import Trial
 from shoal.tune._wrappers import can_save
 from shoal.tune.error import TuneError
+from shoal.tune.experiment.trial import Trial
 from shoal.tune.progress_reporter import ProgressReporter
 from shoal.tune.schedulers import TrialScheduler
 from shoal.tune.search._supply import Suggestions

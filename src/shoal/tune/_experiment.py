@@ -13,8 +13,8 @@ from shoal.tune._database import Database
 from shoal.tune._nested import flatten
 from shoal.tune._parcel import Parcel, unpack
 from shoal.tune._resources import PlacementGroupFactory
-from shoal.tune._trial import Exploit, Stored, Trial, metric_in
 from shoal.tune.error import TuneError
+from shoal.tune.experiment.trial import Exploit, Stored, Trial, metric_in
 
 _PLAIN_FIELDS = ("name", "relative_logdir", "status", "num_failures", "_checkpoints_made")
 

@@ -11,7 +11,7 @@ from shoal.tune._checkpoint import PathLike
 from shoal.tune._logs import as_json
 from shoal.tune._meter import ITERATION
 from shoal.tune._nested import copy_tree
-from shoal.tune._trial import Trial
+from shoal.tune.experiment.trial import Trial
 
 Schedule = list[tuple[int, dict[str, Any]]]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.tune._nested import flatten
-from shoal.tune._trial import Trial
+from shoal.tune.experiment.trial import Trial
 
 _LARGEST_ARRAY = 1000  # Elements; larger ones are abbreviated.
 

@@ -14,10 +14,10 @@ from shoal.tune._config import CheckpointConfig, FailureConfig, RunConfig, TuneC
 from shoal.tune._database import Database, Missing, is_plain
 from shoal.tune._meter import DEFAULT_METRIC
 from shoal.tune._nested import flatten, path_name
-from shoal.tune._trial import metric_in
 from shoal.tune._wrappers import can_save
 from shoal.tune.callback import Callback
 from shoal.tune.error import TuneError
+from shoal.tune.experiment.trial import metric_in
 from shoal.tune.progress_reporter import ProgressReporter
 from shoal.tune.schedulers import FIFOScheduler, TrialScheduler
 from shoal.tune.search import BasicVariantGenerator, Searcher

@@ -7,7 +7,7 @@ from shoal.extras import require
 from shoal.tune._checks import as_number
 from shoal.tune._lineage import ancestry
 from shoal.tune._meter import ITERATION
-from shoal.tune._trial import Trial, metric_in
+from shoal.tune.experiment.trial import Trial, metric_in
 
 _MOST_LABELS = 32
 _WINNER = {"color": "black", "linewidth": 2, "zorder": 3}

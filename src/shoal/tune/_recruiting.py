@@ -6,8 +6,8 @@ from typing import Any
 from shoal.tune._experiment import Experiment
 from shoal.tune._plan import Plan
 from shoal.tune._resources import PlacementGroupFactory
-from shoal.tune._trial import Trial, tidy
 from shoal.tune._wrappers import resources_for
+from shoal.tune.experiment.trial import Trial, tidy
 from shoal.tune.search._supply import Suggestions, Variant
 
 _MOST_PENDING = 200

@@ -7,10 +7,10 @@ from typing import Any
 from shoal.spelling import unknown
 from shoal.tune._checkpoint import Checkpoint, PathLike
 from shoal.tune._config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
-from shoal.tune._trial import Trial
 from shoal.tune._wrappers import Resources, with_resources
 from shoal.tune.analysis import ExperimentAnalysis
 from shoal.tune.error import TuneError
+from shoal.tune.experiment.trial import Trial
 from shoal.tune.tuner import Tuner
 
 _OLDER_NAMES = {

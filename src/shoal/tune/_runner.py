@@ -64,10 +64,9 @@ class _Runner:
         self.body: Any = None
 
     def ask(self, event: Event, body: Any = None, parcel: Parcel | None = None) -> Order:
-        order: Order
-        order, self.body = _fetch(
-            self._mailbox.post.remote(Letter(self._slot, event, body, parcel))
-        )
+        letter = Letter(self._slot, event, body, parcel)
+        answer: tuple[Order, Any] = _fetch(self._mailbox.post.remote(letter))
+        order, self.body = answer
         return order
 
     def drop_instance(self) -> None:

@@ -20,7 +20,7 @@ from shoal.exceptions import RayError
 from shoal.tune._mailbox import Event, Letter, Mailbox, Order
 from shoal.tune._resources import PlacementGroupFactory
 from shoal.tune._runner import run_trials
-from shoal.tune._trial import Trial
+from shoal.tune.experiment.trial import Trial
 
 _log = logging.getLogger("shoal.tune")
 

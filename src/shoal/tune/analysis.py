@@ -14,7 +14,7 @@ from shoal.tune._database import Database
 from shoal.tune._experiment import Experiment
 from shoal.tune._meter import ITERATION
 from shoal.tune._nested import flatten
-from shoal.tune._trial import Trial, metric_in
+from shoal.tune.experiment.trial import Trial, metric_in
 
 __all__ = ["ExperimentAnalysis"]
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shoal.tune._checkpoint import Checkpoint
-    from shoal.tune._trial import Trial
+    from shoal.tune.experiment.trial import Trial
 
 __all__ = ["Callback"]
 

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from shoal.tune._logs import as_json
-from shoal.tune._trial import Trial
 from shoal.tune.callback import Callback
+from shoal.tune.experiment.trial import Trial
 
 __all__ = ["LoggerCallback", "pretty_print"]
 

@@ -12,7 +12,7 @@ from shoal.extras import require
 from shoal.tune._checks import as_score, check_count, check_mode, check_number
 from shoal.tune._meter import AUTOMATIC, ITERATION
 from shoal.tune._nested import flatten
-from shoal.tune._trial import Trial, metric_in
+from shoal.tune.experiment.trial import Trial, metric_in
 
 __all__ = ["CLIReporter", "JupyterNotebookReporter", "ProgressReporter"]
 

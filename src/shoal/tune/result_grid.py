@@ -9,8 +9,8 @@ from shoal.tune._checkpoint import Checkpoint, PathLike, local_path
 from shoal.tune._checks import check_mode
 from shoal.tune._lineage import Schedule, schedule_of
 from shoal.tune._meter import AUTOMATIC
-from shoal.tune._trial import Trial
 from shoal.tune.analysis import ExperimentAnalysis, as_frame, best_checkpoint, checkpoints_of
+from shoal.tune.experiment.trial import Trial
 
 __all__ = ["Result", "ResultGrid"]
 

@@ -19,10 +19,10 @@ from shoal.tune._database import Database, Missing, objects_in, sole_use_of
 from shoal.tune._experiment import Experiment
 from shoal.tune._nested import copy_tree
 from shoal.tune._plan import Plan, outline_of
-from shoal.tune._trial import Trial, tidy
 from shoal.tune._wrappers import checked_trainable
 from shoal.tune.analysis import ExperimentAnalysis
 from shoal.tune.error import TuneError
+from shoal.tune.experiment.trial import Trial, tidy
 from shoal.tune.progress_reporter import CLIReporter, JupyterNotebookReporter, ProgressReporter
 from shoal.tune.result_grid import ResultGrid
 

@@ -6,7 +6,7 @@ import random
 from typing import TYPE_CHECKING, Any
 
 from shoal.tune._checks import check_count, check_number
-from shoal.tune._trial import Trial
+from shoal.tune.experiment.trial import Trial
 from shoal.tune.schedulers.trial_scheduler import RankingScheduler
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from shoal.tune._checks import check_number
 from shoal.tune._lineage import read_policy, schedule_of, write_policy
 from shoal.tune._meter import ITERATION
 from shoal.tune._nested import copy_tree, flatten
-from shoal.tune._trial import Trial
 from shoal.tune.error import TuneError
+from shoal.tune.experiment.trial import Trial
 from shoal.tune.schedulers._explore import check_mutations, fill_in, mutate
 from shoal.tune.schedulers.trial_scheduler import FIFOScheduler, RankingScheduler
 

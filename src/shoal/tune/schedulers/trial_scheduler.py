@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from shoal.tune._checks import as_score, check_kind, check_mode
-from shoal.tune._trial import Trial
+from shoal.tune.experiment.trial import Trial
 
 if TYPE_CHECKING:
     from shoal.tune._experiment import Experiment

@@ -9,6 +9,8 @@ from shoal.tune._checks import as_number
 from shoal.tune._nested import flatten
 from shoal.tune._resources import PlacementGroupFactory, as_factory
 
+__all__ = ["Trial"]
+
 
 class Stored(NamedTuple):
     """A checkpoint in a trial's folder. After an exploit, another trial's result led to it."""

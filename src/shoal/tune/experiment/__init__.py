@@ -1,5 +1,5 @@
 """`Trial`, under Ray's import path."""
 
-from shoal.tune._trial import Trial
+from shoal.tune.experiment.trial import Trial
 
 __all__ = ["Trial"]
