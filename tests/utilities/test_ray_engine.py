@@ -197,7 +197,7 @@ def test_on_a_real_ray_cluster():
     fence = str(ROOT / "benchmarks" / "isolated")
     if subprocess.run([fence, "true"], capture_output=True).returncode:
         pytest.skip("Ray calls outside addresses, and namespaces to fence it in are not allowed")
-    command = [fence, sys.executable, "-c", textwrap.dedent(ON_A_RAY_CLUSTER)]
+    command = [fence, "timeout", "100", sys.executable, "-c", textwrap.dedent(ON_A_RAY_CLUSTER)]
     environment = {**os.environ, "SHOAL_ENGINE": "ray"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=110)
     assert done.returncode == 0, done.stderr

@@ -172,7 +172,7 @@ def original(error: BaseException) -> BaseException:
     if not isinstance(error, RayTaskError):
         return error
     cause = error.cause
-    cause.__cause__ = RemoteTraceback(error.traceback_str)
+    cause.__cause__ = RemoteTraceback(str(error))
     return cause
 
 
