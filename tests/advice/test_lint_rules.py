@@ -269,6 +269,9 @@ g.options(num_cpus=count).remote()
 values = ray.get([f.remote(i) for i in range(3)])
 g.remote(values)
 
+def forward(refs):
+    return g.remote(ray.get(refs))
+
 actor = ray.get(f.remote())
 actor.run.remote()
 
@@ -317,7 +320,13 @@ for key, ref in refs.items():
 refs = [f.remote(i) for i in range(9)]
 out = [handle(ray.get(ref)) for ref in refs]  # SH004
 
-refs = [f.remote(i) for i in range(9)]
+refs = []
+for i in range(9):
+    refs += [f.remote(i)]
+for ref in tqdm(refs):
+    handle(ray.get(ref))  # SH004
+
+refs = list(f.remote(i) for i in range(9))
 while refs:
     handle(ray.get(refs.pop(0)))  # SH004
 
@@ -378,6 +387,10 @@ for i in range(9):
         return x * i
     double.remote(i)
 
+for item in items:
+    if item.is_valid:
+        task = ray.remote(plain)  # SH007
+
 while more():
     @ray.remote(num_cpus=2)  # SH007
     class Worker: ...
@@ -394,6 +407,9 @@ def submit(x):
 refs = [submit(i) for i in range(9)]
 
 tasks = [ray.remote(function) for function in functions]
+
+for options in candidates:
+    ray.remote(**options)(plain)
 
 for function in functions:
     @ray.remote
@@ -492,6 +508,19 @@ def rescale():
 scaled.remote()
 rescale()
 scaled.remote()
+
+results = {}
+@ray.remote
+def never_read(key):
+    results[key] = 1  # SH010
+
+calls = 0
+@ray.remote
+class Many:
+    def call(self):
+        global calls
+        calls += 1  # SH010
+actors = [Many.remote() for _ in range(3)]
 
 LIMIT = 3
 @ray.remote

@@ -14,6 +14,7 @@ _LEAST_SHARE_OVERTAKEN = 0.15
 _MOST_OVERLAP = 1.5
 _LEAST_SMALL_TASKS = 1000
 _LEAST_SHARE_SMALL = 0.8
+_LEAST_OVERHEAD = 0.1
 _LEAST_DEFINITIONS = 5
 _LEAST_REPEATS = 3
 _LEAST_REPEATED_BYTES = 2**20
@@ -89,6 +90,8 @@ def _too_much(rows: Rows) -> str:
 def _too_small(name: str, rows: Rows) -> str:
     count, small, worked_s, unpaused, cpu_s = _sums(rows)
     if small < max(_LEAST_SMALL_TASKS, count * _LEAST_SHARE_SMALL) or unpaused < count / 2:
+        return ""
+    if cpu_s / unpaused < worked_s / small * _LEAST_OVERHEAD:
         return ""
     return (
         f"{count:,.0f} calls of {name} did {_time(worked_s / small)} of work each, while the "

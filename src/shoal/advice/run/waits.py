@@ -22,6 +22,7 @@ from shoal.wire.messages import Stored
 
 _STACK_DEPTH = 6  # The loop may be some calls above the `get`.
 _BRIEF_S = 0.001
+_BRIEF_WAITS_PER_LOOK = 64
 _LONGEST_CHAIN = 8
 _SURELY_FITS = 2**20
 
@@ -67,9 +68,10 @@ class _Waits:
         now = monotonic()
         waited_s = now - began
         if was_alone:
-            # Reading the stack costs too much for a brief wait, which is booked with the last.
+            # Reading the stack costs too much for every brief wait, so most go with the last.
             site = (id(frame.f_code), frame.f_lasti)
-            if waited_s > _BRIEF_S or (figures := self._last_at.get(site)) is None:
+            figures = self._last_at.get(site)
+            if waited_s > _BRIEF_S or figures is None or figures[0] % _BRIEF_WAITS_PER_LOOK == 1:
                 figures = self._last_at[site] = self._alone.at(frame, task.plan.name)
                 figures[2] = figures[2] or began
                 figures[4] = max(figures[4], waited_s)

@@ -52,7 +52,7 @@ def _holds_new_put(program: Program, function: Function, node: ast.AST, seen: se
 
 
 def _is_only_returned(program: Program, node: ast.AST) -> bool:
-    while isinstance(parent := program.parents[node], ast.Tuple | ast.List | ast.Dict):
+    while isinstance(parent := program.parents[node], ast.Tuple | ast.List | ast.Dict | ast.IfExp):
         node = parent
     match parent:
         case ast.Return() | ast.Yield() | ast.FormattedValue():
@@ -74,9 +74,13 @@ def check_needless_gets(program: Program) -> Iterator[Hit]:
 
 
 def _is_list(program: Program, given: ast.expr) -> bool:
+    """Whether `get` is given a list. Where the source does not show it, the name must do."""
     value = program.sole_value(given)
     if isinstance(value, ast.Name):
-        values = [program.value_of(binding) for binding in program.reaching(value)]
+        bindings = program.reaching(value)
+        if bindings and all(isinstance(binding, ast.arg) for binding in bindings):
+            return value.id.lower().endswith(("s", "list", "batch", "ready", "done", "pending"))
+        values = list(map(program.value_of, bindings))
         if values and all(value in program.submissions for value in values):
             return False
     if value in program.submissions or program.calls(value, "put"):

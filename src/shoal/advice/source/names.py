@@ -1,8 +1,10 @@
 """The shape of a syntax tree: what encloses a node, and which assignment a name stands for."""
 
 import ast
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
@@ -12,6 +14,9 @@ Body = ast.Module | Definition | ast.Lambda
 """Code that runs from top to bottom, at a time of its own."""
 
 Position = tuple[int, int]
+
+N = TypeVar("N", bound=ast.AST)
+T = TypeVar("T")
 
 
 def start(node: ast.AST) -> Position:
@@ -55,6 +60,19 @@ def called_name(call: ast.Call) -> str:
     return getattr(call.func, "attr", "") or getattr(call.func, "id", "")
 
 
+def _remembered(method: Callable[[Any, N], T]) -> Callable[[Any, N], T]:
+    """A long script uses one name hundreds of times, and the checks ask about every pair."""
+
+    @functools.wraps(method)
+    def remembering(names: "Names", node: N) -> T:
+        answers: dict[ast.AST, T] = names._answers.setdefault(method, {})
+        if node not in answers:
+            answers[node] = method(names, node)
+        return answers[node]
+
+    return remembering
+
+
 @dataclass(eq=False)
 class Variable:
     name: str
@@ -66,6 +84,7 @@ class Variable:
 class Names:
     def __init__(self, tree: ast.Module) -> None:
         self.tree = tree
+        self._answers: dict[object, dict[ast.AST, Any]] = {}
         self.nodes = list(ast.walk(tree))
         self.parents = {kid: node for node in self.nodes for kid in ast.iter_child_nodes(node)}
         self._variables: dict[tuple[ast.AST, str], Variable] = {}
@@ -97,6 +116,7 @@ class Names:
     def is_within(self, node: ast.AST, outer: ast.AST) -> bool:
         return node is outer or any(parent is outer for parent, _ in self.ancestry(node))
 
+    @_remembered
     def body_of(self, node: ast.AST) -> ast.AST:
         return next(scope for scope in self._scopes(node) if isinstance(scope, Body))
 
@@ -113,6 +133,7 @@ class Names:
             node = self.parents[node]
         return node
 
+    @_remembered
     def loops_around(self, node: ast.AST) -> list[Loop]:
         """Those that repeat the node, the innermost first."""
         return [
@@ -143,6 +164,7 @@ class Names:
             node = value
         return node
 
+    @_remembered
     def reaching(self, use: ast.Name) -> list[ast.AST]:
         """The bindings whose value the name may have here."""
         bindings, body = self.variable(use).bindings, self.body_of(use)
@@ -155,13 +177,15 @@ class Names:
                 if self._always_precedes(binding, use):
                     loops = [loop for loop in loops if not self.is_within(binding, loop)]
                     break
-        later = [binding for binding in bindings if self._takes_effect(binding) > start(use)]
-        return found + [b for b in later if any(self.is_within(b, loop) for loop in loops)]
+        later = [b for b in bindings if loops and self._takes_effect(b) > start(use)]
+        return found + [b for b in later if self.is_within(b, loops[-1])]
 
+    @_remembered
     def reached(self, binding: ast.AST) -> list[ast.Name]:
         """The uses that may see what this binding gave."""
         return [use for use in self.variable(binding).uses if binding in self.reaching(use)]
 
+    @_remembered
     def _takes_effect(self, binding: ast.AST) -> Position:
         for parent, _ in self.ancestry(binding):
             if isinstance(parent, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.NamedExpr):

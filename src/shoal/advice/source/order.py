@@ -114,18 +114,16 @@ def _iterated_for(program: Program, loop: Loop, name: ast.Name) -> ast.expr | No
 def _is_running_batch(program: Program, loop: Loop, refs: ast.expr) -> bool:
     """Whether the collection holds calls that may finish in any order, and nobody has waited."""
     made = program.sole_value(refs)
-    items: list[ast.expr] = []
-    if isinstance(made, ast.List | ast.Tuple):
-        items += made.elts
-    elif isinstance(made, ast.DictComp):
-        items += [made.key, made.value]
-    elif isinstance(made, ast.ListComp):
-        items.append(made.elt)
+    items = _items_of(made)
     if isinstance(refs, ast.Name):
+        for binding in program.reaching(refs):
+            if isinstance(statement := program.parents[binding], ast.AugAssign):
+                items += _items_of(statement.value)
         items += [item for _, item in program.additions(refs) if end(item) < start(loop)]
+        since = min(map(start, program.reaching(refs)), default=start(loop))
         for use in program.variable(refs).uses:
             user = program.parents[use]
-            if start(made) < start(use) < end(loop):
+            if since < start(use) < end(loop):
                 if program.calls(user, "wait") or program.calls(user, "get"):
                     return False
     actors = set()
@@ -137,6 +135,19 @@ def _is_running_batch(program: Program, loop: Loop, refs: ast.expr) -> bool:
                 return True
             actors.add(ast.dump(actor) if actor else str(start(call)))
     return len(actors) > 1  # One actor answers in order.
+
+
+def _items_of(collection: ast.AST) -> list[ast.expr]:
+    match collection:
+        case ast.List() | ast.Tuple():
+            return list(collection.elts)
+        case ast.DictComp():
+            return [collection.key, collection.value]
+        case ast.ListComp(elt=item) | ast.Call(
+            ast.Name("list" | "tuple"), [ast.GeneratorExp(item)]
+        ):
+            return [item]
+    return []
 
 
 def _holds(outer: ast.AST, inner: ast.AST) -> bool:

@@ -4,12 +4,14 @@ import ast
 from collections.abc import Iterator
 
 from shoal.advice.source.flow import varies
-from shoal.advice.source.names import Definition, Function, Loop, root_of
+from shoal.advice.source.names import Definition, Function, Loop, end, root_of, start, walk
 from shoal.advice.source.program import Hit, Program, Remote, quoted
 
 
 def check(program: Program) -> Iterator[Hit]:
     for remote in program.remotes:
+        if isinstance(program.parents[remote.mark], ast.Expr):
+            continue  # Never called, so never pickled.
         name = "a lambda" if isinstance(remote.target, ast.Lambda) else quoted(remote.target)
         body, loops = program.body_of(remote.mark), _repeating(program, remote.mark)
         options = {node.arg for node in ast.walk(remote.mark) if isinstance(node, ast.keyword)}
@@ -38,11 +40,21 @@ def _is_guarded(program: Program, node: ast.AST, outer: ast.AST) -> bool:
     for parent, _ in program.ancestry(node):
         if parent is outer:
             break
-        if isinstance(parent, ast.If | ast.IfExp | ast.BoolOp | ast.ExceptHandler):
+        if isinstance(parent, ast.BoolOp | ast.ExceptHandler):
+            return True
+        if isinstance(parent, ast.If | ast.IfExp) and not _is_about_the_item(program, parent.test):
             return True
     if isinstance(outer, Function):
-        return any(isinstance(n, ast.Return) and n.lineno < node.lineno for n in ast.walk(outer))  # type: ignore[attr-defined]
+        return any(isinstance(n, ast.Return) and end(n) < start(node) for n in walk(*outer.body))
     return False
+
+
+def _is_about_the_item(program: Program, test: ast.expr) -> bool:
+    """Whether a test only picks among a loop's items. A comparison may be `if i == 0`."""
+    names = [node for node in ast.walk(test) if isinstance(node, ast.Name)]
+    bindings = [binding for name in names for binding in program.reaching(name)]
+    are_items = all(isinstance(program.parents[binding], ast.For) for binding in bindings)
+    return bool(bindings) and are_items and not isinstance(test, ast.Compare)
 
 
 def _identity(program: Program, remote: Remote) -> list[ast.AST]:

@@ -114,8 +114,14 @@ def _is_lost(
         elif reader is not owner and not is_cache:
             if not any(_owner_of(program, owners, b) is reader for b in variable.bindings):
                 return True
-    if isinstance(owner, ast.ClassDef) or is_cache:
-        return False  # An actor has one process, so its globals are as good as attributes.
+    if is_cache:
+        return False
+    if isinstance(owner, ast.ClassDef):
+        starts = [call for call in program.submissions if _submits(program, call, owner)]
+        if len(starts) < 2 and not any(map(program.loops_around, starts)):
+            return False  # One actor has one process, so its globals are as good as attributes.
+    elif not readers:
+        return True
     if isinstance(write, ast.Call):
         return called_name(write) in ("append", "extend")
     return isinstance(statement, ast.AugAssign) or (
