@@ -1,0 +1,11 @@
+"""Reinforcement learning: Ape-X DQN on PyTorch and Gymnasium. See docs/rl.md."""
+
+from shoal.extras import require
+
+require("rl", "gymnasium", "torch")
+
+from shoal.rl.apex import ApexDQN, Evaluation  # noqa: E402
+from shoal.rl.config import ApexDQNConfig  # noqa: E402
+from shoal.rl.policy import Policy  # noqa: E402
+
+__all__ = ["ApexDQN", "ApexDQNConfig", "Evaluation", "Policy"]
