@@ -11,6 +11,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import traceback
 from typing import NoReturn
 
@@ -106,6 +107,9 @@ class Template:
             os.dup2(stderr, 2)
             for fd in stdout, stderr, self._alarm, self._alarm_end:
                 os.close(fd)
+            # A .pth file, such as Modin's, may have imported it: all would draw the same numbers.
+            if "numpy.random" in sys.modules:
+                sys.modules["numpy.random"].seed()
             run_worker(self._setup, setup, gate)
         except BaseException:
             os.write(2, traceback.format_exc().encode())
