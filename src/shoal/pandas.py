@@ -16,6 +16,7 @@ shoal.compat.install()
 import modin.core.execution.ray.common as modin_engine  # noqa: E402
 import modin.pandas  # noqa: E402, F401
 from modin import config  # noqa: E402
+from modin.core.execution.utils import set_env  # noqa: E402
 
 if TYPE_CHECKING:
     from modin.pandas import *  # noqa: F403
@@ -24,6 +25,8 @@ _RUNTIME_SETTINGS = (
     *(config.CpuCount, config.GpuCount, config.Memory, config.RayInitCustomResources),
     *(config.IsRayCluster, config.RayRedisAddress),
 )
+# What Modin asks for: pandas imported early, and its warnings left to the driver.
+_WORKER_VARIABLES = {"__MODIN_AUTOIMPORT_PANDAS__": "1", "PYTHONWARNINGS": "ignore::FutureWarning"}
 _start_as_modin_does = modin_engine.initialize_ray
 
 
@@ -33,8 +36,8 @@ def _start() -> None:
         setting.get_value_source() == config.ValueSource.DEFAULT for setting in _RUNTIME_SETTINGS
     )
     if is_left_to_us and not shoal.is_initialized():
-        # The driver gives pandas' warnings, and each worker would repeat them.
-        shoal.init(runtime_env={"env_vars": {"PYTHONWARNINGS": "ignore::FutureWarning"}})
+        with set_env(**_WORKER_VARIABLES):  # The workers of a new runtime then share one import.
+            shoal.init(runtime_env={"env_vars": _WORKER_VARIABLES})
     _start_as_modin_does()
 
 
