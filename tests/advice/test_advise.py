@@ -316,6 +316,10 @@ def test_what_cannot_be_watched_is_refused(arguments, cause):
     assert done.returncode == 2 and cause in done.stderr
 
 
+def test_a_misspelt_flag_is_named():
+    assert "Did you mean --advise?" in shoal("run", "--advice", "app.py").stderr
+
+
 def test_ray_as_the_engine_is_refused():
     done = shoal("run", "--advise", "app.py", env={**os.environ, "SHOAL_ENGINE": "ray"})
     assert done.returncode == 2 and "SHOAL_ENGINE" in done.stderr

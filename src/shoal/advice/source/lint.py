@@ -37,7 +37,7 @@ def lint(paths: Iterable[str]) -> Iterator[Finding]:
 
 def read_document(path: str) -> Document:
     document = Document(path)
-    if path.endswith(".ipynb"):
+    if path.lower().endswith(".ipynb"):
         for cell, code in code_cells(read_text(path, LARGEST_NOTEBOOK)):
             document.add(code, cell)
     else:
@@ -80,7 +80,7 @@ def _files_in(top: str) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if _is_the_users(folder, name))
         for name in sorted(files):
             path = os.path.normpath(os.path.join(folder, name))
-            if name.endswith((".py", ".ipynb")) and os.path.isfile(path):
+            if name.lower().endswith((".py", ".ipynb")) and os.path.isfile(path):
                 yield path
     yield from (error.filename for error in unreadable)  # Reading them says what is wrong.
 
