@@ -1,8 +1,10 @@
+import re
 from pathlib import Path
 
 import pytest
-from advising import shoal
+from advising import marked, shoal, write
 
+from shoal.advice.findings import FIXES, UNREADABLE
 from shoal.advice.source.lint import lint
 
 PATTERNS = Path(__file__).parents[2] / "examples" / "patterns"
@@ -24,3 +26,11 @@ def test_a_good_pattern_works_and_gets_no_advice(path):
     assert (done.returncode, done.stdout) == (0, PRINTS[path.stem] + "\n"), done.stderr
     assert "advice" not in done.stderr
     assert list(lint([str(path)])) == []
+
+
+@pytest.mark.parametrize("code", sorted(FIXES.keys() - {UNREADABLE}))
+def test_the_manual_shows_each_anti_pattern_and_a_cure_that_is_clean(code, tmp_path):
+    manual = (PATTERNS.parents[1] / "docs" / "advice.md").read_text()
+    example = re.search(rf"### {code}\n.*?```python\n(.*?)```", manual, re.S)[1]
+    source = write(tmp_path / "app.py", "import ray\n", example)
+    assert {(found.line, found.code) for found in lint([str(tmp_path)])} == marked(source)

@@ -114,7 +114,7 @@ class Definitions:
                 figures[2] += size
                 if size >= _LARGE_DEFINITION:
                     subject = f"{_name_of(target)} {_largest_capture(target)}"
-                    figures = open_tally(CAPTURED, subject, [(*place, 0, 0)])
+                    figures = open_tally(CAPTURED, subject, ((*place, 0, 0),))
                     figures[0], figures[1] = size, took_s
             return result
 

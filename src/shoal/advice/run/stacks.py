@@ -48,7 +48,7 @@ class Sites:
         if known is None:
             if len(self._known) >= _MOST_TALLIES:
                 self._known.clear()
-            figures = open_tally(self._kind, subject, list(map(_place_of, frames)))
+            figures = open_tally(self._kind, subject, tuple(map(_place_of, frames)))
             known = self._known[key] = (figures, [f.f_code for f in frames])
         return known[0]
 

@@ -2,12 +2,12 @@
 
 Workers are killed without notice, so they cannot hand anything in at the end. The memory has no
 name, and goes with the program. It holds the offset of its free part, and then the tallies: each
-the length of its key, its figures, and the key as JSON.
+the length of its key, its figures, and the key.
 """
 
 import fcntl
 import functools
-import json
+import marshal
 import mmap
 import os
 import struct
@@ -41,9 +41,9 @@ def create() -> str:
     return f"/proc/{os.getpid()}/fd/{fd}"
 
 
-def open_tally(kind: str, subject: str, stack: object = ()) -> Figures:
+def open_tally(kind: str, subject: str, stack: tuple[Any, ...] = ()) -> Figures:
     """New figures for this process alone. If there is no room, nobody will read them."""
-    key = json.dumps([kind, subject, stack]).encode()
+    key = marshal.dumps((kind, f"{subject!s}"[:200], stack))  # The one codec that costs no import.
     key += b" " * (-len(key) % _WORD.size)
     try:
         memory = _memory()
@@ -68,8 +68,8 @@ def read_all() -> Iterator[Tally]:
     while at < end:
         length, *figures = _HEAD.unpack_from(memory, at)
         at += _HEAD.size + length
-        kind, subject, stack = json.loads(bytes(memory[at - length : at]))
-        yield Tally(kind, subject, tuple(map(tuple, stack)), tuple(figures))
+        kind, subject, stack = marshal.loads(memory[at - length : at])
+        yield Tally(kind, subject, stack, tuple(figures))
 
 
 @functools.cache
