@@ -43,7 +43,7 @@ def create() -> str:
 
 def open_tally(kind: str, subject: str, stack: tuple[Any, ...] = ()) -> Figures:
     """New figures for this process alone. If there is no room, nobody will read them."""
-    key = marshal.dumps((kind, f"{subject!s}"[:200], stack))  # The one codec that costs no import.
+    key = marshal.dumps((kind, str(subject), stack))  # The one codec that costs no import.
     key += b" " * (-len(key) % _WORD.size)
     try:
         memory = _memory()
