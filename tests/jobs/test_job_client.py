@@ -24,6 +24,7 @@ def test_a_job_is_described_from_submission_to_deletion(client):
     details = ended(client, job)
     assert (job, details.status, details.driver_exit_code) == ("mine/1", "FAILED", 7)
     assert details.error_type is JobErrorType.JOB_ENTRYPOINT_COMMAND_ERROR
+    assert details.message == "Its command exited with status 7. Its last line was: err"
     assert (details.entrypoint, details.metadata) == (line, metadata)
     assert details.entrypoint_num_cpus == 0.5
     assert 1.7e12 < details.start_time <= details.run_time <= details.end_time
@@ -130,6 +131,12 @@ def test_a_large_job_is_not_overtaken_but_one_that_cannot_run_is(client, tmp_pat
     (tmp_path / "go").touch()
     ended(client, "small")
     assert (tmp_path / "order").read_text().split() == ["other", "urgent", "large", "small"]
+
+
+def test_a_job_whose_command_holds_the_cpus_that_its_tasks_need_says_so(client):
+    program = python("import ray; ray.get(ray.remote(len).remote(''))")
+    job = client.submit_job(entrypoint=program, entrypoint_num_cpus=2)
+    eventually(lambda: "for the command alone" in client.get_job_info(job).message)
 
 
 def _family(folder, last):

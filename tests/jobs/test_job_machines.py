@@ -110,6 +110,14 @@ def test_an_order_that_is_sent_twice_counts_once():
     assert len(service.ask(ListSubmissions(1))) == 1
 
 
+def test_a_reader_that_has_left_is_not_written_to():
+    service = Service()
+    service.submit("job")
+    service.control.queue.on_read_job_log("reader", ReadJobLog(1, "job", 0, patience_s=1.0))
+    service.router.announce("on_peer_lost", "reader")
+    assert service.ask(StopJob(1, "job")) and "reader" not in service.outbox
+
+
 def test_the_queue_and_the_records_are_bounded(monkeypatch):
     monkeypatch.setattr(job_queue, "MOST_PENDING", 3)
     monkeypatch.setattr(job_queue, "ENDED_KEPT", 2)

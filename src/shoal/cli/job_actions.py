@@ -12,6 +12,7 @@ from shoal.cli.columns import columns
 from shoal.cli.job_flags import parse_json, parse_quota, parse_time_limit, read_runtime_env
 from shoal.durations import format_duration
 from shoal.job_submission import JobDetails, JobErrorType, JobStatus, JobSubmissionClient
+from shoal.wire.messages import ALL_IS_WELL
 
 _TIMED_OUT = 124  # As `timeout` has it.
 _INTERRUPTED = 130
@@ -113,13 +114,15 @@ def stop(address: str | None, job_id: str, waits: bool) -> None:
 
 
 def _follow(client: JobSubmissionClient, job_id: str) -> JobDetails:
-    has_waited = has_told = False
+    """Says once why the job waits, and once what is amiss with it running, if that lasts."""
+    told, earlier = set[JobStatus](), None
     for data, job in client._read_log(job_id):
         click.echo(data, nl=False)
-        if job.status is JobStatus.PENDING and has_waited and not has_told:
+        is_lasting = not data and job.status is earlier and not job.status.is_terminal()
+        if is_lasting and job.message != ALL_IS_WELL and job.status not in told:
             click.echo(_headline(job), err=True)
-            has_told = True
-        has_waited = True
+            told.add(job.status)
+        earlier = job.status
     return job
 
 

@@ -13,7 +13,7 @@ import pickle
 
 from shoal.control.actors import Actors
 from shoal.control.job_logs import JobLogs
-from shoal.control.job_reasons import death_of_supervisor, why_waiting
+from shoal.control.job_reasons import death_of_supervisor, how_running, why_waiting
 from shoal.control.nodes import Nodes
 from shoal.control.records import Records
 from shoal.scheduling.admission import Running, Standing, admit
@@ -72,7 +72,7 @@ class _Job:
             priority=order.priority or 0,
         )
         self.standing = Standing.BEHIND
-        self.readers: dict[tuple[str, int], int] = {}  # Offsets, by peer and question.
+        self.readers: dict[str, ReadJobLog] = {}  # By client. Each asks one question.
         self.awaits_stop: tuple[str, int] | None = None
 
 
@@ -99,6 +99,7 @@ class JobQueue:
         self._running: dict[str, _Job] = {}
         self._ended: dict[str, _Job] = {}
         self._by_supervisor: dict[bytes, _Job] = {}
+        self._read_by: dict[str, _Job] = {}
         self._numbers = itertools.count(first_number)
         self._advance_soon = Debounce(clock, self._advance)
         self._advance_later = Debounce(clock, self._advance, _NODE_NEWS_INTERVAL_S)
@@ -135,13 +136,12 @@ class JobQueue:
 
     def on_read_job_log(self, peer: str, message: ReadJobLog) -> None:
         if job := self._find(peer, message):
-            reader = (peer, message.number)
-            job.readers[reader] = message.offset
+            job.readers[peer], self._read_by[peer] = message, job
             has_more = self._logs.end_of(message.submission_id) > message.offset
             if has_more or job.progress.outcome or not message.patience_s:
-                self._tell_reader(job, reader)
+                self._tell_reader(peer)
             else:
-                self._clock.after(message.patience_s, self._tell_reader, job, reader)
+                self._clock.after(message.patience_s, self._tell_reader, peer)
 
     def on_stop_job(self, peer: str, message: StopJob) -> None:
         job = self._find(peer, message)
@@ -206,6 +206,10 @@ class JobQueue:
             has_lost_node = job.progress.node_id not in ("", *self._nodes.alive)
             self._end(job, death_of_supervisor(job.progress, message.error, has_lost_node))
 
+    def on_peer_lost(self, peer: str) -> None:
+        if job := self._read_by.pop(peer, None):
+            del job.readers[peer]
+
     def check(self) -> None:
         assert len(self._jobs) == len(self._pending) + len(self._running) + len(self._ended)
         assert all(job.progress.supervisor in self._by_supervisor for job in self._running.values())
@@ -236,6 +240,9 @@ class JobQueue:
     def _views(self) -> list[NodeView]:
         return [view for view in self._nodes.present_views() if not view.is_guest]
 
+    def _holdings(self) -> list[Running]:
+        return [Running(job.progress.node_id, job.order.shape) for job in self._running.values()]
+
     def _on_nodes_changed(self, _: NodeView | None = None) -> None:
         if self._pending:
             self._advance_later()
@@ -244,8 +251,7 @@ class JobQueue:
         if self._head_id not in self._nodes.alive or self._head_id in self._nodes.absent:
             return
         queue = ((job, job.request) for job in self._pending)
-        running = [Running(j.progress.node_id, j.order.shape) for j in self._running.values()]
-        for job, standing in admit(queue, running, self._views()):
+        for job, standing in admit(queue, self._holdings(), self._views()):
             job.standing = standing
             if standing is not Standing.OFFERED:
                 self._dismiss(job)
@@ -324,19 +330,20 @@ class JobQueue:
         if progress.outcome is not None:
             return JobReport(order, progress, progress.outcome.status, progress.outcome.message)
         if progress.began_at is not None:
-            doing = "being stopped" if progress.is_stopping else "running"
-            return JobReport(order, progress, "RUNNING", f"It is {doing}.")
+            doing = how_running(progress, self._holdings(), self._views())
+            return JobReport(order, progress, "RUNNING", doing)
         reason = why_waiting(job.request, job.standing, self._place_of(job), self._views())
         return JobReport(order, progress, "PENDING", reason)
 
     def _tell_readers(self, job: _Job) -> None:
-        for reader in list(job.readers):
-            self._tell_reader(job, reader)
+        for peer in list(job.readers):
+            self._tell_reader(peer)
 
-    def _tell_reader(self, job: _Job, reader: tuple[str, int]) -> None:
-        if reader in job.readers:
-            offset, data = self._logs.read(job.order.submission_id, job.readers.pop(reader))
-            self._answer(*reader, LogPiece(offset, data, self._report(job)))
+    def _tell_reader(self, peer: str) -> None:
+        if job := self._read_by.pop(peer, None):
+            question = job.readers.pop(peer)
+            offset, data = self._logs.read(question.submission_id, question.offset)
+            self._answer(peer, question.number, LogPiece(offset, data, self._report(job)))
 
     def _answer(self, peer: str, number: int, body: object) -> None:
         self._outbox[peer].append(Answer(number, body))

@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Sequence
 
 from shoal.exceptions import RuntimeEnvSetupError
-from shoal.scheduling.admission import Standing, count_places
+from shoal.scheduling.admission import Running, Standing, count_places
 from shoal.scheduling.fit import Fit, Verdict, best_fit
 from shoal.scheduling.request import NodeView, Request
-from shoal.scheduling.resources import UNIT, amount_in
+from shoal.scheduling.resources import CPU, GPU, UNIT, amount_in
 from shoal.spelling import suggestion
-from shoal.wire.messages import JobOutcome, JobProgress
+from shoal.wire.messages import ALL_IS_WELL, JobOutcome, JobProgress
 
 
 def why_waiting(request: Request, standing: Standing, ahead: int, nodes: Sequence[NodeView]) -> str:
@@ -27,10 +27,27 @@ def why_waiting(request: Request, standing: Standing, ahead: int, nodes: Sequenc
         return f"It waits for its turn. {queue}"
     if verdict.fit is Fit.NOW:
         return "Its runtime environment is being set up." if request.environment else "It is next."
+    if verdict.fit is Fit.RESERVED:
+        return f"It waits for {_need(request, verdict.detail)}, which is kept for earlier work."
     holders = "tasks" if verdict.fit is Fit.AFTER_TASKS else "jobs, actors or placement groups"
     # While its environment is built, what it lacks may be held by itself.
     otherwise = ", or for its runtime environment" if request.environment else ""
     return f"It waits for {_need(request, verdict.detail)}, which {holders} hold{otherwise}."
+
+
+def how_running(
+    progress: JobProgress, running: Sequence[Running], nodes: Sequence[NodeView]
+) -> str:
+    if progress.is_stopping:
+        return "It is being stopped."
+    held = sum(amount_in(job.shape, CPU) for job in running)
+    total = sum(node.room.total.amounts.get(CPU, 0) for node in nodes)
+    if progress.driver is None or not held or total - held >= UNIT:
+        return ALL_IS_WELL
+    return (
+        "The commands of jobs hold all the CPUs, so a task that needs one cannot start. "
+        "--entrypoint-num-cpus is for the command alone, not for its tasks."
+    )
 
 
 def death_of_supervisor(progress: JobProgress, pickled: bytes, has_lost_node: bool) -> JobOutcome:
@@ -56,7 +73,8 @@ def _why_never(request: Request, verdict: Verdict, nodes: Sequence[NodeView]) ->
         return f"No node has the label {name!r}.{suggestion(name, keys)}"
     known = {key for node in nodes for key in node.room.total.amounts}
     if name not in known:
-        return f"No node has the resource {name!r}.{suggestion(name, known)}"
+        hint = "" if name in (CPU, GPU) else suggestion(name, known)
+        return f"No node has the resource {name!r}.{hint}"
     return f"It needs {_need(request, name)}, and no node that suits it has that much."
 
 

@@ -39,6 +39,7 @@ _KILL_PATIENCE_S = 20.0  # For what is stuck in the kernel, or runs as another u
 _SHIPPING_INTERVAL_S = 0.05
 _LONGEST_WAIT_S = 3600.0
 _PIPE_BYTES = 2**20
+_LAST_BYTES = 300
 
 
 class JobSupervisor:
@@ -50,6 +51,7 @@ class JobSupervisor:
         self._loop = Loop()
         self._unsent = bytearray()
         self._offset = 0  # Of what is unsent.
+        self._last_words = b""
         self._is_shipping = False
         self._pid = 0
         self._exit_code: int | None = None
@@ -113,6 +115,8 @@ class JobSupervisor:
         assert code is not None
         text = f"Its command {describe(code)}."
         if code:
+            lines = self._last_words.decode(errors="replace").strip().splitlines()
+            text += f" Its last line was: {lines[-1]}" if lines else ""
             return JobOutcome("FAILED", text, "JOB_ENTRYPOINT_COMMAND_ERROR", code)
         return JobOutcome("SUCCEEDED", text, "", code)
 
@@ -151,7 +155,9 @@ class JobSupervisor:
     def _read(self, fd: int) -> None:
         """Never holds the command up: what the control service cannot take in time is dropped."""
         with contextlib.suppress(BlockingIOError):
-            self._unsent += os.read(fd, _PIPE_BYTES)
+            data = os.read(fd, _PIPE_BYTES)
+            self._unsent += data
+            self._last_words = (self._last_words + data)[-_LAST_BYTES:]
         excess = max(0, len(self._unsent) - LOG_BYTES_PER_JOB)
         del self._unsent[:excess]
         self._offset += excess

@@ -10,6 +10,8 @@ from shoal.wire.messages.base import Message, Part, Question
 LOG_BYTES_PER_JOB = 8 * 2**20
 """Of a longer log, the end is kept."""
 
+ALL_IS_WELL = "It is running."
+
 
 class JobOrder(Part):
     """A job as it was submitted. This is part of the stored format."""
