@@ -1,0 +1,58 @@
+"""What happened in a run. Times are seconds since the workload's start."""
+
+import dataclasses
+from typing import NamedTuple
+
+from shoal.scheduling.resources import Shape
+from shoal.sim.whatif.scenario import Batch, NodeSpec
+
+
+@dataclasses.dataclass(slots=True)
+class Stint:
+    """One stretch for which work held its resources."""
+
+    holds: list[tuple[str, Shape]]  # By node.
+    began: float
+    ended: float | None = None
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Item:
+    """One task, actor or group."""
+
+    batch: Batch
+    submitter: str
+    arrives: float
+    duration: float | None
+    stints: list[Stint] = dataclasses.field(default_factory=list)
+    is_finished: bool = False
+    handle: bytes = b""  # The id of its result, its actor or its group, once it has arrived.
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.stints) and self.stints[-1].ended is None
+
+    @property
+    def is_stranded(self) -> bool:
+        return not self.is_finished and not self.is_running
+
+
+@dataclasses.dataclass
+class Presence:
+    """A node's time in the cluster."""
+
+    node: NodeSpec
+    joined: float
+    left: float | None = None
+
+
+class Why(NamedTuple):
+    reason: str
+    text: str
+
+
+@dataclasses.dataclass
+class Journal:
+    items: list[Item]
+    nodes: list[Presence] = dataclasses.field(default_factory=list)
+    reasons: dict[Batch, Why] = dataclasses.field(default_factory=dict)  # Of stranded work.

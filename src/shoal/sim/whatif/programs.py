@@ -1,0 +1,156 @@
+"""The drivers and workers of a scenario. Their user code only lets time pass."""
+
+import pickle
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from shoal.owner.actors import Draft
+from shoal.owner.records import Record
+from shoal.owner.tasks import Function, Plan, Task
+from shoal.scheduling.request import Entitlement
+from shoal.scheduling.resources import GPU, amount_in
+from shoal.sim.driver import make_job
+from shoal.sim.nodes import Node
+from shoal.sim.programs import Code, Interrupt, Program
+from shoal.sim.whatif.journal import Item
+from shoal.sim.whatif.scenario import Batch
+from shoal.sim.work import WorkerProcess
+from shoal.wire.addresses import CONTROL
+from shoal.wire.gate import FetchAndAdd
+from shoal.wire.messages import (
+    ActorCard,
+    AwaitGroup,
+    Blueprint,
+    CreateGroup,
+    GroupRecord,
+    GroupSpec,
+    Job,
+    KillActor,
+    ListGroups,
+    RegisterActor,
+    RemoveGroup,
+)
+from shoal.worker.machine import Invocation, cancelled
+
+if TYPE_CHECKING:
+    from shoal.sim.whatif.run import Simulation
+
+_NOTHING = pickle.dumps(None)
+
+
+class Submitter(Program):
+    """The driver of one job on one node."""
+
+    def __init__(self, simulation: "Simulation", node: Node, entitlement: Entitlement) -> None:
+        name, job = make_job(node)
+        super().__init__(node, name, msgspec.structs.replace(job, entitlement=entitlement))
+        node.tenants[name] = self
+        self._simulation = simulation
+        self._plans: dict[Batch, Plan] = {}
+        self._results: list[Record] = []
+        self.step()
+
+    def submit(self, items: list[Item]) -> None:
+        for item in items:
+            kinds = {"tasks": self._task, "actors": self._actor, "groups": self._group}
+            kinds[item.batch.kind](item)
+            self._simulation.note_arrival(item)
+
+    def _task(self, item: Item) -> None:
+        batch, references = item.batch, self.references
+        if batch not in self._plans:
+            plan = self._plans[batch] = Plan(batch.name, None, 3, False)
+            max_calls = int(amount_in(batch.request.shape, GPU) > 0)
+            plan.function = Function(len(self._plans), batch.name, b".", max_calls)
+            plan.request = batch.request
+        result = Record(references.origin, references.next_number(), 0)
+        item.handle = result.object_id
+        self._results.append(result)
+        plan, route = self._plans[batch], self.owner.leases
+        self.owner.tasks.submit(Task(result.number, plan, route, item.handle, None, [result], None))
+
+    def _actor(self, item: Item) -> None:
+        item.handle = self.world.random.randbytes(16)
+        card = ActorCard(item.handle, item.batch.name, "", self.job.namespace, False, 0, b"")
+        blueprint = Blueprint(b"", b"", None, b"", False, {"": 1})
+        self.outbox[CONTROL].append(RegisterActor(0, card))
+        draft = Draft(item.batch.request, blueprint, b".", b".", None, False)
+        self.owner.links.create(item.handle, draft, True, False)
+
+    def _group(self, item: Item) -> None:
+        item.handle = self.world.random.randbytes(18)
+        batch, group, ask = item.batch, item.handle.hex(), self.owner.questions.ask
+        assert batch.layout is not None
+        spec = GroupSpec(
+            *(group, "", self.job.namespace, False, batch.strategy, "", [batch.layout]),
+            *(self.address, batch.request.priority, batch.entitlement),
+        )
+
+        def on_placed(_: object) -> None:
+            ask(CONTROL, ListGroups(0, group), lambda answer: self._hold_group(item, answer.body))
+
+        ask(CONTROL, CreateGroup(0, spec))
+        ask(CONTROL, AwaitGroup(0, group), on_placed)
+
+    def _hold_group(self, item: Item, answer: object) -> None:
+        (record,) = msgspec.convert(answer, list[GroupRecord])
+
+        def remove() -> None:
+            self._simulation.end(item, is_finished=True)
+            self.owner.questions.ask(CONTROL, RemoveGroup(0, record.spec.group))
+
+        shapes = record.spec.layouts[0].shapes
+        self._simulation.begin(item, list(zip(record.homes, shapes, strict=True)))
+        if item.duration is not None:
+            self.clock.after(item.duration, remove)
+
+
+class Sleeper(WorkerProcess):
+    def __init__(
+        self, simulation: "Simulation", node: Node, name: str, job: Job, word: FetchAndAdd
+    ) -> None:
+        super().__init__(node, name, job, word, Counter())
+        self._simulation = simulation
+        self._item: Item | None = None
+        self._is_actor = False
+
+    def die(self) -> None:
+        self._end(is_finished=False)
+        super().die()
+
+    def _post(self) -> None:
+        if self.worker.order is not None and not self._is_actor:
+            self._is_actor = True
+            item = self._begin(self.worker.order.card.actor_id)
+            if item.duration is not None:
+                self.clock.after(item.duration, self._exit_actor, item)
+        super()._post()
+
+    def _exit_actor(self, item: Item) -> None:
+        self._end(is_finished=True)
+        self.outbox[CONTROL].append(KillActor(0, item.handle, "Its time is over."))
+
+    def _run(self, call: Invocation) -> Code:
+        assert isinstance(call.arguments, bytes)
+        began, item = self.world.now, self._begin(call.arguments)
+        self._is_interruptible = True
+        try:
+            yield item.duration or 0.0
+        except Interrupt:
+            pass
+        self._is_interruptible = self._interrupt = False
+        self._end(is_finished=not call.cancelled)
+        values = cancelled(call) if call.cancelled else [_NOTHING]
+        self.worker.finish(call, [*values], began, self.world.now - began, False)
+
+    def _begin(self, handle: bytes) -> Item:
+        item = self._item = self._simulation.arrived[handle]
+        self._simulation.begin(item, [(self.node.node_id, item.batch.request.shape)])
+        return item
+
+    def _end(self, is_finished: bool) -> None:
+        if self._item is not None:
+            self._simulation.end(self._item, is_finished)
+            self._item = None

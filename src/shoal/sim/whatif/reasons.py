@@ -1,0 +1,52 @@
+"""Asks the simulated cluster why work still waits, as `shoal explain` asks a real one."""
+
+import textwrap
+from typing import TYPE_CHECKING
+
+from shoal.observe.explainer import Explainer
+from shoal.observe.scene import Scene, Subject
+from shoal.observe.survey import Survey
+from shoal.sim.whatif.journal import Item, Why
+from shoal.sim.whatif.scenario import Batch
+from shoal.wire.messages import TASK_ID_BYTES
+
+if TYPE_CHECKING:
+    from shoal.sim.whatif.run import Simulation
+
+_PATIENCE_S = 60.0
+
+
+def explain_stranded(simulation: "Simulation") -> dict[Batch, Why]:
+    stranded = {item.batch: item for item in simulation.journal.items if item.is_stranded}
+    if not stranded:
+        return {}
+    scene = _survey(simulation, list(stranded.values()))
+    explainer, reasons = Explainer(scene), {}
+    for batch, item in stranded.items():
+        explanation = explainer.explain(_subject(scene, item))
+        text = textwrap.dedent(explanation.text.partition("\n")[2])
+        for name, node in simulation.nodes.items():
+            text = text.replace(node.site, name)
+        reasons[batch] = Why(explanation.reason or explanation.state, text)
+    return reasons
+
+
+def _survey(simulation: "Simulation", items: list[Item]) -> Scene:
+    drivers = [simulation.submitters[item.batch.job, item.submitter] for item in items]
+    tasks = [
+        (item.handle, driver.address)
+        for item, driver in zip(items, drivers, strict=True)
+        if item.batch.kind == "tasks"
+    ]
+    asker, scenes = drivers[0], list[Scene]()
+    asker.step(lambda: Survey(asker.owner, asker.clock, scenes.append, objects=tasks))
+    simulation.world.run_until(lambda: scenes, _PATIENCE_S)
+    return scenes[0]
+
+
+def _subject(scene: Scene, item: Item) -> Subject:
+    if item.batch.kind == "tasks":
+        return scene.works[item.handle[:TASK_ID_BYTES]]
+    if item.batch.kind == "actors":
+        return scene.actors[item.handle]
+    return scene.groups[item.handle.hex()]

@@ -1,0 +1,263 @@
+"""Reads and checks a scenario file."""
+
+import dataclasses
+import re
+from typing import NamedTuple
+
+from shoal.api.entitlement import check_quota, check_weight
+from shoal.api.groups import MOST_BUNDLES
+from shoal.api.options import check_priority
+from shoal.api.requests import PREEMPTION_GRACE_S
+from shoal.durations import parse_duration
+from shoal.scheduling.bundles import STRATEGIES
+from shoal.scheduling.labels import Selector, check_labels, parse_selector
+from shoal.scheduling.request import Entitlement, Request
+from shoal.scheduling.resources import CPU, GPU, UNIT, Shape, make_shape, to_units
+from shoal.spelling import suggestion
+from shoal.wire.messages import Layout
+from shoal.yamlfiles import Entry
+
+FORMAT_VERSION = 1
+MOST_NODES = 1000
+MOST_WORK = 200_000
+"""Tasks, actors and groups in all."""
+
+_MOST_GPUS = 4096
+_LONGEST_S = 10 * 365 * 86_400
+_COMMON = ("name", "at", "every", "duration", "from", "priority")
+_PLACED = ("resources", "label_selector", "fallback_strategy", "scheduling_strategy", "preemptible")
+_KEYS_OF = {
+    "tasks": (*_COMMON, *_PLACED),
+    "actors": (*_COMMON, *_PLACED),
+    "groups": (*_COMMON, "bundles", "strategy", "label_selector"),
+}
+
+Fields = dict[str, Entry]
+
+
+class NodeSpec(NamedTuple):
+    name: str
+    resources: dict[str, float]
+    labels: dict[str, str]
+    joins_at: float = 0.0
+
+
+@dataclasses.dataclass(eq=False)
+class Batch:
+    """Tasks, actors or groups that are alike."""
+
+    entitlement: Entitlement  # Its account is the name of the job.
+    name: str
+    kind: str
+    count: int
+    at: float
+    every: float
+    duration: tuple[float, float] | None  # The least and the most, or None for no end.
+    submitters: list[str]  # Nodes, which take turns.
+    request: Request  # Of a group, only the priority counts.
+    layout: Layout | None = None
+    strategy: str = ""
+
+    @property
+    def job(self) -> str:
+        return self.entitlement.account
+
+
+@dataclasses.dataclass
+class Scenario:
+    nodes: list[NodeSpec]  # The first is the head.
+    batches: list[Batch]
+    spills_back: bool = True
+    seed: int = 0
+
+
+def read_scenario(root: Entry) -> Scenario:
+    version = root.mapping().get("version")
+    if version is not None and version.integer(least=1) > FORMAT_VERSION:
+        raise version.error(f"This Shoal reads up to version {FORMAT_VERSION}. Upgrade it.")
+    fields = root.fields(["nodes", "jobs"], ["version", "spillback", "seed"])
+    nodes, named = _nodes(fields["nodes"])
+    scenario = Scenario(nodes, [])
+    jobs: set[str] = set()
+    total = 0
+    for number, entry in enumerate(_some(fields["jobs"]), 1):
+        job = entry.fields(["work"], ["name", "priority", "weight", "quota"])
+        entitlement = _entitlement(job, _name(job, f"job-{number}"))
+        if entitlement.account in jobs:
+            raise entry.error(f"Another job is named {entitlement.account!r}.")
+        jobs.add(entitlement.account)
+        for work in _some(job["work"]):
+            scenario.batches.append(_batch(work, entitlement, _priority(job, 0), named, nodes[0]))
+            total += scenario.batches[-1].count
+            if total > MOST_WORK:
+                raise work.error(f"A scenario has at most {MOST_WORK:,} tasks, actors and groups.")
+    scenario.spills_back = "spillback" not in fields or fields["spillback"].boolean()
+    scenario.seed = fields["seed"].integer() if "seed" in fields else 0
+    return scenario
+
+
+def _nodes(listed: Entry) -> tuple[list[NodeSpec], dict[str, list[NodeSpec]]]:
+    """The nodes, and those that each name stands for."""
+    nodes: list[NodeSpec] = []
+    named: dict[str, list[NodeSpec]] = {}
+    for number, entry in enumerate(_some(listed), 1):
+        fields = entry.fields(["resources"], ["name", "count", "labels", "joins_at"])
+        name = _name(fields, f"node{number}")
+        count = fields["count"].integer(1, MOST_NODES) if "count" in fields else 1
+        if len(nodes) + count > MOST_NODES:
+            raise entry.error(f"A scenario has at most {MOST_NODES:,} nodes.")
+        resources = {key: amount / UNIT for key, amount in _shape(fields["resources"])}
+        if resources.get(GPU, 0) % 1 or resources.get(GPU, 0) > _MOST_GPUS:
+            raise fields["resources"].error(f"A node has whole GPUs, and at most {_MOST_GPUS}.")
+        labels = {}
+        if "labels" in fields:
+            with fields["labels"].blamed():
+                labels = check_labels(_texts(fields["labels"]))
+        joins_at = _time(fields, "joins_at")
+        if joins_at and not nodes:
+            raise fields["joins_at"].error(
+                "The first node is the head, and is there from the start."
+            )
+        names = [f"{name}-{index}" for index in range(1, count + 1)] if count > 1 else [name]
+        added = [NodeSpec(each, resources, labels, joins_at) for each in names]
+        if taken := named.keys() & {name, *names}:
+            raise entry.error(f"Another node is named {min(taken)!r}.")
+        named |= {node.name: [node] for node in added} | {name: added}
+        nodes += added
+    return nodes, named
+
+
+def _entitlement(job: Fields, name: str) -> Entitlement:
+    weight, quota = 1.0, Entitlement().quota
+    if "weight" in job:
+        with job["weight"].blamed():
+            weight = check_weight(job["weight"].number())
+    if "quota" in job:
+        with job["quota"].blamed():
+            quota = check_quota({key: n.number() for key, n in job["quota"].mapping().items()})
+    return Entitlement(name, weight, quota)
+
+
+def _batch(
+    entry: Entry,
+    entitlement: Entitlement,
+    priority: int,
+    nodes: dict[str, list[NodeSpec]],
+    head: NodeSpec,
+) -> Batch:
+    given = entry.fields([], {*_KEYS_OF, *(key for keys in _KEYS_OF.values() for key in keys)})
+    kinds = [kind for kind in _KEYS_OF if kind in given]
+    if len(kinds) != 1:
+        raise entry.error("Give a count of one of tasks, actors and groups, as in `tasks: 10`.")
+    (kind,) = kinds
+    required = {"tasks": ["duration"], "actors": [], "groups": ["bundles"]}[kind]
+    fields = entry.fields([kind, *required], _KEYS_OF[kind])
+    batch = Batch(
+        entitlement,
+        name=_name(fields, kind),
+        kind=kind,
+        count=fields[kind].integer(1, MOST_WORK),
+        at=_time(fields, "at"),
+        every=_time(fields, "every"),
+        duration=_duration(fields["duration"]) if "duration" in fields else None,
+        submitters=_submitters(fields["from"], nodes) if "from" in fields else [head.name],
+        request=_request(fields, kind, _priority(fields, priority)),
+    )
+    if batch.at + batch.every * (batch.count - 1) > _LONGEST_S:
+        raise entry.error("The last of these would arrive after more than ten years.")
+    if kind == "groups":
+        bundles = _some(fields["bundles"])
+        if len(bundles) > MOST_BUNDLES:
+            raise fields["bundles"].error(f"A group has at most {MOST_BUNDLES} bundles.")
+        shapes = [_shape(bundle) for bundle in bundles]
+        if () in shapes:
+            raise bundles[shapes.index(())].error("A bundle cannot be empty.")
+        batch.layout = Layout(shapes, [batch.request.selectors[0]] * len(shapes))
+        batch.strategy = fields["strategy"].choice(STRATEGIES) if "strategy" in fields else "PACK"
+    return batch
+
+
+def _request(fields: Fields, kind: str, priority: int) -> Request:
+    selectors = [_selector(fields["label_selector"]) if "label_selector" in fields else ()]
+    for fallback in fields["fallback_strategy"].list() if "fallback_strategy" in fields else ():
+        selectors.append(_selector(fallback.fields(["label_selector"])["label_selector"]))
+    strategy = fields.get("scheduling_strategy")
+    is_preemptible = "preemptible" in fields and fields["preemptible"].boolean()
+    return Request(
+        _shape(fields["resources"]) if "resources" in fields else ((CPU, UNIT),),
+        tuple(selectors),
+        spread=strategy is not None and strategy.choice(("DEFAULT", "SPREAD")) == "SPREAD",
+        for_actor=kind == "actors",
+        priority=priority,
+        grace_s=PREEMPTION_GRACE_S if is_preemptible else None,
+    )
+
+
+def _submitters(entry: Entry, nodes: dict[str, list[NodeSpec]]) -> list[str]:
+    name = entry.text()
+    if name not in nodes:
+        raise entry.error(f"No node is named {name[:100]!r}.{suggestion(name[:100], nodes)}")
+    if nodes[name][0].joins_at:
+        raise entry.error("Work comes from nodes that are there from the start.")
+    return [node.name for node in nodes[name]]
+
+
+def _shape(entry: Entry) -> Shape:
+    amounts = {}
+    for name, amount in entry.mapping().items():
+        meant = name.lower().removeprefix("num_").removesuffix("s")
+        for known in CPU, GPU, "memory":
+            if name != known and meant == known.lower():
+                raise amount.error(f"This would be a custom resource. Did you mean {known!r}?")
+        with amount.blamed():
+            amounts[name] = to_units("The amount", amount.number())
+    with entry.blamed():
+        return make_shape(amounts)
+
+
+def _selector(entry: Entry) -> Selector:
+    with entry.blamed():
+        return parse_selector(_texts(entry))
+
+
+def _priority(fields: Fields, default: int) -> int:
+    if "priority" not in fields:
+        return default
+    with fields["priority"].blamed():
+        return check_priority("priority", fields["priority"].integer(least=-(10**15)))
+
+
+def _duration(entry: Entry) -> tuple[float, float]:
+    times = [_seconds(each) for each in entry.list()] if entry.is_list else [_seconds(entry)] * 2
+    if len(times) != 2 or times[0] > times[1]:
+        raise entry.error("Expected one time, or the least and the most, as in [10s, 2m].")
+    return times[0], times[1]
+
+
+def _time(fields: Fields, key: str) -> float:
+    return _seconds(fields[key]) if key in fields else 0.0
+
+
+def _seconds(entry: Entry) -> float:
+    with entry.blamed():
+        seconds = parse_duration(entry.text())
+    if seconds > _LONGEST_S:
+        raise entry.error("A time can be ten years at most.")
+    return seconds
+
+
+def _name(fields: Fields, default: str) -> str:
+    name = fields["name"].text().strip() if "name" in fields else default
+    if not re.fullmatch(r"[^\x00-\x1f\x7f-\x9f\ufffe\uffff]{1,60}", name):
+        raise fields["name"].error("A name is one line of 1 to 60 characters.")
+    return name
+
+
+def _texts(entry: Entry) -> dict[str, str]:
+    return {key: value.text() for key, value in entry.mapping().items()}
+
+
+def _some(entry: Entry) -> list[Entry]:
+    if not (entries := entry.list()):
+        raise entry.error("This list is empty.")
+    return entries
