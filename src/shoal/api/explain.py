@@ -102,7 +102,8 @@ def _find_by_text(session: Session, text: str) -> tuple[Scene, Subject | None]:
         object_id = bytes.fromhex(text.ljust(2 * TASK_ID_BYTES + 8, "0"))
         scene = survey(session, objects=[(object_id, "")])
         work = scene.works.get(object_id[:TASK_ID_BYTES])
-        return scene, work
+        is_known = work is not None and (work.group or work.stage is not Stage.UNKNOWN)
+        return scene, work if is_known else None
     scene = survey(session, actors=[text] if text else [])
     named: list[tuple[str, str, Subject]]
     named = [(a.actor_id.hex(), a.name, a) for a in scene.actors.values()]

@@ -69,6 +69,7 @@ class PlacementGroup:
         references = session.references
         record = Record(references.origin, references.next_number(), 0)
         pickled, name = pickle.dumps(self, 5), self.id.hex()
+        session.owner.reports.readiness[record] = name
 
         def settle(inquiry: Inquiry) -> None:
             error: RayError = TaskPlacementGroupRemoved(f"Placement group {name} was removed.")

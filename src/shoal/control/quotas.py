@@ -31,6 +31,7 @@ class _Account:
         self.squeezed: set[tuple[str, int, bool]] = set()
 
     def replace(self, reporter: str, use: QuotaUse | None, now: float) -> None:
+        """Asks that were refused are answered afresh."""
         old = self.uses.pop(reporter, None)
         for sign, each in (-1, old), (1, use):
             for holding in each.holdings if each else ():
@@ -41,6 +42,7 @@ class _Account:
         for ask in old.asks if old else ():
             if ask.number not in asked:
                 del self.since[reporter, ask.number]
+            if ask.number not in asked or not self.answers.get((reporter, ask.number)):
                 self.answers.pop((reporter, ask.number), None)
         for number in sorted(asked):
             self.since.setdefault((reporter, number), now)

@@ -42,6 +42,7 @@ class Allowances:
         self._cleared: dict[TokenKey, float] = {}  # Until when.
         self._reported: dict[str, QuotaUse] = {}
         self._squeezed: set[int] = set()
+        leases.when_released.append(self._on_released)
 
     def is_refused(self, token: Token) -> bool:
         want = token.want
@@ -108,6 +109,13 @@ class Allowances:
         self._reported.clear()
         self._report()
         self._soon()
+
+    def _on_released(self, lease: Lease) -> None:
+        """A refusal may no longer stand, and the room must not go to another job meanwhile."""
+        for asking in self._asking.values() if lease.is_metered else ():
+            if asking.answer is False and asking.token.account == lease.entitlement.account:
+                asking.answer, asking.at = None, self._clock.now()
+                self._clock.after(_ANSWER_S, self._soon)
 
     def _is_allowed(self, token: Token) -> bool:
         want, asking = token.want, self._asking.get(token.key)

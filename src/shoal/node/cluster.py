@@ -20,7 +20,7 @@ class ClusterView:
         self.when_changed: Callable[[], None] = lambda: None
         self.has_waiting: Callable[[], bool] = lambda: False
         self.before_snapshot: Callable[[], None] = lambda: None
-        self.edition = 0  # Changes with any other node's view.
+        self.when_replaced: Callable[[NodeView | None, NodeView | None], None] = lambda *_: None
         self.fence: Callable[[str], None] = lambda site: None
         self._clock = clock
         self._by_site: dict[str, str] = {}
@@ -77,12 +77,13 @@ class ClusterView:
 
     def on_views(self, peer: str, message: Views) -> None:
         news = Members([], [])
-        self.edition += 1
         for view in message.changed:
             known = self.nodes.get(view.node_id)
             if known is self.here or (known is not None and known.version >= view.version):
                 continue
             self.nodes[view.node_id] = view
+            if known is None or known.usage != view.usage:
+                self.when_replaced(known, view)
             self._by_site[site_of(view.address)] = view.node_id
             if known is None or (known.labels, known.is_draining) != (
                 view.labels,
@@ -92,6 +93,7 @@ class ClusterView:
         for site in map(site_of_node, message.dead):
             if site != site_of(self.here.address):
                 gone = self._by_site.pop(site, "")
+                self.when_replaced(self.nodes.get(gone), None)
                 news.left.append(
                     self.nodes.pop(gone).address if gone else make_address(AGENT, site)
                 )

@@ -65,13 +65,14 @@ class Scheduler:
         self.soon = Debounce(clock, self.run)
         cluster.has_waiting = lambda: bool(self.waiting.tokens)
         self._again_later = Debounce(clock, self.soon, SLICE_S / 2)
-        self._shares = shares = Shares(cluster, clock)
-        self._turns = Turns(leases, self.waiting, shares, clock, self._again_later)
+        self._shares = shares = Shares(cluster.here, clock)
+        self._turns = Turns(leases, self.waiting, shares, clock, self.soon)
         self._standbys = Standbys(cluster, outbox)
         self.reservations = Reservations(cluster.here.room, leases, shares, clock, self.soon)
         self.allowances = Allowances(leases, stops, outbox, clock, self.soon)
         self.parts = (self.reservations, self.allowances)
         cluster.before_snapshot = self._publish
+        cluster.when_replaced = shares.on_view
         leases.when_held = shares.on_held
         leases.when_released.append(shares.on_released)
 

@@ -6,14 +6,14 @@ the queue to say, and may well be the same holder.
 
 from collections.abc import Callable
 
-from shoal.node.leases import Lease, Leases
+from shoal.node.leases import SLICE_S, Lease, Leases
 from shoal.node.shares import Shares
 from shoal.node.waiting import Token, Waiting
 from shoal.scheduling.request import Room
 from shoal.scheduling.resources import CPU, amount_in
 from shoal.wire.machine import Clock
 
-_LONGEST_TURN_S = 1.0  # While another job waits, whatever their shares.
+_LONGEST_TURN_S = 1.0  # While a larger request of another job waits, whatever their shares.
 
 
 class Turns:
@@ -23,13 +23,14 @@ class Turns:
         waiting: Waiting,
         shares: Shares,
         clock: Clock,
-        look_again: Callable[[], None],
+        soon: Callable[[], None],
     ) -> None:
         self._leases = leases
         self._waiting = waiting
         self._shares = shares
         self._clock = clock
-        self._look_again = look_again
+        self._soon = soon
+        self._next_look = 0.0
 
     def reclaim(self, token: Token, room: Room, short: str) -> None:
         priority = token.want.request.priority
@@ -65,18 +66,26 @@ class Turns:
     def _balance_jobs(self, token: Token, lease: Lease) -> None:
         ours, theirs = self._shares.of_want(token.want), self._shares.without(lease)
         age_s = self._clock.now() - (lease.granted_at or 0.0)
-        if ours < theirs or (age_s >= _LONGEST_TURN_S and not token.origin):
-            is_newcomer = ours == (0, 0) and lease.has_begun and self._is_older(lease, token)
+        shape = token.want.request.shape
+        is_larger = any(n > amount_in(lease.held, name) > 0 for name, n in shape)
+        if ours < theirs or (age_s >= _LONGEST_TURN_S and is_larger and not token.origin):
+            is_newcomer = not ours[1] and lease.has_begun and self._is_older(lease, token)
             self._end_turn(lease, is_urgent=is_newcomer)
         else:
-            self._look_again()
+            self._look_in(age_s / 4)  # Shares drift, and slowly where tasks are long.
 
     def _end_turn(self, lease: Lease, is_urgent: bool) -> None:
         if is_urgent:
             self._leases.revoke(lease)
         else:
             self._leases.revoke_if_due(lease)
-            self._look_again()
+            self._look_in(0.0)
+
+    def _look_in(self, delay_s: float) -> None:
+        now, delay_s = self._clock.now(), max(delay_s, SLICE_S / 4)
+        if not now < self._next_look <= now + delay_s:
+            self._next_look = now + delay_s
+            self._clock.after(delay_s, self._soon)
 
     def _is_older(self, lease: Lease, token: Token) -> bool:
         """A lease granted since has been weighed against the token, and must get to run a task."""

@@ -24,9 +24,10 @@ from shoal.wire.messages import (
 )
 
 _DEADLOCK_ADVICE = (
-    "Nothing in this circle can go on. Have the one that waits hold less, return the reference "
-    "instead of waiting for it, or give it more room (a node, or max_concurrency for an actor)."
+    "None of these can go on. Have the one that waits hold less, or return the reference instead.",
+    "Or make room: add a node, or give the actor max_concurrency.",
 )
+_MEANT_ENDINGS = ("out of scope", "`ray.kill`", "exit_actor()", "sys.exit()")
 
 
 class Finding(NamedTuple):
@@ -96,6 +97,10 @@ class Explainer:
         return finding
 
     def _task(self, work: Work) -> Finding:
+        if work.group in self._scene.groups:
+            group = self._scene.groups[work.group]
+            lines = self._quoted(group, f"It is the ready() of {group_title(group)}:")
+            return Finding("pending", "placement_group", lines, self.find(group).nodes)
         if work.stage in (Stage.FINISHED, Stage.UNKNOWN):
             return Finding("finished", lines=self._placed(work.placement, "ran"))
         if work.stage is Stage.FAILED:
@@ -124,7 +129,7 @@ class Explainer:
                 break
             root = following
             seen.add(root.task)
-        if root is not work and root.name and not root.needs:
+        if root is not work and (root.name or root.group) and not root.needs:
             lines += self._quoted(root, "In the end it waits for this:" if len(seen) > 2 else "")
         return Finding("pending", "dependency", tuple(lines))
 
@@ -149,10 +154,8 @@ class Explainer:
 
     def _actor(self, actor: ActorRecord) -> Finding:
         if actor.state is ActorState.DEAD:
-            why = str(pickle.loads(actor.error))
-            was_meant = any(
-                w in why for w in ("out of scope", "ray.kill", "exit_actor()", "sys.exit()")
-            )
+            why = str(pickle.loads(actor.error)).split("before finishing this task. ", 1)[-1]
+            was_meant = any(ending in why for ending in _MEANT_ENDINGS)
             return Finding("finished" if was_meant else "failed", lines=tuple(why.splitlines()))
         if actor.worker:
             busy = ["Its constructor is running."] * (actor.state is not ActorState.ALIVE)
@@ -216,7 +219,7 @@ class Explainer:
         elif placement.agent == placement.asked:
             why = role if placement.was_anchored else f"{role} (local)"
         else:
-            why = f"spilled from {asked}, {role}, {obstacles.why_not(request, first)}"
+            why = f"spilled from {asked}, {role}, {obstacles.why_not(request, first, node)}"
         lines = [f"It {verb} on node {site_of(placement.agent)}: {why}."]
         ranks = [
             i
@@ -261,7 +264,7 @@ class Explainer:
                 )
             else:
                 lines.append(f"{name} waits for {following}.")
-        return {"lines": (*lines, _DEADLOCK_ADVICE), "cycle": tuple(names)}
+        return {"lines": (*lines, *_DEADLOCK_ADVICE), "cycle": tuple(names)}
 
     def _name(self, waiter: Waiter) -> str:
         scene = self._scene
@@ -291,4 +294,4 @@ def _identify(subject: Subject) -> tuple[Literal["task", "actor", "placement gro
     if isinstance(subject, ActorRecord):
         name = f"{subject.class_name} {subject.name!r}" if subject.name else subject.class_name
         return "actor", subject.actor_id.hex(), name
-    return "placement group", subject.spec.group, subject.spec.name
+    return "placement group", subject.spec.group, subject.spec.name and repr(subject.spec.name)

@@ -35,7 +35,7 @@ _REFUSALS = {
     "fits": "with room",
     "busy": "with too little {} free",
     "reserved": "keeping {} for other work",
-    "too_large": "with too little {} in all",
+    "too_large": "with too little {} even when empty",
     "placement_group": "without a bundle for it",
     "no_matching_node": "not matching on {}",
     "draining": "draining",
@@ -121,7 +121,7 @@ def is_hopeless(scene: Scene, request: Request, entitlement: Entitlement) -> boo
     return bool(is_beyond_quota) or not any(can_ever_run(request, n) for n in scene.nodes.values())
 
 
-def why_not(request: Request, node: NodeView | None) -> str:
+def why_not(request: Request, node: NodeView | None, chosen: NodeView | None) -> str:
     """Why work left the node that was asked first."""
     verdict = best_fit(request, node) if node else None
     if node is None or verdict is None or node.is_guest or node.is_draining:
@@ -130,6 +130,8 @@ def why_not(request: Request, node: NodeView | None) -> str:
         return f"which does not match on {verdict.detail}"
     if verdict.fit is Fit.TOO_LARGE:
         return f"which has too little {verdict.detail}"
+    if node.room.total.gpus and chosen and not chosen.room.total.gpus:
+        return "which is kept for work that needs its GPUs"
     return "which was busier"
 
 

@@ -87,6 +87,7 @@ class Work(Part):
     needs: list[Named] = []
     placement: Placement | None = None
     count: int = 1
+    group: str = ""  # It is no task, but the `ready()` of this group.
 
 
 class Inspect(Question):
