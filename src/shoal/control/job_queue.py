@@ -264,7 +264,7 @@ class JobQueue:
             job_id
         )
         self._save(job)
-        card = ActorCard(actor_id, "JobSupervisor", "", job_id, True, 0, b"")
+        card = ActorCard(actor_id, "JobSupervisor", order.submission_id, job_id, True, 0, b"")
         program = Job(
             job_id, CONTROL, job_id, (), order.folder, False, True, entitlement=Entitlement(job_id)
         )
