@@ -42,7 +42,7 @@ class Shares:
 
     @property
     def memory_s(self) -> float:
-        return _TURNS_REMEMBERED * self._turn_s
+        return _TURNS_REMEMBERED * max(self._turn_s, SLICE_S)
 
     def on_held(self, lease: Lease, before: Shape) -> None:
         account = self._account(lease.entitlement.account)
@@ -53,7 +53,7 @@ class Shares:
 
     def on_released(self, lease: Lease) -> None:
         if lease.cut_at is not None and lease.granted_at is not None and lease.begun:
-            took_s = self._clock.now() - lease.cut_at + SLICE_S
+            took_s = self._clock.now() - max(lease.granted_at, lease.cut_at - SLICE_S)
             self._turn_s += (min(took_s, _LONGEST_TURN_S) - self._turn_s) / 4
 
     def on_view(self, old: NodeView | None, new: NodeView | None) -> None:
@@ -97,7 +97,7 @@ class Shares:
         for name in account.held.keys() | dict(lease):
             held, size = account.held[name] - amount_in(freed, name), amount_in(lease, name)
             # Taken halfway through the coming turn, or light jobs would be rounded up.
-            average = account.past.get(name, 0.0) + size / (2 * _TURNS_REMEMBERED)
+            average = account.past.get(name, 0.0) + size * self._turn_s / (2 * self.memory_s)
             total = self._totals[name] or 1
             smoothed = max(smoothed, min(max(average, held), held + size) / total)
             exact = max(exact, held / total)
