@@ -7,7 +7,11 @@ import pytest
 from support import run_python
 
 from shoal.control.groups import Groups
+from shoal.control.quotas import Quotas
 from shoal.node.leases import Leases as AgentLeases
+from shoal.node.reservations import Reservations
+from shoal.node.shares import Shares
+from shoal.node.waiting import Waiting
 from shoal.owner.leases import Leases as OwnerLeases
 from shoal.owner.references import References
 from shoal.sim.scale import measure
@@ -75,6 +79,22 @@ PLANTED = {
         Groups._on_node_back,
         "in message.bundles.items():",
         "in ():",
+    ),
+    "an allowance that is on its way is not counted": (
+        Quotas._settle,
+        "if account.answers.get((reporter, ask.number)):",
+        "if False:",
+    ),
+    "priorities are ignored between jobs": (
+        Waiting.serve_in_order,
+        "(-place[0].priority, *share,",
+        "(*share,",
+    ),
+    "weights are ignored": (Shares._share, "smoothed / entitlement.weight", "smoothed"),
+    "nothing is kept for a large task": (
+        Reservations._would_starve,
+        "return not room.prospect",
+        "return False and room.prospect",
     ),
 }
 
