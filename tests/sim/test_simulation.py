@@ -85,10 +85,10 @@ PLANTED = {
         "if account.answers.get((reporter, ask.number)):",
         "if False:",
     ),
-    "priorities are ignored between jobs": (
+    "the lower priority goes first between jobs": (
         Waiting.serve_in_order,
         "(-place[0].priority, *share,",
-        "(*share,",
+        "(place[0].priority, *share,",
     ),
     "weights are ignored": (Shares._share, "smoothed / entitlement.weight", "smoothed"),
     "nothing is kept for a large task": (

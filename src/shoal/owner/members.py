@@ -73,7 +73,7 @@ class Membership:
         for sizes in stored, small:
             holders = [agent for agent in sizes if agent in suitable]
             if holders:
-                return max(holders, key=sizes.__getitem__)
+                return str(max(holders, key=sizes.__getitem__))  # A `Place` cannot be sent.
         return ""
 
     def _suitable_agents(self, request: Request) -> list[str]:

@@ -55,6 +55,10 @@ def make_job(node: Node, weight: float = 1.0, quota: Shape = ()) -> tuple[str, J
     return name, Job(job_id, address, job_id, (), "/", False, False, entitlement=entitlement)
 
 
+def _holds_only_cpu(chore: Chore | None) -> bool:
+    return chore is None or (all(n == CPU for n, _ in chore.shape) and _holds_only_cpu(chore.child))
+
+
 class Driver(Program):
     def __init__(
         self, cluster: Cluster, node: Node, weight: float = 1.0, quota: Shape = ()
@@ -156,7 +160,8 @@ class Driver(Program):
         # What waits on a reference inside it must not hold what making that object takes.
         holds_only_cpu = actor is not None or all(name == CPU for name, _ in chore.shape)
         inputs = [item for item in self._some() if holds_only_cpu or item.survives]
-        mentioned = self._some() if holds_only_cpu and group is None and actor is None else []
+        may_wait = _holds_only_cpu(chore) and group is None and actor is None
+        mentioned = self._some() if may_wait else []
         if actor is not None:
             mentioned = [item for item in self._some() if item.survives and item.record.value]
         membership = Membership(group, -1, False) if group else None
