@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from shoal.api.lifecycle import SCRIPT_MODE, WORKER_MODE, init, is_initialized, shutdown
     from shoal.api.logs import LoggingConfig
     from shoal.api.objects import cancel, get, put
+    from shoal.api.progress import progress
     from shoal.api.refs import ObjectID, ObjectRef
     from shoal.api.timeline import timeline
     from shoal.api.waiting import wait
@@ -70,6 +71,7 @@ _HOMES = {
     "api.lifecycle": "SCRIPT_MODE WORKER_MODE init is_initialized shutdown",
     "api.logs": "LoggingConfig",
     "api.objects": "cancel get put",
+    "api.progress": "progress",
     "api.refs": "ObjectID ObjectRef",
     "api.timeline": "timeline",
     "api.waiting": "wait",
@@ -80,7 +82,7 @@ _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split
 __all__ = [
     "init", "shutdown", "is_initialized", "remote", "method", "get", "put", "wait", "cancel",
     "kill", "get_actor", "nodes", "cluster_resources", "available_resources", "update_node_labels",
-    "drain_node", "explain", "Explanation",
+    "drain_node", "explain", "Explanation", "progress",
     "get_runtime_context", "get_gpu_ids", "timeline", "LoggingConfig", "SCRIPT_MODE", "WORKER_MODE",
     "ObjectRef", "ObjectID", "ObjectRefGenerator", "DynamicObjectRefGenerator", "ActorClassID",
     "ActorID", "FunctionID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "UniqueID",

@@ -19,6 +19,7 @@ from shoal.api.entitlement import standing_of
 from shoal.api.job_config import JobConfig
 from shoal.api.node_options import node_config
 from shoal.api.submitted import join_job
+from shoal.api.witness import Witness
 from shoal.exceptions import RayError, RaySystemError
 from shoal.node.config import NodeConfig
 from shoal.node.hardware import allow_many_files
@@ -124,6 +125,7 @@ def init(
     _temp_dir: str | None = None,
     _node_ip_address: str | None = None,
     _node_name: str | None = None,
+    _is_listed: bool = True,
     **others: Any,
 ) -> RayContext:
     """Starts a runtime on this machine, or connects to a cluster.
@@ -179,7 +181,8 @@ def init(
         try:
             note = _node_for(cluster, config)
             session = Session(note.site, note.agent, job, os.urandom(12).hex() + job.job_id, "")
-            session.activate()
+            session.station.router.add(Witness(session, _is_listed))
+            session.activate(_is_listed)
             session.tell(session.agent, Attach())
             session.members()
             description = environments.resolve(session, join_job(session), environment)

@@ -4,15 +4,19 @@ import itertools
 import pickle
 from functools import partial
 
+from msgspec.structs import replace
+
 from shoal.control.nodes import Nodes
 from shoal.control.records import Records, SavedActor, SavedDeath, SavedOrder
 from shoal.exceptions import ActorDiedError
 from shoal.scheduling.request import Entitlement, NodeView
+from shoal.store.mishaps import mishap_of
 from shoal.wire.addresses import CONTROL
-from shoal.wire.machine import Outbox
+from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import (
     ActorCard,
     ActorNews,
+    ActorProfile,
     ActorRecord,
     ActorState,
     Answer,
@@ -29,6 +33,7 @@ from shoal.wire.messages import (
     Ping,
     PlaceActor,
     Placement,
+    ProfileActors,
     Refused,
     RegisterActor,
     RegisterNode,
@@ -38,11 +43,13 @@ from shoal.wire.messages import (
 from shoal.wire.questions import Inquiry, Questions
 
 _DEAD_KEPT = 10_000
+_WORKERS_KEPT = 20  # Of each actor, to find its logs.
 
 
 class _Actor:
-    def __init__(self, card: ActorCard, creator: str) -> None:
+    def __init__(self, card: ActorCard, creator: str, date: float) -> None:
         self.card = card
+        self.profile = ActorProfile(replace(card, interface=b""), creator, date)
         self.creator = creator
         self.news = ActorNews(card.actor_id, ActorState.PENDING, 0)
         self.order: SavedOrder | None = None
@@ -67,14 +74,22 @@ class _Actor:
 
 class Actors:
     def __init__(
-        self, outbox: Outbox, nodes: Nodes, questions: Questions, records: Records, first_queue: int
+        self,
+        outbox: Outbox,
+        clock: Clock,
+        nodes: Nodes,
+        questions: Questions,
+        records: Records,
+        first_queue: int,
     ) -> None:
+        self._clock = clock
         self._outbox = outbox
         self._nodes = nodes
         self._questions = questions
         self._records = records
         self._live: dict[bytes, _Actor] = {}
         self._dead: dict[bytes, ActorNews] = {}
+        self._obituaries: dict[bytes, ActorProfile] = {}  # These do not outlast a restart.
         self._names: dict[tuple[str, str], _Actor] = {}
         self._by_queue: dict[int, _Actor] = {}
         self._by_lease: dict[tuple[str, int], _Actor] = {}
@@ -100,6 +115,7 @@ class Actors:
             actor.order = SavedOrder(
                 message.job, message.request, message.blueprint, message.agent, message.anchored
             )
+            actor.profile.request = message.request
             self._records.save("order", message.actor_id.hex(), actor.order)
             self._ask(actor)
 
@@ -145,6 +161,10 @@ class Actors:
         ]
         self._answer(peer, message.number, records)
 
+    def on_profile_actors(self, peer: str, message: ProfileActors) -> None:
+        live = [actor.profile for actor in self._live.values()]
+        self._answer(peer, message.number, [*self._obituaries.values(), *live])
+
     def on_granted(self, peer: str, message: Granted) -> None:
         if (peer, message.lease) in self._by_lease or not self._nodes.is_alive(peer):
             return
@@ -177,6 +197,7 @@ class Actors:
                 actor.order = None
                 self._records.erase("order", actor.card.actor_id.hex())
             actor_id, restarts = actor.card.actor_id, actor.news.restarts
+            actor.profile.constructed_at = self._clock.date()
             self._tell(actor, ActorNews(actor_id, ActorState.ALIVE, restarts, actor.lease[2], peer))
 
     def on_fate(self, peer: str, message: Fate) -> None:
@@ -215,17 +236,20 @@ class Actors:
             actor = self._add(saved.card, saved.creator)
             actor.order = orders.get(key)
             actor.news = ActorNews(saved.card.actor_id, saved.state, saved.restarts)
+            actor.profile.state, actor.profile.restarts = saved.state, saved.restarts
+            actor.profile.request = actor.order.request if actor.order else None
             if saved.lease is not None:
                 self._house(actor, saved.lease)
                 if saved.state is ActorState.ALIVE:
                     actor.news.agent, _, actor.news.worker = saved.lease
+                    actor.profile.constructed_at = actor.profile.housed_at
             elif actor.order is not None:
                 self._ask(actor)
         for creator in self._by_peer:
             self._outbox[creator].append(Ping(0))  # It may have died meanwhile.
 
     def _add(self, card: ActorCard, creator: str) -> _Actor:
-        actor = self._live[card.actor_id] = _Actor(card, creator)
+        actor = self._live[card.actor_id] = _Actor(card, creator, self._clock.date())
         self._by_peer.setdefault(creator, {})[card.actor_id] = actor
         if card.name:
             self._names[card.namespace, card.name] = actor
@@ -239,6 +263,8 @@ class Actors:
     def _house(self, actor: _Actor, lease: tuple[str, int, str]) -> None:
         agent, number, worker = actor.lease = lease
         self._by_lease[agent, number] = self._by_worker[worker] = actor
+        actor.profile.workers = [*actor.profile.workers, worker][-_WORKERS_KEPT:]
+        actor.profile.housed_at = self._clock.date()
 
     def _order_construction(self, actor: _Actor) -> None:
         assert actor.lease is not None and actor.order is not None
@@ -271,6 +297,7 @@ class Actors:
 
     def _tell(self, actor: _Actor, news: ActorNews) -> None:
         actor.news = news
+        actor.profile.state, actor.profile.restarts = news.state, news.restarts
         self._save(actor)
         for follower in actor.followers:
             self._outbox[follower].append(news)
@@ -311,6 +338,7 @@ class Actors:
         restarts = actor.news.restarts + (not is_preempted)
         news = ActorNews(actor.card.actor_id, ActorState.RESTARTING, restarts)
         news.is_preempted = is_preempted
+        actor.profile.housed_at = actor.profile.constructed_at = 0.0
         self._tell(actor, news)
         self._ask(actor)
 
@@ -329,12 +357,16 @@ class Actors:
         for peer in actor.creator, *actor.followers:
             self._by_peer.get(peer, {}).pop(card.actor_id, None)
         self._dead[card.actor_id] = news
+        actor.profile.ended_at, actor.profile.death = self._clock.date(), mishap_of(error)
+        self._obituaries[card.actor_id] = actor.profile
         key = card.actor_id.hex()
         self._records.erase("actor", key)
         self._records.erase("order", key)
         self._records.save("death", key, SavedDeath(news.restarts, error))
         if len(self._dead) > _DEAD_KEPT:
-            self._records.erase("death", self._dead.pop(next(iter(self._dead))).actor_id.hex())
+            oldest = self._dead.pop(next(iter(self._dead))).actor_id
+            self._obituaries.pop(oldest, None)
+            self._records.erase("death", oldest.hex())
 
     def _on_node_back(self, message: RegisterNode) -> None:
         """Sends again whatever orders an earlier incarnation may have died without sending."""

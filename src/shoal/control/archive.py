@@ -1,14 +1,11 @@
-"""What the control service keeps for others: uploaded packages, and the history of tasks."""
+"""What the control service keeps for others: uploaded packages."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 
 from shoal.control.records import Records
 from shoal.wire.machine import Outbox
-from shoal.wire.messages import Answer, GetPackage, History, ListHistory, PutPackage
-
-HISTORY_LIMIT = 100_000
-"""The most finished tasks remembered."""
+from shoal.wire.messages import Answer, GetPackage, PutPackage
 
 _SPARE_PACKAGE_BYTES = 2**30
 
@@ -47,24 +44,3 @@ class Packages:
                 if excess > 0:
                     excess -= len(self._data.pop(digest))
                     self._records.erase("package", digest)
-
-
-class Chronicle:
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox = outbox
-        self._batches: deque[tuple[str, History]] = deque()
-        self._count = 0
-        self._dropped = 0
-
-    def on_history(self, peer: str, message: History) -> None:
-        self._batches.append((peer, message))
-        self._count += message.count
-        self._dropped += message.dropped
-        while self._count > HISTORY_LIMIT:
-            _, oldest = self._batches.popleft()
-            self._count -= oldest.count
-            self._dropped += oldest.count
-
-    def on_list_history(self, peer: str, message: ListHistory) -> None:
-        batches = [(owner, batch.entries) for owner, batch in self._batches]
-        self._outbox[peer].append(Answer(message.number, (batches, self._dropped)))

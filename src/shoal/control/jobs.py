@@ -1,14 +1,15 @@
 """The programs that have connected to the cluster."""
 
 from shoal.control.records import Records
-from shoal.wire.machine import Outbox
+from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import Answer, JobRecord, ListJobs, Ping, RegisterJob
 
 _ENDED_KEPT = 1000
 
 
 class Jobs:
-    def __init__(self, outbox: Outbox, records: Records) -> None:
+    def __init__(self, outbox: Outbox, clock: Clock, records: Records) -> None:
+        self._clock = clock
         self._outbox = outbox
         self._records = records
         saved = records.restore("job", JobRecord).values()
@@ -18,6 +19,7 @@ class Jobs:
             outbox[driver].append(Ping(0))  # It may have ended meanwhile.
 
     def on_register_job(self, peer: str, message: RegisterJob) -> None:
+        message.job.began_at = self._clock.date()
         self._running[peer] = message.job
         self._records.save("job", peer, message.job)
 
@@ -28,7 +30,7 @@ class Jobs:
     def on_peer_lost(self, peer: str) -> None:
         if peer in self._running:
             job = self._ended[peer] = self._running.pop(peer)
-            job.is_running = False
+            job.is_running, job.ended_at = False, self._clock.date()
             self._records.save("job", peer, job)
         if len(self._ended) > _ENDED_KEPT:
             self._records.erase("job", self._ended.pop(next(iter(self._ended))).driver)

@@ -130,7 +130,8 @@ class Nodes:
             self._broadcast()
         else:
             self._broadcast_soon()
-        record = NodeRecord(view, message.card)
+        began_at = self.alive[view.node_id].began_at if is_known else self._clock.date()
+        record = NodeRecord(view, message.card, began_at=began_at)
         self._admit(record)
         self._records.save("node", view.node_id, record)
         self.absent.discard(view.node_id)
@@ -228,7 +229,7 @@ class Nodes:
         if record is None:
             return
         node_id = record.view.node_id
-        record.death = reason
+        record.death, record.ended_at = reason, self._clock.date()
         del self.alive[node_id], self._silence[site]
         self.absent.discard(node_id)
         self._followers.discard(site)

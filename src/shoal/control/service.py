@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 from shoal.control.actors import Actors
-from shoal.control.archive import Chronicle, Packages
+from shoal.control.archive import Packages
+from shoal.control.canvass import Canvasser
+from shoal.control.chronicle import Chronicle, Totals
 from shoal.control.groups import Groups
 from shoal.control.job_queue import JobQueue
 from shoal.control.jobs import Jobs
@@ -33,19 +35,22 @@ class Control:
         self._outbox = outbox
         self.questions = Questions(outbox, first_number)
         self.nodes = Nodes(settings, outbox, clock, self.questions, records, fence)
-        self.actors = Actors(outbox, self.nodes, self.questions, records, first_number)
+        self.actors = Actors(outbox, clock, self.nodes, self.questions, records, first_number)
         self.quotas = Quotas(outbox, clock, self.nodes)
         self.groups = Groups(outbox, clock, self.nodes, self.quotas, records)
-        self.jobs = Jobs(outbox, records)
+        self.jobs = Jobs(outbox, clock, records)
         self.queue = JobQueue(
             outbox, clock, self.nodes, self.actors, records, settings.head_id, first_number
         )
         self.packages = Packages(outbox, records, self.queue.packages_needed)
-        self.chronicle = Chronicle(outbox)
+        self.chronicle = Chronicle(outbox, first_number)
+        self.totals = Totals(outbox)
+        self.canvasser = Canvasser(outbox, clock, self.nodes, self.questions)
 
     def join(self, router: Router) -> None:
         router.add(self, self.questions, self.nodes, self.actors, self.quotas, self.groups)
-        router.add(self.jobs, self.queue, self.packages, self.chronicle)
+        router.add(self.jobs, self.queue, self.packages)
+        router.add(self.chronicle, self.totals, self.canvasser)
 
     def on_identify(self, peer: str, message: Identify) -> None:
         self._outbox[peer].append(Answer(message.number, self._cluster_id))

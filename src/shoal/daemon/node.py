@@ -31,6 +31,7 @@ from shoal.node.config import (
 from shoal.node.liveness import Ending
 from shoal.node.memory import MemoryWatch
 from shoal.node.processes import Processes
+from shoal.node.roll import Roll
 from shoal.scheduling.resources import STORE, UNIT
 from shoal.wire.addresses import AGENT, CONTROL
 from shoal.wire.folder import (
@@ -115,6 +116,10 @@ class _Node:
         card = NodeCard(site.ip, socket.gethostname(), config.name or site.ip, not config.head)
         agent = Agent(view, card, station.outbox, loop.clock, processes, storage, self._end)
         processes.pool, processes.questions = agent.pool, agent.questions
+        processes.roll = Roll(
+            agent.cluster, agent.catalog, station.outbox, loop.clock, agent.questions
+        )
+        station.router.add(processes.roll)
         storage.serve(agent.catalog)
         agent.join(station.router, station.exchange.fence)
         while self.ending is None and not agent.cluster.has_joined:

@@ -40,6 +40,11 @@ class ClusterView:
     def has_listeners(self) -> bool:
         return bool(self._listeners)
 
+    @property
+    def listeners(self) -> list[str]:
+        """The node's drivers and workers."""
+        return list(self._listeners)
+
     def agent_at(self, site: str) -> str | None:
         return self.nodes[self._by_site[site]].address if site in self._by_site else None
 

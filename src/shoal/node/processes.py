@@ -18,9 +18,10 @@ from shoal.exceptions import RuntimeEnvSetupError
 from shoal.node.config import LARGEST_ORDER, KillWorker, TemplateSetup, WorkerEvent, WorkerSetup
 from shoal.node.launch import spawn_daemon
 from shoal.node.pool import Pool
+from shoal.node.roll import Roll
 from shoal.wire.gate import AgentGate, shared_word
 from shoal.wire.loop import WRITE, Loop
-from shoal.wire.messages import Job, Output
+from shoal.wire.messages import Job, Output, Printed
 from shoal.wire.questions import Questions
 from shoal.wire.station import Station
 
@@ -101,7 +102,8 @@ class _Pipe:
 
 
 class _Process:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, name: str, job: Job) -> None:
+        self.name = name
         self.job = job
         self.gate_fd = os.memfd_create("shoal-gate")
         self.pid = 0
@@ -112,6 +114,7 @@ class _Process:
 class Processes:
     pool: Pool
     questions: Questions
+    roll: Roll
 
     def __init__(
         self, loop: Loop, station: Station, channel: socket.socket, pid: int, setup: TemplateSetup
@@ -128,7 +131,7 @@ class Processes:
 
     def spawn(self, job: Job, environment: str) -> tuple[str, AgentGate]:
         name = os.urandom(12).hex() + job.job_id
-        process = self._processes[name] = _Process(job)
+        process = self._processes[name] = _Process(name, job)
         if environment:
             self._prepare(environment, partial(self._fork, name, environment))
         else:
@@ -204,6 +207,7 @@ class Processes:
     def _on_event(self, template: _Template, event: WorkerEvent | None) -> None:
         if event is not None and not event.ending:
             self._processes[event.name].pid = event.pid
+            self.roll.note_start(event.name, event.pid)
             return
         for name in [event.name] if event else list(template.workers):
             template.workers.remove(name)
@@ -224,9 +228,11 @@ class Processes:
         driver = process.job.driver
         if not data:
             self._close_pipe(process, pipe)
-        elif process.job.log_to_driver and self._station.backlog(driver) < 256 * _PIPE_BYTES:
-            output = Output(pipe.decoder.decode(data), pipe.is_stderr, f"pid={process.pid}")
-            self._station.outbox[driver].append(output)
+            return
+        text = pipe.decoder.decode(data)
+        self.roll.on_printed(process.name, Printed(text, pipe.is_stderr, "", process.pid, b""))
+        if process.job.log_to_driver and self._station.backlog(driver) < 256 * _PIPE_BYTES:
+            self._station.outbox[driver].append(Output(text, pipe.is_stderr, f"pid={process.pid}"))
 
     def _close_pipe(self, process: _Process, pipe: _Pipe) -> None:
         process.pipes.remove(pipe)
@@ -242,6 +248,8 @@ class Processes:
             if pipe in process.pipes:
                 self._close_pipe(process, pipe)
         self._station.hang_up_named(name)  # Its last words count.
+        seat = self.pool.seats.get(name)
+        self.roll.note_end(name, ending, seat.fate if seat else None)
         self.pool.on_exit(name, ending, error)
         os.close(process.gate_fd)
         with contextlib.suppress(OSError):

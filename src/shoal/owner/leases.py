@@ -143,6 +143,8 @@ class Lease:
 
 
 class Leases:
+    actor_id = b""  # As a route.
+
     def __init__(
         self,
         job: Job,

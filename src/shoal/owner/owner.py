@@ -34,7 +34,7 @@ class Owner:
         self.farewells = Farewells(wake)
         self.questions = Questions(outbox)
         self.members = Membership(agent, outbox)
-        self.journal = Journal(outbox, clock)
+        self.journal = Journal(self.questions, clock)
         process_id = bytes.fromhex(name_of(address))
         self.blobs = Blobs(outbox, clock, self.farewells, self.questions)
         self.references = References(

@@ -77,6 +77,9 @@ class References:
     def has_unconfirmed(self) -> bool:
         return bool(self._unconfirmed)
 
+    def loans(self) -> list[tuple[str, Record]]:
+        return [(peer, held[0]) for peer, loans in self._loans.items() for held in loans.values()]
+
     def settle(self, record: Record, value: Value) -> None:
         record.value = value
         record.task = None

@@ -27,6 +27,7 @@ from shoal.wire.messages import (
     Stored,
     Stranded,
     StreamDropped,
+    TaskKind,
     Terms,
     WireInputs,
     Yielded,
@@ -51,7 +52,10 @@ class Function:
 class Plan:
     """What all calls of one function or method, under one set of options, have in common."""
 
-    __slots__ = ("name", "terms", "max_retries", "is_recorded", "function", "request", "method")
+    __slots__ = (
+        *("name", "terms", "max_retries", "is_recorded", "kind"),
+        *("function", "request", "method"),
+    )
 
     function: Function  # These two for a task,
     request: Request
@@ -62,9 +66,24 @@ class Plan:
         self.terms = terms
         self.max_retries = max_retries  # -1 for no limit.
         self.is_recorded = is_recorded  # In the history.
+        self.kind: TaskKind | None = None
+
+    def make_kind(self) -> TaskKind:
+        if hasattr(self, "function"):
+            self.kind = TaskKind(self.name, self.function.name, self.request)
+        else:
+            self.kind = TaskKind(self.name, self.method, None)
+        return self.kind
+
+
+class Parent(Protocol):
+    @property
+    def task_id(self) -> bytes: ...
 
 
 class Route(Protocol):
+    actor_id: bytes
+
     def enqueue(self, task: "Task") -> None:
         """Takes a task whose arguments are ready, for its first attempt or a later one."""
 
@@ -102,7 +121,7 @@ class Task:
         arguments: Value,
         inputs: list[tuple[int | str, Record]] | None,
         returns: list[Record],
-        parent: object,
+        parent: Parent | None,
     ) -> None:
         self.number = number
         self.plan = plan
@@ -120,6 +139,10 @@ class Task:
         self.ended = False
         self.keeps: Record | None = None  # A pending call keeps its actor alive.
         self.is_rerun = False  # To make a lost result again.
+
+    @property
+    def parent_id(self) -> bytes:
+        return self.parent.task_id if self.parent else b""
 
     @property
     def may_retry(self) -> bool:
@@ -158,21 +181,26 @@ class Tasks:
     def on_done(self, peer: str, message: Done) -> None:
         references = self._references
         values: list[Value] = message.values  # type: ignore[assignment]
-        succeeded = is_plain = True
+        is_plain, error = True, b""
         for index, wire_value in enumerate(message.values):
             if type(wire_value) is Parcel:
                 values[index] = references.adopt_result(peer, wire_value)
-                succeeded, is_plain = succeeded and not wire_value.failure, False
+                is_plain, error = False, error or _error_in(wire_value)
         task = self.pending.get(message.task)
         carrier = task.carrier if task is not None else None
         if task is None or carrier is None or carrier.worker != peer:
             _mark_seen(values)
             return
         task.carrier = None
-        if task.plan.is_recorded:
-            entry = (task.number, task.plan.name, peer, message.began, message.took_s, succeeded)
-            self._journal.add(entry)
-        carrier.on_answered(task, message.took_s)
+        plan, began, took_s = task.plan, message.began, message.took_s
+        if plan.is_recorded and not began:  # It was cancelled in the worker's queue.
+            self._record_failure(task, "", error)
+        elif plan.is_recorded:
+            if error or task.attempts or task.parent is not None:
+                self._journal.annotate_next(task.attempts, task.parent_id, error)
+            kind = plan.kind or plan.make_kind()
+            self._journal.add((task.number, kind, peer, began, took_s, task.route.actor_id))
+        carrier.on_answered(task, took_s)
         if message.retriable and task.may_retry:
             _mark_seen(values)
             task.attempts += 1
@@ -261,8 +289,9 @@ class Tasks:
 
     def retry_or_fail(self, task: Task, error: Callable[[Task], Packed]) -> None:
         """For an attempt that began and will never answer."""
-        task.carrier = None
         if task.may_retry:
+            self._record_failure(task, _worker_of(task), _error_in(error(task)))
+            task.carrier = None
             task.attempts += 1
             task.route.enqueue(task)
         else:
@@ -278,6 +307,7 @@ class Tasks:
 
     def fail(self, task: Task, failure: Packed) -> None:
         if not task.ended:
+            self._record_failure(task, _worker_of(task), _error_in(failure))
             task.carrier = None
             self._end(task, [failure] * len(task.returns), "")
             task.route.withdraw(task)
@@ -292,6 +322,13 @@ class Tasks:
             assert task.number == number and not task.ended
             assert all(record.value is None for record in task.returns)
             assert not (task.missing and task.carrier), "sent before its arguments were ready"
+
+    def _record_failure(self, task: Task, worker: str, error: bytes) -> None:
+        plan, journal = task.plan, self._journal
+        if plan.is_recorded:
+            journal.annotate_next(task.attempts, task.parent_id, error)
+            kind = plan.kind or plan.make_kind()
+            journal.add_unanswered(task.number, kind, worker, task.route.actor_id)
 
     def _await(self, task: Task, records: list[Record]) -> None:
         task.missing = len(records)
@@ -348,6 +385,14 @@ class Tasks:
         task.returns[0].value = last  # Before anyone can see that the stream has ended.
         stream.end()
         return [last]
+
+
+def _worker_of(task: Task) -> str:
+    return task.carrier.worker if task.carrier else ""
+
+
+def _error_in(value: Packed | Parcel) -> bytes:
+    return value.data if value.failure and isinstance(value.data, bytes) else b""
 
 
 def _mark_seen(values: list[Value]) -> None:

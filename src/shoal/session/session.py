@@ -3,6 +3,7 @@
 import functools
 import os
 import queue
+import sys
 import threading
 import time
 import traceback
@@ -18,6 +19,7 @@ from shoal.owner.owner import Owner
 from shoal.owner.reports import Awaited
 from shoal.owner.tasks import Function
 from shoal.scheduling.request import Membership, NodeView
+from shoal.session.meters import meters
 from shoal.session.output import Printer
 from shoal.session.reactor import Condition, Reactor
 from shoal.session.values import Values
@@ -29,6 +31,7 @@ from shoal.wire.messages import (
     Assignment,
     Job,
     JobRecord,
+    Measured,
     Message,
     Output,
     Question,
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
 
 _DRIVER_TICK_S = 0.002
 _WORKER_TICK_S = 0.003
+_LONGEST_COMMAND = 1000
 _BRIEF_WAIT_S = 0.005  # A task keeps its CPU for this long: giving it up costs it its lease.
 
 
@@ -67,6 +71,9 @@ class RunningCall(Protocol):
     cancelled: bool
     stranded_by: Stored | None
 
+    @property
+    def task_id(self) -> bytes: ...
+
 
 class WorkerRole(Protocol):
     """What the API may ask of the worker that it is called in."""
@@ -80,6 +87,9 @@ class WorkerRole(Protocol):
     wants_to_exit: bool
 
     def main_call(self) -> RunningCall | None: ...
+
+    def calls_under_way(self) -> list[tuple[bytes, float]]:
+        """Part of a step: each one's task id, and when it began."""
 
     def title(self, call: RunningCall) -> str: ...
 
@@ -154,9 +164,15 @@ class Session:
     def tell(self, peer: str, message: Message) -> None:
         self.reactor.step(lambda: self.station.outbox[peer].append(message))
 
+    def ship_records(self) -> None:
+        """Part of a step: sends the control service what is due to its history and metrics."""
+        self.owner.journal.ship()
+        if readings := meters.take():
+            self.station.outbox[CONTROL].append(Measured(readings))
+
     def finish_sending(self, timeout_s: float) -> None:
         """For a process that is about to end."""
-        self.reactor.step(self.owner.journal.ship)
+        self.reactor.step(self.ship_records)
         self.reactor.step(self.station.exchange.ask_for_acknowledgements)
         self.reactor.wait_until(lambda: not self.station.has_backlog(), timeout_s)
 
@@ -210,12 +226,15 @@ class Session:
                 RaySystemError("The cluster has ended, or holds this node to be dead.")
             )
 
-    def activate(self) -> None:
+    def activate(self, is_listed: bool = True) -> None:
         global current
         current = self
         records.stray_hooks[:] = [self._borrow_stray]
-        if self.role is None:
-            record = JobRecord(self.job.job_id, self.address, self.job.namespace)
+        if self.role is None and is_listed:
+            job, command = self.job, " ".join(sys.orig_argv)[:_LONGEST_COMMAND]
+            record = JobRecord(job.job_id, self.address, job.namespace, True, os.getpid())
+            record.entrypoint = command.encode(errors="replace").decode()
+            record.entitlement = job.entitlement
             self.tell(CONTROL, RegisterJob(record))
         self.reactor.start()
 

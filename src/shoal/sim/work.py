@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shoal.exceptions import RayError
 from shoal.owner.records import Record, Value, failure_of
 from shoal.owner.streams import Stream
-from shoal.owner.tasks import Function, Plan, Route, Task
+from shoal.owner.tasks import Function, Parent, Plan, Route, Task
 from shoal.scheduling.request import Membership, Request
 from shoal.scheduling.resources import Shape
 from shoal.sim.nodes import Node
@@ -52,7 +52,7 @@ def submit(
     route: Route | None = None,
     membership: Membership | None = None,
     depth: int = 0,
-    parent: object = None,
+    parent: Parent | None = None,
 ) -> Code:
     """Returns the `Task`. A route is the link to an actor."""
     terms = Terms(STREAMING, backpressure=2 * (chore.name % 2)) if chore.items else None

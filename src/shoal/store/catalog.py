@@ -16,6 +16,7 @@ from shoal.wire.addresses import AGENT, name_of, site_of
 from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import (
     Answer,
+    BlobRecord,
     Block,
     Create,
     Free,
@@ -166,6 +167,17 @@ class Catalog:
             Stored(blob.key, blob.size, self._address, blob.owner)
             for blob in self._blobs.values()
             if blob.original is None and blob.waiting is None and site_of(blob.owner) != here
+        ]
+
+    def describe(self) -> list[BlobRecord]:
+        """Every blob that takes room, also one that is freed but still being read."""
+        readers: dict[_Blob, dict[str, None]] = {blob: {} for blob in self._blobs.values()}
+        for peer, pins in self._pins.items():
+            for blob in pins.values():
+                readers.setdefault(blob, {})[peer] = None
+        return [
+            BlobRecord(blob.key, blob.size, bool(blob.block.path), list(peers))
+            for blob, peers in readers.items()
         ]
 
     def on_peer_lost(self, peer: str) -> None:

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from shoal.util import (
         accelerators,
         check_serialize,
+        metrics,
         multiprocessing,
         queue,
         scheduling_strategies,
         serialization,
+        state,
     )
     from shoal.util.actor_pool import ActorPool
     from shoal.util.check_serialize import inspect_serializability
@@ -59,6 +61,7 @@ __all__ = [
     "inspect_serializability",
     "list_named_actors",
     "map_unordered",
+    "metrics",
     "multiprocessing",
     "placement_group",
     "placement_group_table",
@@ -67,6 +70,7 @@ __all__ = [
     "remove_placement_group",
     "scheduling_strategies",
     "serialization",
+    "state",
 ]
 
 if not TYPE_CHECKING:

@@ -14,11 +14,11 @@ from shoal.wire.tcp import Credentials
 _PATIENCE_S = 30.0
 
 
-def ask_control(site: Site, question: Question) -> Any:
+def ask_control(site: Site, question: Question, timeout_s: float | None = None) -> Any:
     question.number = 1
     reader = FrameReader()
     with _connect(site) as sock:
-        sock.settimeout(_PATIENCE_S)
+        sock.settimeout(timeout_s or _PATIENCE_S)
         sock.sendall(encode([Hello(os.urandom(8).hex(), CONTROL), question]))
         while data := sock.recv(READ_BYTES):
             for message in reader.feed(data):

@@ -1,10 +1,10 @@
 """Matches answers to the questions that this process has asked."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from shoal.wire.machine import Outbox
+from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import Answer, Ping, Question
 
 
@@ -36,6 +36,9 @@ class Questions:
         self._outbox[peer].append(question)
         return inquiry
 
+    def abandon(self, inquiry: Inquiry) -> None:
+        self._open.pop(inquiry.question.number, None)
+
     def on_ping(self, peer: str, message: Ping) -> None:
         """Number 0 wants no answer, but is acknowledged."""
         self._outbox[peer] += [Answer(message.number)] if message.number else []
@@ -62,3 +65,36 @@ class Questions:
         callback, inquiry.callback = inquiry.callback, None
         if callback is not None:
             callback(inquiry)
+
+
+def ask_all(
+    questions: Questions,
+    clock: Clock,
+    asked: Mapping[str, Question],
+    patience_s: float,
+    then: Callable[[dict[str, Any], list[str]], object],
+) -> None:
+    """Calls back with the answers by peer, and those that live but did not answer in time."""
+    bodies: dict[str, Any] = {}
+    unanswered: dict[str, Inquiry] = {}
+
+    def finish() -> None:
+        answers, silent = bodies.copy(), list(unanswered)
+        for inquiry in unanswered.values():
+            questions.abandon(inquiry)
+        bodies.clear()  # The timer outlives this.
+        unanswered.clear()
+        then(answers, silent)
+
+    def hear(inquiry: Inquiry) -> None:
+        del unanswered[inquiry.peer]
+        if inquiry.answered:
+            bodies[inquiry.peer] = inquiry.body
+        if not unanswered:
+            finish()
+
+    unanswered.update({peer: questions.ask(peer, each, hear) for peer, each in asked.items()})
+    if unanswered:
+        clock.after(patience_s, lambda: finish() if unanswered else None)
+    else:
+        finish()

@@ -74,7 +74,7 @@ class Coroutines:
         task = asyncio.current_task(loop)
         assert task is not None
         concurrent_call.set(call)
-        began = time.time()
+        began = call.began = time.time()
         values: list[Value] = []
         try:
             call.notify = _canceller(loop, task, call)

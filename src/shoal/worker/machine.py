@@ -88,7 +88,7 @@ class Invocation:
     __slots__ = (
         *("caller", "peer", "number", "ticket", "target", "arguments", "inputs", "terms"),
         *("assignment", "lane", "started", "cancelled", "consumed", "blocked", "notify"),
-        *("stranded_by", "stopped_by"),
+        *("stranded_by", "stopped_by", "began"),
     )
 
     def __init__(
@@ -113,12 +113,17 @@ class Invocation:
         self.assignment = peer.assignment
         self.lane: Lane | None = None
         self.started = False
+        self.began = 0.0
         self.cancelled = False
         self.consumed = 0  # Items of its stream that the caller has taken.
         self.blocked = 0  # How many of its threads are waiting on other work.
         self.stranded_by: Stored | None = None  # An argument that is not where it was.
         self.stopped_by: Stop | None = None
         self.notify: Callable[[], None] | None = None  # Called on cancellation or consumption.
+
+    @property
+    def task_id(self) -> bytes:
+        return self.number.to_bytes(8) + bytes.fromhex(name_of(self.caller))
 
     @property
     def name(self) -> str:
@@ -329,6 +334,10 @@ class Worker:
         self._owner.reports.awaited = None if awaited is None else (awaited, needs_all)
         self._outbox[self._agent].append(Stalled(awaited is not None))
 
+    def under_way(self) -> list[Invocation]:
+        calls = [c for p in self._callers.values() for c in p.calls.values()] if self.lanes else []
+        return [call for call in dict.fromkeys((self.current, *calls)) if call and call.started]
+
     def check(self) -> None:
         assert not any(call.started for call in self.queue)
         assert all(lane.free >= 0 for lane in self.lanes.values())
@@ -357,15 +366,7 @@ class Worker:
 
     def _running(self) -> list[tuple[bytes, str]]:
         prefix = f"{self.order.card.class_name}." if self.order else ""
-        calls = [c for p in self._callers.values() for c in p.calls.values()] if self.lanes else []
-        return [
-            (
-                call.number.to_bytes(8) + bytes.fromhex(name_of(call.caller)),
-                call.terms.name or prefix + call.name,
-            )
-            for call in (self.current, *calls)
-            if call is not None and call.started
-        ]
+        return [(call.task_id, call.terms.name or prefix + call.name) for call in self.under_way()]
 
     def _give_way(self, call: Invocation, error: bytes, began: float, took_s: float) -> None:
         """Whatever an interrupted task returned, it is not the task's result."""

@@ -7,6 +7,7 @@ import traceback
 from typing import NoReturn
 
 from shoal.api import logs, runtime_env
+from shoal.api.witness import Witness
 from shoal.exceptions import RuntimeEnvSetupError
 from shoal.node.config import TemplateSetup, WorkerSetup
 from shoal.node.hardware import visible_gpus
@@ -23,6 +24,7 @@ def run_worker(template: TemplateSetup, setup: WorkerSetup, gate_fd: int) -> NoR
     _enter_folders(setup, template.is_isolated)
     session = Session(template.site, template.agent, job, setup.name, setup.environment)
     runner = MainRunner(session, WorkerGate(shared_word(gate_fd)), gpus)
+    session.station.router.add(Witness(session))
     session.activate()
     runner.tell_agent(Attach())
     if job.as_ray:

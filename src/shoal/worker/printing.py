@@ -1,4 +1,5 @@
-"""Sends what user code prints to its driver, ahead of the result that follows it.
+"""Sends what user code prints to its driver, ahead of the result that follows it, and to its agent,
+which keeps it.
 
 What is written to the descriptors themselves, by C code or a subprocess, takes the slower way
 through a pipe to the agent.
@@ -13,7 +14,7 @@ from collections.abc import Callable
 
 from shoal.exceptions import RayError
 from shoal.session.session import Session
-from shoal.wire.messages import Output
+from shoal.wire.messages import TASK_ID_BYTES, Output, Printed
 
 _LONGEST_PIECE = 2**16
 
@@ -67,10 +68,10 @@ class Printing:
         self._session = session
         self._label = label
         self._pid = os.getpid()
-        if session.job.log_to_driver:
-            # Kept, or they would close their buffers when a program wraps those anew.
-            sys.stdout, sys.stderr = self._streams = self._stream(1), self._stream(2)
-            sys.__stdout__, sys.__stderr__ = self._streams  # type: ignore[misc]
+        self._readers = [session.job.driver] * session.job.log_to_driver + [session.agent]
+        # Kept, or they would close their buffers when a program wraps those anew.
+        sys.stdout, sys.stderr = self._streams = self._stream(1), self._stream(2)
+        sys.__stdout__, sys.__stderr__ = self._streams  # type: ignore[misc]
 
     def end_lines(self) -> None:
         for forwarder in list(self.held):
@@ -91,16 +92,25 @@ class Printing:
         return stream
 
     def _send(self, data: bytes, fd: int) -> None:
-        session = self._session
-        reactor, driver = session.reactor, session.job.driver
+        session, reactor = self._session, self._session.reactor
         if reactor.is_mid_step or reactor.failure is not None:
             os.write(fd, data)
             return
-        label = f"{self._label()} pid={self._pid}".lstrip()
-        message = Output(data.decode(errors="replace"), fd == 2, label)
+        call, card = session.current_call(), session.role and session.role.card
+        task = (
+            call.task_id if call else card.actor_id.rjust(TASK_ID_BYTES, b"\xff") if card else b""
+        )
+        printed = Printed(data.decode(errors="replace"), fd == 2, self._label(), self._pid, task)
         try:
-            session.tell(driver, message)
+            reactor.step(self._post, printed)
             # Bounds what a flood of prints can queue.
-            reactor.wait_until(lambda: not session.station.backlog(driver))
+            reactor.wait_until(lambda: not any(map(session.station.backlog, self._readers)))
         except RayError:
             os.write(fd, data)
+
+    def _post(self, printed: Printed) -> None:
+        session, outbox = self._session, self._session.station.outbox
+        if session.job.log_to_driver:
+            label = f"{printed.label} pid={printed.pid}".lstrip()
+            outbox[session.job.driver].append(Output(printed.text, printed.is_stderr, label))
+        outbox[session.agent].append(printed)

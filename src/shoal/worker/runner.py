@@ -105,6 +105,9 @@ class MainRunner:
     def main_call(self) -> RunningCall | None:
         return self.worker.current
 
+    def calls_under_way(self) -> list[tuple[bytes, float]]:
+        return [(call.task_id, call.began) for call in self.worker.under_way()]
+
     def title(self, call: RunningCall) -> str:
         assert isinstance(call, Invocation)
         return self.calls.title(call)
@@ -298,6 +301,7 @@ class MainRunner:
 
     def _run(self, call: Invocation, on_main_thread: bool) -> Outcome:
         began, reactor, calls = time.time(), self.reactor, self.calls
+        call.began = began
         values: list[Value] = []
         try:
             target = call.target

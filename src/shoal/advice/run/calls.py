@@ -71,7 +71,9 @@ def tally_the_rest() -> None:
 def watch_journal(add: Callable[[Journal, Entry], None]) -> Callable[[Journal, Entry], None]:
     def watched(journal: Journal, entry: Entry) -> None:
         add(journal, entry)
-        number, name, took_s = entry[0], entry[1], entry[4]
+        number, name, took_s = entry[0], entry[1].name, entry[4]
+        if took_s < 0:  # It never ran.
+            return
         calls = series.get(name) or new_series(name)
         if number > calls.highest:
             calls.highest = number

@@ -1,6 +1,6 @@
 """Nodes, programs and what the control service keeps for them."""
 
-from shoal.scheduling.request import NodeView
+from shoal.scheduling.request import Entitlement, NodeView
 from shoal.wire.messages.base import (
     Message,
     Part,
@@ -64,6 +64,11 @@ class JobRecord(Part):
     driver: str
     namespace: str
     is_running: bool = True
+    pid: int = 0
+    entrypoint: str = ""
+    entitlement: Entitlement = Entitlement()
+    began_at: float = 0.0
+    ended_at: float = 0.0
 
 
 class RegisterJob(Message):
@@ -89,6 +94,8 @@ class NodeRecord(Part):
     view: NodeView
     card: NodeCard
     death: str = ""  # Why, if it is dead.
+    began_at: float = 0.0
+    ended_at: float = 0.0
 
 
 class Identify(Question):
@@ -104,18 +111,6 @@ class Relabel(Question):
 
     node_id: str
     labels: dict[str, str | None]
-
-
-class History(Message):
-    """Finished tasks, encoded by their owner, and how many it had to leave out."""
-
-    entries: bytes
-    count: int
-    dropped: int
-
-
-class ListHistory(Question):
-    pass
 
 
 class PutPackage(Question):

@@ -1,0 +1,1 @@
+"""What the cluster does, as rows, for `util.state`, the commands and the dashboard."""

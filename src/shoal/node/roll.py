@@ -1,0 +1,80 @@
+"""An agent's part in a canvass: its workers, their output, and what its processes say."""
+
+import copy
+from typing import Any
+
+from shoal.node.cluster import ClusterView
+from shoal.node.printouts import Printouts
+from shoal.store.catalog import Catalog
+from shoal.wire.addresses import name_of
+from shoal.wire.machine import Clock, Outbox
+from shoal.wire.messages import (
+    CANVASS_PATIENCE_S,
+    Answer,
+    Canvass,
+    Fate,
+    NodeTestimony,
+    Printed,
+    Topic,
+    WorkerRecord,
+)
+from shoal.wire.questions import Questions, ask_all
+
+_ENDED_KEPT = 2000
+
+
+class Roll:
+    def __init__(
+        self,
+        cluster: ClusterView,
+        catalog: Catalog,
+        outbox: Outbox,
+        clock: Clock,
+        questions: Questions,
+    ) -> None:
+        self._cluster = cluster
+        self._catalog = catalog
+        self._outbox = outbox
+        self._clock = clock
+        self._questions = questions
+        self._printouts = Printouts()
+        self._live: dict[str, WorkerRecord] = {}
+        self._ended: dict[str, WorkerRecord] = {}
+
+    def note_start(self, name: str, pid: int) -> None:
+        self._live[name] = WorkerRecord(name, pid, self._clock.date())
+
+    def note_end(self, name: str, ending: str, fate: Fate | None) -> None:
+        if name in self._live:
+            record = self._ended[name] = self._live.pop(name)
+            record.ended_at, record.ending = self._clock.date(), (fate and fate.reason) or ending
+            record.was_intended = fate.intended if fate else ending.endswith(" 0")
+        if len(self._ended) > _ENDED_KEPT:
+            del self._ended[next(iter(self._ended))]
+
+    def on_printed(self, peer: str, message: Printed) -> None:
+        self._printouts.add(self._clock.date(), name_of(peer), message)
+
+    def on_canvass(self, peer: str, message: Canvass) -> None:
+        testimony = NodeTestimony(self._cluster.here.node_id)
+
+        def answer(bodies: dict[str, Any], silent: list[str]) -> None:
+            testimony.processes, testimony.silent = bodies, silent
+            self._add_own(testimony, message)
+            self._outbox[peer].append(Answer(message.number, testimony))
+
+        processes = self._cluster.listeners if message.topic <= Topic.OBJECTS else []
+        asked = {process: copy.copy(message) for process in processes}
+        ask_all(self._questions, self._clock, asked, CANVASS_PATIENCE_S, answer)
+
+    def _add_own(self, testimony: NodeTestimony, message: Canvass) -> None:
+        if message.logs is not None:
+            after = message.logs.after.get(testimony.node_id, 0)
+            testimony.printouts, testimony.dropped_lines = self._printouts.read(message.logs, after)
+            testimony.last_serial = self._printouts.last_serial
+        elif message.topic is not Topic.PULSE:
+            testimony.workers = [*self._ended.values(), *self._live.values()]
+            for record in testimony.workers:
+                record.has_output = self._printouts.has(record.name)
+        if message.topic is Topic.OBJECTS:
+            testimony.blobs = self._catalog.describe()

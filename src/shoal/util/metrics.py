@@ -1,0 +1,154 @@
+"""A program's own counters, gauges and histograms, which appear among the Prometheus metrics."""
+
+import contextlib
+import math
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from shoal.exceptions import RayError
+from shoal.session import session as sessions
+from shoal.session.meters import meters
+from shoal.spelling import unknown
+from shoal.wire.messages import Series
+
+__all__ = ["Counter", "Gauge", "Histogram"]
+
+_SHIP_AFTER_S = 1.0
+_NAME = re.compile("[a-zA-Z_:][a-zA-Z0-9_:]*")
+_TAG_KEY = re.compile("(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+
+Tags = Mapping[str, str]
+
+
+class Metric:
+    _kind: str
+    _reserved_key = ""
+    _boundaries: tuple[float, ...] = ()
+
+    def __init__(
+        self, name: str, description: str = "", tag_keys: tuple[str, ...] | None = None
+    ) -> None:
+        if not isinstance(name, str) or not _NAME.fullmatch(name):
+            raise ValueError(
+                f"Invalid metric name {name!r}: it has letters, digits, '_' and ':', and does not "
+                "begin with a digit."
+            )
+        if not isinstance(description, str):
+            raise TypeError(f"description must be a string, not {description!r}")
+        if not isinstance(tag_keys, tuple | None) or not all(
+            isinstance(key, str) for key in tag_keys or ()
+        ):
+            raise TypeError(
+                f"tag_keys must be a tuple of strings, like ('route',), not {tag_keys!r}"
+            )
+        for key in tag_keys or ():
+            if not _TAG_KEY.fullmatch(key) or key == self._reserved_key:
+                raise ValueError(f"Prometheus would not take {key!r} as a tag key of {name}.")
+        self._name = name
+        self._description = _encodable(description)
+        self._tag_keys = tag_keys or ()
+        self._default_tags: dict[str, str] = {}
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return {
+            "name": self._name,
+            "description": self._description,
+            "tag_keys": self._tag_keys,
+            "default_tags": self._default_tags,
+        }
+
+    def set_default_tags(self, default_tags: Tags) -> Self:
+        """These are used for the keys that a call gives no value for."""
+        self._default_tags = self._checked(default_tags)
+        return self
+
+    def _checked(self, tags: Tags) -> dict[str, str]:
+        for key, value in tags.items():
+            if key not in self._tag_keys:
+                raise ValueError(unknown(f"tag key of {self._name}", key, self._tag_keys))
+            if not isinstance(value, str):
+                raise TypeError(f"The value of tag {key!r} must be a string, not {value!r}")
+        return {key: _encodable(value) for key, value in tags.items()}
+
+    def _record(self, value: float, tags: Tags | None) -> None:
+        given = self._default_tags | self._checked(tags) if tags else self._default_tags
+        if missing := [key for key in self._tag_keys if key not in given]:
+            raise ValueError(f"Missing value for tag key(s) of {self._name}: {', '.join(missing)}.")
+        pairs = tuple(sorted(given.items()))
+        series = Series(self._kind, self._name, self._description, pairs, self._boundaries)
+        is_first, session = meters.record(series, value), sessions.current
+        # Mid-step, this is a signal handler. The next scrape fetches the value all the same.
+        if is_first and session is not None and not session.reactor.is_mid_step:
+            with contextlib.suppress(RayError):
+                session.reactor.step(session.loop.clock.after, _SHIP_AFTER_S, session.ship_records)
+
+
+class Counter(Metric):
+    """A total that only grows. It is added up over all processes, and outlasts them."""
+
+    _kind = "counter"
+
+    def inc(self, value: float = 1.0, tags: Tags | None = None) -> None:
+        if not 0 < _number(value) < math.inf:
+            raise ValueError(f"A counter grows by a value > 0, not {value!r}")
+        self._record(float(value), tags)
+
+
+class Gauge(Metric):
+    """The last value that each live process has set."""
+
+    _kind = "gauge"
+    _reserved_key = "WorkerId"
+
+    def set(self, value: float | None, tags: Tags | None = None) -> None:
+        if value is not None:
+            self._record(_number(value), tags)
+
+
+class Histogram(Metric):
+    """Counts values by bucket, over all processes."""
+
+    _kind = "histogram"
+    _reserved_key = "le"
+
+    def __init__(
+        self,
+        name: str,
+        description: str = "",
+        boundaries: Sequence[float] | None = None,
+        tag_keys: tuple[str, ...] | None = None,
+    ) -> None:
+        super().__init__(name, description, tag_keys)
+        self._boundaries = edges = tuple(map(_number, () if boundaries is None else boundaries))
+        rises = all(a < b for a, b in zip((0, *edges), (*edges, math.inf), strict=True))
+        if not edges or not rises:
+            raise ValueError(
+                "A histogram needs boundaries that are positive and rise, such as "
+                f"boundaries=[0.1, 1, 10]; not {boundaries!r}"
+            )
+
+    @property
+    def boundaries(self) -> list[float]:
+        return list(self._boundaries)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return super().info | {"boundaries": self.boundaries}
+
+    def observe(self, value: float, tags: Tags | None = None) -> None:
+        if math.isnan(_number(value)):
+            raise ValueError("A histogram has no bucket for NaN")
+        self._record(float(value), tags)
+
+
+def _number(value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"A metric's value must be an int or a float, not {value!r:.100}")
+    return float(value)
+
+
+def _encodable(text: str) -> str:
+    return str(text) if text.isascii() else text.encode(errors="replace").decode()

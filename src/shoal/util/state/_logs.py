@@ -1,0 +1,121 @@
+"""Logs under Ray's names. There are no files, but each worker's two streams are named as such."""
+
+import codecs
+import fnmatch
+import re
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from shoal.listing.logs import FOLLOW_INTERVAL_S, LogReader, Wanted, find_node
+from shoal.listing.snapshot import Ask, connect
+from shoal.listing.tasks import worker_id
+from shoal.util.state._query import looking, reaching
+from shoal.util.state.common import DEFAULT_RPC_TIMEOUT
+from shoal.util.state.exception import BadQuery
+from shoal.wire.messages import Canvass, LogPiece, ReadJobLog, Topic
+
+_FILE_NAME = re.compile(r"worker-([0-9a-f]+)-[0-9a-f]+-\d+\.(out|err)")
+_ANSI_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def get_log(
+    address: str | None = None,
+    node_id: str | None = None,
+    node_ip: str | None = None,
+    filename: str | None = None,
+    actor_id: str | None = None,
+    task_id: str | None = None,
+    pid: int | None = None,
+    follow: bool = False,
+    tail: int = -1,
+    timeout: float = DEFAULT_RPC_TIMEOUT,
+    suffix: str = "out",
+    encoding: str | None = "utf-8",
+    errors: str | None = "strict",
+    submission_id: str | None = None,
+    attempt_number: int = 0,
+    filter_ansi_code: bool = False,
+) -> Iterator[Any]:
+    """Yields what a task, an actor, a worker or a submitted job has printed, in pieces.
+
+    `suffix` is "out" or "err". The pieces are text, or bytes if `encoding` is None.
+    """
+    wanted = Wanted(task_id, actor_id, node_id or node_ip, pid=None if pid is None else int(pid))
+    if filename is not None:
+        if not (match := _FILE_NAME.fullmatch(filename)):
+            raise BadQuery(f"There is no log {filename!r:.100}. list_logs() names them.")
+        wanted.worker, suffix = match.groups()
+    if suffix not in ("out", "err"):
+        raise BadQuery(f"suffix is 'out' or 'err', not {suffix!r}.")
+    if not (filename or actor_id or task_id or pid or submission_id):
+        raise BadQuery("Give one of task_id, actor_id, pid, filename and submission_id.")
+    if attempt_number:
+        raise BadQuery("A task's log holds all its attempts, so leave attempt_number out.")
+    wanted.is_stderr = suffix == "err"
+    with reaching(timeout):
+        ask = connect(address, timeout)
+        if submission_id:
+            pieces = _of_job(ask, submission_id, tail, follow)
+        else:
+            pieces = _of_workers(LogReader(ask, wanted, tail), follow)
+    texts = (_ANSI_CODE.sub("", text) if filter_ansi_code else text for text in pieces)
+    if encoding is None:
+        return (text.encode() for text in texts)
+    return (text.encode().decode(encoding, errors or "strict") for text in texts)
+
+
+def list_logs(
+    address: str | None = None,
+    node_id: str | None = None,
+    node_ip: str | None = None,
+    glob_filter: str | None = None,
+    timeout: float = DEFAULT_RPC_TIMEOUT,
+) -> dict[str, list[str]]:
+    """The names that `get_log` takes as `filename`, for the workers that have printed."""
+    with looking(address, timeout, must_be_whole=False) as snapshot:
+        node = find_node(snapshot, given) if (given := node_id or node_ip) else ""
+        findings, _ = snapshot.canvass(Canvass(0, Topic.WORKERS, node))
+    stems = [
+        f"worker-{worker_id(worker.name)}-{worker.name[24:]}-{worker.pid}"
+        for testimony in findings.nodes
+        for worker in testimony.workers
+        if worker.has_output
+    ]
+    return {
+        f"worker_{suffix}": fnmatch.filter(
+            [f"{stem}.{suffix}" for stem in stems], glob_filter or "*"
+        )
+        for suffix in ("out", "err")
+    }
+
+
+def _of_workers(reader: LogReader, follow: bool) -> Iterator[str]:
+    while True:
+        text = "".join(piece["text"] for piece in reader.read())
+        for notice in reader.notices:
+            warnings.warn(notice, stacklevel=2)
+        if text:
+            yield text
+        if not follow:
+            return
+        time.sleep(FOLLOW_INTERVAL_S)
+
+
+def _of_job(ask: Ask, submission_id: str, tail: int, follow: bool) -> Iterator[str]:
+    offset, decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
+    while True:
+        answer = ask(ReadJobLog(0, submission_id, offset, FOLLOW_INTERVAL_S if offset else 0.0))
+        if isinstance(answer, str):
+            raise BadQuery(answer)
+        piece = msgspec.convert(answer, LogPiece)
+        lines = decoder.decode(piece.data).splitlines(keepends=True)
+        if text := "".join(lines if tail < 0 else lines[max(0, len(lines) - tail) :]):
+            yield text
+        if not follow or piece.report.progress.outcome is not None:
+            return
+        offset, tail = piece.offset + len(piece.data), -1
+        time.sleep(0 if offset else FOLLOW_INTERVAL_S)

@@ -1,0 +1,111 @@
+"""Checks a query, and answers it from a snapshot."""
+
+import contextlib
+import dataclasses
+import numbers
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, Protocol, TypeVar
+
+from shoal.listing import members, summaries
+from shoal.listing.objects import Objects
+from shoal.listing.snapshot import Row, Snapshot, connect
+from shoal.listing.tasks import task_rows
+from shoal.spelling import unknown
+from shoal.util.state import common
+from shoal.util.state.exception import BadQuery, RayStateApiException, ServerUnavailable
+
+S = TypeVar("S", bound=common.StateSchema)
+Filters = Sequence[tuple[str, str, str | bool | int | float]]
+
+_EXAMPLE = 'filters=[("state", "=", "RUNNING")]'
+
+
+class Fields(Protocol):
+    def get(self, field: str, /) -> Any: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Table(Generic[S]):
+    schema: type[S]
+    rows: Callable[[Snapshot], Iterable[Fields]]
+
+    def select(self, snapshot: Snapshot, filters: Filters | None) -> list[Fields]:
+        tests = [self._test(each) for each in _checked(filters)]
+        rows = list(self.rows(snapshot))
+        for test in tests:
+            rows = list(filter(test, rows))
+        return rows
+
+    def record(self, row: Fields, detail: bool = True) -> S:
+        return self.schema(**{name: row.get(name) for name in self.schema.list_columns(detail)})
+
+    def _test(self, condition: tuple[str, str, object]) -> Callable[[Fields], bool]:
+        """Values are compared as text, without regard to case, so a command line can give any."""
+        column, predicate, value = condition
+        if column.lower() not in self.schema.filterable_columns():
+            columns = self.schema.filterable_columns()
+            raise BadQuery(unknown(f"filter column of {self.schema.__name__}", column, columns))
+        if predicate not in ("=", "!="):
+            raise BadQuery(f"A filter's predicate is '=' or '!=', not {predicate!r}.")
+        if not isinstance(value, str | numbers.Real):
+            raise BadQuery(f"A filter's value is text, a number or a bool, not {value!r:.100}.")
+        column, wanted, is_equality = column.lower(), str(value).lower(), predicate == "="
+        return lambda row: (str(row.get(column)).lower() == wanted) == is_equality
+
+
+TASKS = Table(common.TaskState, task_rows)
+ACTORS = Table(common.ActorState, members.actor_rows)
+NODES = Table(common.NodeState, members.node_rows)
+GROUPS = Table(common.PlacementGroupState, members.group_rows)
+JOBS = Table(common.JobState, members.job_rows)
+WORKERS = Table(common.WorkerState, members.worker_rows)
+OBJECTS = Table(common.ObjectState, lambda snapshot: Objects(snapshot).reference_rows())
+
+SUMMARIES: dict[str, Callable[[Snapshot], Row]] = {
+    "tasks": lambda snapshot: summaries.of_tasks(snapshot.attempts()),
+    "actors": lambda snapshot: summaries.of_actors(members.actor_rows(snapshot)),
+    "objects": lambda snapshot: summaries.of_objects(Objects(snapshot).reference_rows()),
+}
+
+
+def _checked(filters: Any) -> list[tuple[str, str, object]]:
+    conditions = [] if filters is None else filters
+    if not isinstance(conditions, list | tuple) or not all(
+        isinstance(each, list | tuple) and len(each) == 3 and isinstance(each[0], str)
+        for each in conditions
+    ):
+        raise BadQuery(f"Filters are a list of triples, as in {_EXAMPLE}; not {filters!r:.100}.")
+    return [tuple(each) for each in conditions]
+
+
+def check_limit(limit: object) -> int:
+    if isinstance(limit, bool) or not isinstance(limit, numbers.Integral) or int(limit) < 0:
+        raise BadQuery(f"limit must be a whole number that is not negative, not {limit!r}.")
+    return int(limit)
+
+
+@contextlib.contextmanager
+def reaching(timeout: float) -> Iterator[None]:
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < 1e9:
+        raise BadQuery(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    try:
+        yield
+    except TimeoutError:
+        raise ServerUnavailable(f"The cluster did not answer within {timeout:g} s.") from None
+    except ConnectionError as error:
+        if type(error) is not ConnectionError:  # A wrong token, say.
+            raise
+        raise ServerUnavailable(str(error)) from None
+
+
+@contextlib.contextmanager
+def looking(address: str | None, timeout: float, must_be_whole: bool) -> Iterator[Snapshot]:
+    with reaching(timeout):
+        snapshot = Snapshot(connect(address, timeout))
+        yield snapshot
+    if snapshot.gaps and must_be_whole:
+        advice = "Pass raise_on_missing_output=False to have the rest."
+        raise RayStateApiException(" ".join([*snapshot.gaps, advice]))
+    for text in (*snapshot.gaps, *snapshot.notices):
+        warnings.warn(text, stacklevel=4)

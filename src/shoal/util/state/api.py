@@ -1,0 +1,137 @@
+"""Lists, lookups and summaries of what a cluster does.
+
+Without an address, they ask the runtime that this process is connected to, or else the one that is
+running on this machine. They start nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from shoal.api.refs import ObjectRef
+from shoal.ids import BaseID
+from shoal.listing.logs import parse_task_id
+from shoal.listing.tasks import task_rows
+from shoal.util.state import _query
+from shoal.util.state._logs import get_log, list_logs
+from shoal.util.state._query import Filters, Table, check_limit, looking
+from shoal.util.state.common import (
+    DEFAULT_LIMIT,
+    DEFAULT_RPC_TIMEOUT,
+    JobState,
+    ObjectState,
+    StateSchema,
+    TaskState,
+)
+
+__all__ = [
+    "list_tasks", "list_actors", "list_nodes", "list_objects", "list_placement_groups",
+    "list_jobs", "list_workers", "list_logs",
+    "get_task", "get_actor", "get_node", "get_objects", "get_placement_group",
+    "get_job", "get_worker", "get_log",
+    "summarize_tasks", "summarize_actors", "summarize_objects",
+]  # fmt: skip
+
+S = TypeVar("S", bound=StateSchema)
+
+
+class _Lister(Generic[S]):
+    def __init__(self, table: Table[S]) -> None:
+        self._table = table
+
+    def __call__(
+        self,
+        address: str | None = None,
+        filters: Filters | None = None,
+        limit: int = DEFAULT_LIMIT,
+        timeout: float = DEFAULT_RPC_TIMEOUT,
+        detail: bool = False,
+        raise_on_missing_output: bool = True,
+    ) -> list[S]:
+        """The first `limit` records that pass all the filters, such as ("state", "=", "FAILED")."""
+        table, limit = self._table, check_limit(limit)
+        with looking(address, timeout, raise_on_missing_output) as snapshot:
+            return [table.record(row, detail) for row in table.select(snapshot, filters)[:limit]]
+
+
+class _Getter(Generic[S]):
+    def __init__(self, table: Table[S], column: str) -> None:
+        self._table = table
+        self._column = column
+
+    def __call__(
+        self, id: str | BaseID, address: str | None = None, timeout: float = DEFAULT_RPC_TIMEOUT
+    ) -> S | None:
+        """The record with this id, in detail, or None."""
+        with looking(address, timeout, must_be_whole=False) as snapshot:
+            rows = self._table.select(snapshot, [(self._column, "=", _hex(id))])
+            return self._table.record(rows[0]) if rows else None
+
+
+def _summarizer(kind: str) -> Callable[..., dict[str, Any]]:
+    def summarize(
+        address: str | None = None,
+        timeout: float = DEFAULT_RPC_TIMEOUT,
+        raise_on_missing_output: bool = True,
+    ) -> dict[str, Any]:
+        """Counts by state, under the key "cluster"."""
+        with looking(address, timeout, raise_on_missing_output) as snapshot:
+            return {"cluster": _query.SUMMARIES[kind](snapshot)}
+
+    return summarize
+
+
+list_tasks = _Lister(_query.TASKS).__call__
+list_actors = _Lister(_query.ACTORS).__call__
+list_nodes = _Lister(_query.NODES).__call__
+list_objects = _Lister(_query.OBJECTS).__call__
+list_placement_groups = _Lister(_query.GROUPS).__call__
+list_jobs = _Lister(_query.JOBS).__call__
+list_workers = _Lister(_query.WORKERS).__call__
+
+get_actor = _Getter(_query.ACTORS, "actor_id").__call__
+get_node = _Getter(_query.NODES, "node_id").__call__
+get_placement_group = _Getter(_query.GROUPS, "placement_group_id").__call__
+get_worker = _Getter(_query.WORKERS, "worker_id").__call__
+
+summarize_tasks = _summarizer("tasks")
+summarize_actors = _summarizer("actors")
+summarize_objects = _summarizer("objects")
+
+
+def get_task(
+    id: str | BaseID | ObjectRef[Any],
+    address: str | None = None,
+    timeout: float = DEFAULT_RPC_TIMEOUT,
+) -> TaskState | list[TaskState] | None:
+    """A task in detail, or None. As in Ray, one that was retried gives its attempts, last first."""
+    task = parse_task_id(_hex(id))
+    with looking(address, timeout, must_be_whole=False) as snapshot:
+        records = [_query.TASKS.record(row) for row in task_rows(snapshot, task)]
+    records.sort(key=lambda record: -record.attempt_number)
+    return records if len(records) > 1 else next(iter(records), None)
+
+
+def get_objects(
+    id: str | ObjectRef[Any], address: str | None = None, timeout: float = DEFAULT_RPC_TIMEOUT
+) -> list[ObjectState]:
+    """A record for each process that holds the object."""
+    with looking(address, timeout, must_be_whole=False) as snapshot:
+        rows = _query.OBJECTS.select(snapshot, [("object_id", "=", _hex(id))])
+        return [_query.OBJECTS.record(row) for row in rows]
+
+
+def get_job(
+    id: str | BaseID, address: str | None = None, timeout: float = DEFAULT_RPC_TIMEOUT
+) -> JobState | None:
+    """The job with this job id or submission id, or None."""
+    with looking(address, timeout, must_be_whole=False) as snapshot:
+        jobs = [_query.JOBS.record(row) for row in _query.JOBS.select(snapshot, None)]
+    return next((job for job in jobs if _hex(id) in (job.job_id, job.submission_id)), None)
+
+
+def _hex(id: object) -> str:
+    if isinstance(id, BaseID | ObjectRef):
+        return id.hex()
+    if not isinstance(id, str):
+        raise TypeError(f"An id is a string of hex digits, not {id!r:.100}")
+    return id

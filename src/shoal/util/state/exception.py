@@ -1,0 +1,15 @@
+"""The errors of `util.state`."""
+
+__all__ = ["RayStateApiException", "ServerUnavailable"]
+
+
+class RayStateApiException(Exception):
+    """The cluster's state could not be listed, or not all of it."""
+
+
+class ServerUnavailable(RayStateApiException, ConnectionError):
+    """The cluster could not be reached, or did not answer in time."""
+
+
+class BadQuery(RayStateApiException, ValueError):
+    """Ray raises the first of these for a wrong filter, and Python programs expect the second."""
