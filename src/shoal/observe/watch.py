@@ -114,6 +114,8 @@ class Watch:
 class _LimitedRoute:
     """The way to the leases for tasks with a `schedule_timeout_s`, so that no other pays for it."""
 
+    actor_id = b""
+
     def __init__(self, owner: Owner, clock: Clock, limit_s: float) -> None:
         self._owner = owner
         self._clock = clock
