@@ -32,7 +32,7 @@ from shoal.wire.messages import (
     SubmitJob,
 )
 
-OFFERED, BEHIND, NO_PLACE = Standing
+DUE, NEXT, BEHIND, NO_PLACE = Standing
 
 
 def _shape(**amounts):
@@ -51,27 +51,34 @@ def _asks(zone="", **amounts):
 @pytest.mark.parametrize(
     ("running", "queue", "expected"),
     [
-        ([], [_asks(CPU=1)] * 6, [OFFERED] * 5 + [BEHIND]),
-        ([], [_asks()] * 5, [OFFERED] * 4 + [NO_PLACE]),
-        ([("a", {})] * 4, [_asks(GPU=1), _asks(CPU=1)], [NO_PLACE, OFFERED]),
-        ([("a", {"CPU": 1})], [_asks("a", CPU=2), _asks("a", CPU=1)], [OFFERED, BEHIND]),
-        ([("a", {"CPU": 1})], [_asks("a", CPU=2), _asks("b", CPU=1)], [OFFERED, OFFERED]),
-        ([("b", {"GPU": 1})], [_asks(CPU=1, GPU=1), _asks("b", CPU=1)], [OFFERED, OFFERED]),
-        ([], [_asks(CPU=3), _asks("c"), _asks(CPU=2)], [OFFERED] * 3),
+        ([], [_asks(CPU=1)] * 6, [DUE] * 4 + [BEHIND] * 2),
+        ([], [_asks()] * 5, [DUE] * 4 + [NO_PLACE]),
+        ([("a", {})] * 4, [_asks(GPU=1), _asks(CPU=1)], [NO_PLACE, DUE]),
+        ([("a", {"CPU": 1})], [_asks("a", CPU=2), _asks("a", CPU=1)], [NEXT, BEHIND]),
+        ([("a", {"CPU": 1})], [_asks("a", CPU=2), _asks("b", CPU=1)], [NEXT, DUE]),
+        ([("b", {"GPU": 1})], [_asks(CPU=1, GPU=1), _asks("b", CPU=1)], [NEXT, DUE]),
+        ([], [_asks(CPU=3), _asks("c"), _asks(CPU=2)], [NEXT, NEXT, DUE]),
     ],
 )
 def test_who_is_offered(running, queue, expected):
     nodes = [_node("a", CPU=2), _node("b", CPU=2, GPU=1)]
-    requests = [Request(*asks, environment=str(n)) for n, asks in enumerate(queue)]
+    jobs = [(n, Request(*asks, environment=str(n)), False) for n, asks in enumerate(queue)]
     running = [Running(node, _shape(**amounts)) for node, amounts in running]
-    assert [standing for _, standing in admit(enumerate(requests), running, nodes)] == expected
+    assert [standing for _, standing in admit(jobs, running, nodes)] == expected
+
+
+@pytest.mark.parametrize(("is_overdue", "expected"), [(False, BEHIND), (True, NEXT)])
+def test_only_an_overdue_job_may_be_passed(is_overdue, expected):
+    jobs = [(0, Request(_shape(CPU=2)), is_overdue), (1, Request(_shape(CPU=1)), False)]
+    assert dict(admit(jobs, [], [_node("a", CPU=2)])) == {0: DUE, 1: expected}
 
 
 class Service:
     """A control service with a head of one CPU, whose agent never answers."""
 
     def __init__(self, rows=None):
-        self.outbox, self.clock, self.router = defaultdict(list), Clock(lambda: 0.0), Router()
+        self.now = 0.0
+        self.outbox, self.clock, self.router = defaultdict(list), Clock(lambda: self.now), Router()
         records, settings = Records(rows), Settings("head", 10.0)
         cluster = records.next_incarnation("")
         self.control = Control(cluster, settings, records, self.outbox, self.clock, bool)
@@ -101,6 +108,16 @@ def test_a_withdrawn_supervisor_never_gets_the_command():
     for _ in range(2):  # As after a restart.
         assert service.ask(BeginJob(1, service.supervisor("high"))).submission_id == "high"
     assert [job.status for job in service.ask(ListSubmissions(1))] == ["PENDING", "RUNNING"]
+
+
+def test_a_job_that_does_not_begin_holds_up_the_next_only_for_a_while():
+    service = Service()
+    service.submit("blocked", shape=_shape(CPU=1))
+    service.submit("small", shape=(("CPU", UNIT // 2),))
+    assert not service.supervisor("small")
+    service.now = 60.0
+    service.clock.run_due()
+    assert service.supervisor("small") and service.supervisor("blocked")
 
 
 def test_an_order_that_is_sent_twice_counts_once():

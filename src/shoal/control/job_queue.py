@@ -57,6 +57,8 @@ _SUPERVISOR = b"\x80\x05cshoal.worker.entrypoint\nJobSupervisor\n."  # A pickle 
 _BLUEPRINT = Blueprint(_SUPERVISOR, pickle.dumps(()), None, b"", False, {"": 1})
 _NODE_NEWS_INTERVAL_S = 0.1
 _STOP_PATIENCE_S = 30.0
+_OVERDUE_S = 5.0
+_NEVER = float("inf")
 
 
 class _Job:
@@ -72,6 +74,7 @@ class _Job:
             priority=order.priority or 0,
         )
         self.standing = Standing.BEHIND
+        self.overdue_at = _NEVER
         self.readers: dict[str, ReadJobLog] = {}  # By client. Each asks one question.
         self.awaits_stop: tuple[str, int] | None = None
 
@@ -250,10 +253,16 @@ class JobQueue:
     def _advance(self) -> None:
         if self._head_id not in self._nodes.alive or self._head_id in self._nodes.absent:
             return
-        queue = ((job, job.request) for job in self._pending)
+        now = self._clock.now()
+        queue = ((job, job.request, job.overdue_at <= now) for job in self._pending)
         for job, standing in admit(queue, self._holdings(), self._views()):
             job.standing = standing
-            if standing is not Standing.OFFERED:
+            if standing is Standing.DUE and job.overdue_at == _NEVER:
+                job.overdue_at = now + _OVERDUE_S
+                self._clock.after(_OVERDUE_S, self._advance_later)
+            elif standing is not Standing.DUE and job.overdue_at > now:
+                job.overdue_at = _NEVER
+            if not standing.is_offered:
                 self._dismiss(job)
             elif not job.progress.supervisor:
                 self._offer(job)

@@ -2,12 +2,16 @@
 
 The scheduler alone would let small jobs overtake a large one for ever, and start all those that
 ask for nothing. So the queue is dealt out on paper, in order, over what running jobs leave of each
-node. The first job that finds no room is still offered, so that its demand is seen, and closes the
-resources that it lacks to those behind it. A job that holds no CPU takes one of a few *places*.
+node. A job that finds room is *due*. The first that finds none closes the resources that it lacks
+to those behind it. It is still offered, so that its demand is seen, unless it might then slip in
+ahead of a due job. That is allowed once the due job is *overdue*: an actor may block it for ever.
+
+A job that holds no CPU takes one of a few *places*.
 """
 
 import enum
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple, TypeVar
 
 from shoal.scheduling.fit import can_ever_run
@@ -21,9 +25,14 @@ K = TypeVar("K", bound=Hashable)
 
 
 class Standing(enum.Enum):
-    OFFERED = enum.auto()
+    DUE = enum.auto()
+    NEXT = enum.auto()  # Offered, though there is no room for it.
     BEHIND = enum.auto()  # Earlier jobs need the same resources.
     NO_PLACE = enum.auto()
+
+    @property
+    def is_offered(self) -> bool:
+        return self in (Standing.DUE, Standing.NEXT)
 
 
 class Running(NamedTuple):
@@ -37,21 +46,25 @@ def count_places(nodes: Iterable[NodeView]) -> int:
 
 
 def admit(
-    queue: Iterable[tuple[K, Request]], running: Sequence[Running], nodes: Sequence[NodeView]
+    queue: Iterable[tuple[K, Request, bool]], running: Sequence[Running], nodes: Sequence[NodeView]
 ) -> Iterator[tuple[K, Standing]]:
-    """Of equal requests only the first is offered, so that they begin strictly in order."""
+    """Each job comes with its request, and whether it is overdue.
+
+    Of equal requests only the first is offered, so that they begin strictly in order.
+    """
     paper = _Paper(running, nodes)
     places = count_places(nodes) - sum(not amount_in(job.shape, CPU) for job in running)
     offered: set[Request] = set()
     settled: dict[Request, Standing] = {}  # What holds for every later job with this request.
+    promised: set[tuple[str, str]] = set()  # Nodes and resources that due jobs may take.
     in_vain = 0
-    for key, request in queue:
+    for key, request, is_overdue in queue:
         if request in settled:
             yield key, settled[request]
             continue
         homes = [node.node_id for node in nodes if can_ever_run(request, node)]
         takes_place = not amount_in(request.shape, CPU)
-        standing = Standing.BEHIND if request in offered else Standing.OFFERED
+        standing = Standing.BEHIND if request in offered else Standing.NEXT
         if not homes:
             in_vain += 1
             standing = standing if in_vain <= _MOST_OFFERS_IN_VAIN else Standing.BEHIND
@@ -62,6 +75,11 @@ def admit(
             standing = settled[request] = Standing.BEHIND
         elif paper.take_or_close(homes, request.shape):
             places -= takes_place
+            if request not in offered:
+                standing = Standing.DUE
+                promised.update(() if is_overdue else product(homes, dict(request.shape)))
+        elif not promised.isdisjoint(product(homes, dict(request.shape))):
+            standing = Standing.BEHIND
         offered.add(request)
         yield key, standing
 
