@@ -14,6 +14,7 @@ from shoal.version import __version__
 if TYPE_CHECKING:
     from shoal import (
         actor,
+        autoscaler,
         cluster_utils,
         compat,
         dag,
@@ -88,7 +89,7 @@ __all__ = [
     "ActorID", "FunctionID", "JobID", "NodeID", "PlacementGroupID", "TaskID", "UniqueID",
     "WorkerID", "actor", "cluster_utils", "compat", "dag", "exceptions", "job_config",
     "job_submission", "remote_function", "runtime_context", "runtime_env", "tune", "util",
-    "ENGINE", "__version__",
+    "autoscaler", "ENGINE", "__version__",
 ]  # fmt: skip
 
 sys.meta_path.append(FINDER)

@@ -3,11 +3,12 @@
 import atexit
 import os
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 
-from shoal.api import discovery, lifecycle
+from shoal.api import discovery, lifecycle, logs
 from shoal.api.node_options import node_config
 from shoal.node.launch import NodeProcess
 from shoal.session import session as sessions
@@ -16,9 +17,10 @@ from shoal.wire.client import ask_control
 from shoal.wire.messages import ListNodes, NodeRecord
 from shoal.wire.tokens import TOKEN_FILE_VARIABLE
 
-__all__ = ["Cluster", "Node"]
+__all__ = ["AutoscalingCluster", "Cluster", "Node"]
 
 _DEFAULTS = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 150 * 2**20}
+_HEAD_TYPE = "ray.head.default"
 _NODE_ARGUMENTS = (
     *("num_cpus", "num_gpus", "memory", "resources", "labels", "object_store_memory"),
     *("node_ip_address", "node_name", "temp_dir", "object_spilling_directory"),
@@ -151,3 +153,51 @@ class Cluster:
             node._process.ask_to_stop()
         for node in nodes:
             node._process.stop()
+
+
+class AutoscalingCluster:
+    """A head whose autoscaler starts nodes on this machine. All end when this process does.
+
+    `worker_node_types` is the `available_node_types` of a cluster.yaml, and `config` has its other
+    keys. `autoscaler_v2` and `enable_token_auth` choose between things of which Shoal has one.
+    """
+
+    def __init__(
+        self,
+        head_resources: Mapping[str, float],
+        worker_node_types: Mapping[str, Mapping[str, Any]],
+        autoscaler_v2: bool = False,
+        enable_token_auth: bool = True,
+        **config: Any,
+    ) -> None:
+        from shoal.providers import local_deployment
+
+        types = {**worker_node_types, _HEAD_TYPE: {"resources": head_resources}}
+        defaults = {"provider": {"port": 0}, "idle_timeout_minutes": 0.1}
+        whole = defaults | config | {"available_node_types": types, "head_node_type": _HEAD_TYPE}
+        self._deployment = local_deployment(whole, "AutoscalingCluster()")
+        for warning in self._deployment.warnings:
+            logs.logger.warning("%s", warning)
+        self._head: NodeProcess | None = None
+
+    @property
+    def address(self) -> str | None:
+        return self._head.note.site.control if self._head else None
+
+    def start(
+        self,
+        _system_config: Mapping[str, Any] | None = None,
+        override_env: Mapping[str, str] | None = None,
+    ) -> None:
+        """Afterwards `init("auto")` finds the cluster. `override_env` reaches every node."""
+        if self._head is not None:
+            raise RuntimeError("The cluster has been started already")
+        lifecycle.check_ray_only({"_system_config": _system_config})
+        self._head = self._deployment.start_head("cluster", dict(override_env or {}))
+        atexit.register(self.shutdown)
+
+    def shutdown(self) -> None:
+        atexit.unregister(self.shutdown)
+        head, self._head = self._head, None
+        if head is not None:
+            head.stop()

@@ -14,7 +14,7 @@ _ELSEWHERE = {
     "cli.jobs": "job",
     "cli.explain": "explain",
     "cli.simulate": "simulate",
-    "cli.scaling": "up down slurm",
+    "cli.scaling": "up down slurm health",
     "cli.state": "list summary logs memory timeline",
     "cli.dashboard": "dashboard",
     "cli.lint": "lint",
@@ -99,6 +99,7 @@ def run(advise: bool, arguments: tuple[str, ...]) -> None:
 @click.option(
     "--block", is_flag=True, help="Stay in the foreground; the node ends with this command."
 )
+@click.option("--autoscaling-config", help="A cluster.yaml, by which the head launches nodes.")
 @click.option("--state-dir", help="Where a head keeps its state, so that it can be started again.")
 @click.option(
     "--node-timeout",

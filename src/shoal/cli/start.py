@@ -26,6 +26,7 @@ def start_node(
     labels_file: str | None,
     block: bool,
     state_dir: str | None,
+    autoscaling_config: str | None,
     include_dashboard: bool | None,
     **settings: Any,
 ) -> None:
@@ -35,6 +36,8 @@ def start_node(
         raise click.UsageError("--port is the head's. To join a cluster, put it in --address.")
     if not head and (state_dir or settings["node_timeout_s"] is not None):
         raise click.UsageError("--state-dir and --node-timeout are the head's.")
+    if not head and autoscaling_config:
+        raise click.UsageError("--autoscaling-config is the head's.")
     if head and settings["drain_deadline_s"] is not None:
         raise click.UsageError("--drain-deadline is not for a head, which SIGTERM stops at once.")
     if include_dashboard:
@@ -48,6 +51,12 @@ def start_node(
     )
     config.outlives_launcher = not block
     config.state_dir = os.path.abspath(state_dir) if state_dir else ""
+    if autoscaling_config:
+        from shoal.providers import read_deployment
+
+        for warning in read_deployment(autoscaling_config).warnings:
+            click.echo(f"Warning: {warning}", err=True)
+        config.cluster_file = os.path.abspath(autoscaling_config)
     if address is None:
         config.port, config.any_port_will_do = _DEFAULT_PORT if port is None else port, port is None
         given = os.environ.get(TOKEN_FILE_VARIABLE)

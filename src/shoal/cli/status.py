@@ -7,6 +7,7 @@ import click
 from shoal.api import cluster
 from shoal.api.lifecycle import init
 from shoal.cli.parsing import split_pair
+from shoal.cli.scaling_status import scaling_status
 from shoal.scheduling.labels import NODE_ID
 from shoal.scheduling.resources import STORE
 from shoal.util import placement_group_table
@@ -19,6 +20,7 @@ def show_status(address: str | None) -> None:
         overall = _usage(cluster.cluster_resources(), cluster.available_resources())
         groups = [g for g in placement_group_table().values() if g["state"] != "REMOVED"]
         jobs = [job for job in cluster.job_records() if job.is_running]
+        scaling = scaling_status()
     alive = [record for record in records if not record.death]
     dead = f", {len(records) - len(alive)} dead" if len(records) > len(alive) else ""
     click.echo(f"Cluster at {context['address']}: {len(alive)} node{'s' * (len(alive) != 1)}{dead}")
@@ -27,6 +29,8 @@ def show_status(address: str | None) -> None:
     if groups:
         pending = sum(group["state"] != "CREATED" for group in groups)
         click.echo(f"Placement groups: {len(groups) - pending} placed, {pending} waiting")
+    for line in scaling:
+        click.echo(line)
     for record in records:
         view, card = record.view, record.card
         role = "head" if card.is_head else "draining" if view.is_draining else "alive"

@@ -20,6 +20,7 @@ _SAME_NAME = (
     *("util.actor_pool", "util.executor", "util.helpers", "util.joblib", "util.multiprocessing"),
     *("util.multiprocessing.pool", "util.queue", "dag", "dag.input_node", "dag.output_node"),
     *("util.metrics", "util.state", "util.state.api", "util.state.common", "util.state.exception"),
+    *("autoscaler", "autoscaler.sdk"),
     *("tune", "tune.analysis", "tune.callback", "tune.error", "tune.logger", "tune.result_grid"),
     *("tune.experiment", "tune.experiment.trial", "tune.progress_reporter", "tune.stopper"),
     *("tune.schedulers", "tune.schedulers.async_hyperband", "tune.schedulers.pbt", "tune.tuner"),

@@ -4,6 +4,8 @@ Each node is asked to prepare its bundles. If all can, they are committed. If on
 the view was stale, the rest are aborted and the group is planned again from that node's answer.
 """
 
+from collections.abc import Callable
+
 from shoal.control.holds import Holds, as_seen_by
 from shoal.control.nodes import Nodes
 from shoal.control.quotas import Quotas
@@ -66,6 +68,7 @@ class Groups:
     def __init__(
         self, outbox: Outbox, clock: Clock, nodes: Nodes, quotas: Quotas, records: Records
     ) -> None:
+        self.when_waiting: Callable[[], None] = lambda: None
         self._outbox = outbox
         self._clock = clock
         self._nodes = nodes
@@ -163,6 +166,7 @@ class Groups:
             self._outbox[spec.creator].append(Ping(0))  # A connection tells of its death.
         if record.state != "CREATED":
             self._pending[spec.group] = group
+            self.when_waiting()
             self._plan_soon()
             self._clock.after(_SETTLING_S, self._stop_being_choosy, group)
         if record.state != "PENDING":
@@ -343,6 +347,7 @@ class Groups:
         record.homes = ["" if home in node_ids else home for home in record.homes]
         record.state = "RESCHEDULING"
         self._pending[group.spec.group] = group
+        self.when_waiting()
         self._save(group)
         self._on_room_made()
 

@@ -1,4 +1,4 @@
-"""Where the process of a node, a template or a control service begins.
+"""Where the process of a node, a template, a control service or an autoscaler begins.
 
 Its standard input leads to its launcher.
 """
@@ -26,6 +26,10 @@ def main(role: str) -> NoReturn:
         from shoal.daemon.control import run_control
 
         run_control(channel)
+    if role == "shoal-autoscaler":
+        from shoal.daemon.autoscaler import run_autoscaler
+
+        run_autoscaler(channel)
     rejoin = os.environ.pop(REJOIN_VARIABLE, "")
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     pid = os.fork()  # Before the agent has threads, sockets or a GPU library.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from shoal.node.bundles import Bundles
 from shoal.node.cluster import ClusterView
 from shoal.node.drain import Draining
+from shoal.node.idleness import Idleness
 from shoal.node.leases import Leases
 from shoal.node.liveness import Ending, Liveness
 from shoal.node.lookout import Lookout
@@ -50,6 +51,7 @@ class Agent:
         self.catalog = Catalog(view.address, outbox, clock, storage, capacity, changed, questions)
         self.liveness = Liveness(cluster, outbox, clock, questions, card.is_head, end)
         self.draining = Draining(cluster, leases, pool, self.catalog, outbox, clock, end)
+        self.idleness = Idleness(cluster, leases, pool, self.draining, outbox, clock)
         self.pressure = Pressure(leases, pool, self.catalog, clock)
         cluster.when_changed = self.scheduler.soon
         leases.when_changed = self._on_resources_changed
@@ -61,7 +63,7 @@ class Agent:
         # A restarted control service must hear of quotas in use before the node counts as back.
         router.add(*self.scheduler.parts, self.stops, self.lookout)
         router.add(self, self.questions, self.cluster, self.scheduler, self.leases, self.pool)
-        router.add(self.bundles, self.catalog, self.liveness, self.draining)
+        router.add(self.bundles, self.catalog, self.liveness, self.draining, self.idleness)
         self._outbox[CONTROL].append(RegisterNode(self.cluster.snapshot(), self._card))
 
     def on_peer_restarted(self, peer: str) -> None:
@@ -90,6 +92,7 @@ class Agent:
     def _on_resources_changed(self) -> None:
         self.scheduler.soon()
         self.cluster.report_soon()
+        self.idleness.note_change()
 
     def _report_store(self) -> None:
         self.cluster.here.store_used = self.catalog.allocator.used

@@ -6,6 +6,7 @@ from shoal.wire.folder import Note, Site, Tls
 from shoal.wire.messages import Job
 
 LARGEST_ORDER = 200_000
+CLUSTER_FILE = "cluster.yaml"  # In the folder of a head that has an autoscaler.
 REJOIN_VARIABLE = "_SHOAL_REJOIN"  # Carries a node's configuration into its next life.
 
 
@@ -30,6 +31,7 @@ class NodeConfig(Struct):
     node_timeout_s: float = 10.0
     drain_deadline_s: float = 30.0  # After SIGTERM.
     memory_threshold: float = 0.95
+    cluster_file: str = ""  # Of a head that is to have an autoscaler.
     folder: str = ""  # Of a node that is rejoining: made for it already, with the token.
 
 

@@ -49,13 +49,13 @@ class NodeProcess:
 
     note: Note
 
-    def __init__(self, config: NodeConfig) -> None:
+    def __init__(self, config: NodeConfig, variables: dict[str, str] | None = None) -> None:
         order = msgspec.msgpack.encode(config)
         if len(order) > LARGEST_ORDER:
             raise ValueError(
                 f"A node's resources and labels may take {LARGEST_ORDER} bytes at most"
             )
-        self._channel, self.pid = spawn_daemon("node", sys.executable, {})
+        self._channel, self.pid = spawn_daemon("node", sys.executable, variables or {})
         self._status: int | None = None
         self._folder = ""
         self._channel.send(order)

@@ -9,6 +9,7 @@ from shoal.observe.deadlocks import Deadlocks, Waiter
 from shoal.observe.explanation import Explanation, NodeVerdict, Reason, State
 from shoal.observe.holders import group_title
 from shoal.observe.obstacles import Obstacle
+from shoal.observe.outlook import with_outlook
 from shoal.observe.scene import Scene, Subject
 from shoal.scheduling.labels import failed_constraint
 from shoal.scheduling.request import Entitlement, Request
@@ -171,7 +172,8 @@ class Explainer:
         if record.state == "REMOVED":
             return Finding("finished", lines=("It has been removed.",))
         if record.state != "CREATED":
-            return _pending(obstacles.of_group(self._scene, record))
+            obstacle = obstacles.of_group(self._scene, record)
+            return _pending(with_outlook(self._scene, obstacle, record, record.spec.entitlement))
         homes = [f"{n} on node {phrases.short(home)}" for home, n in Counter(record.homes).items()]
         lines = [f"Its bundles are placed by {record.spec.strategy}: {phrases.listing(homes)}."]
         if record.layout:
@@ -183,6 +185,7 @@ class Explainer:
     ) -> Finding:
         if (request, entitlement) not in self._obstacles:
             obstacle = obstacles.of_request(self._scene, request, entitlement)
+            obstacle = with_outlook(self._scene, obstacle, request, entitlement)
             self._obstacles[request, entitlement] = obstacle
         finding = _pending(self._obstacles[request, entitlement])
         group = self._scene.groups.get(request.membership.group) if request.membership else None

@@ -13,6 +13,8 @@ from shoal.wire.messages import (
     Inspection,
     JobRecord,
     LeaseRecord,
+    NodeRecord,
+    ScalingState,
     WantRecord,
     Work,
 )
@@ -43,6 +45,8 @@ class Scene:
         self.owners: dict[str, Inspection] = {}
         self.works: dict[bytes, Work] = {}  # By task id.
         self.backlog: list[Work] = []
+        self.records: list[NodeRecord] = []  # The living, then the dead.
+        self.scaling = ScalingState()
         self.silent: set[str] = set()  # Who did not answer in time.
 
     @property

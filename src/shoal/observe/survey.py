@@ -19,6 +19,7 @@ from shoal.wire.messages import (
     ActorRecord,
     Census,
     DescribeActors,
+    DescribeScaling,
     GroupRecord,
     Inspect,
     Inspection,
@@ -30,9 +31,10 @@ from shoal.wire.messages import (
     NodeCensus,
     NodeRecord,
     Question,
+    ScalingState,
     Stage,
 )
-from shoal.wire.questions import Inquiry
+from shoal.wire.questions import Inquiry, Questions
 
 PATIENCE_S = 1.0
 _MOST_ROUNDS = 12
@@ -56,7 +58,7 @@ def waiting_owners(scene: Scene) -> Collection[str]:
 class Survey:
     def __init__(
         self,
-        owner: Owner,
+        owner: Owner | Questions,
         clock: Clock,
         then: Callable[[Scene], object],
         *,
@@ -69,7 +71,7 @@ class Survey:
         `backlogs` is called once the agents have answered. It names the owners that are to list all
         their waiting tasks, or ends the survey with None.
         """
-        self._questions = owner.questions
+        self._questions = owner.questions if isinstance(owner, Owner) else owner
         self._clock = clock
         self._then = then
         self._objects = list(objects)
@@ -78,12 +80,13 @@ class Survey:
         self._sought: set[bytes] = set()
         self._inspected: set[str] = set()
         self._rounds = 0
-        scene.nodes = dict(owner.members.nodes)
+        scene.nodes = dict(owner.members.nodes) if isinstance(owner, Owner) else {}
         asked: list[_Asked] = [
             (CONTROL, ListNodes(0), list[NodeRecord], self._note_nodes),
             (CONTROL, DescribeActors(0, list(actors)), list[ActorRecord], self._note_actors),
             (CONTROL, ListGroups(0), list[GroupRecord], self._note_groups),
             (CONTROL, ListJobs(0), list[JobRecord], self._note_drivers),
+            (CONTROL, DescribeScaling(0), ScalingState, partial(setattr, scene, "scaling")),
         ]
         self._ask(asked, self._take_census)
 
@@ -112,6 +115,7 @@ class Survey:
             then()
 
     def _note_nodes(self, records: list[NodeRecord]) -> None:
+        self._scene.records = records
         self._scene.nodes = {each.view.address: each.view for each in records if not each.death}
 
     def _note_actors(self, records: list[ActorRecord]) -> None:

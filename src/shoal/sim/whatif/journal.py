@@ -46,6 +46,16 @@ class Presence:
     left: float | None = None
 
 
+@dataclasses.dataclass
+class Rental:
+    """A node's time on the bill, which begins at its launch."""
+
+    kind: str
+    cost: float | None  # For an hour.
+    began: float
+    ended: float | None = None
+
+
 class Why(NamedTuple):
     reason: str
     text: str
@@ -55,4 +65,5 @@ class Why(NamedTuple):
 class Journal:
     items: list[Item]
     nodes: list[Presence] = dataclasses.field(default_factory=list)
+    rentals: list[Rental] = dataclasses.field(default_factory=list)
     reasons: dict[Batch, Why] = dataclasses.field(default_factory=dict)  # Of stranded work.

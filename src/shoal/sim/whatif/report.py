@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from shoal.scheduling.resources import UNIT
-from shoal.sim.whatif.journal import Item, Journal
+from shoal.sim.whatif.journal import Item, Journal, Rental
 from shoal.sim.whatif.scenario import Batch, Scenario
 
 FORMAT_VERSION = 1
@@ -53,6 +53,12 @@ class NeverRan(Struct):
     explanation: str
 
 
+class Bill(Struct):
+    nodes: int  # That were ever there.
+    node_hours: float
+    cost: float | None  # None if no node has one.
+
+
 class Timeline(Struct):
     step_s: float
     capacity: dict[str, Series]  # By resource.
@@ -70,6 +76,9 @@ class Report(Struct):
     work: list[WorkReport]
     never_ran: list[NeverRan]
     timeline: Timeline
+    node_hours: float
+    cost: float | None
+    node_types: dict[str, Bill]
 
 
 def summarise(scenario: Scenario, journal: Journal) -> Report:
@@ -88,6 +97,7 @@ def summarise(scenario: Scenario, journal: Journal) -> Report:
     on_nodes: dict[str, dict[str, float]] = defaultdict(dict)
     for node, resource in offered:
         on_nodes[node][resource] = _share(used, offered, [(node, resource)])
+    whole = _bill(journal.rentals, makespan_s)
     return Report(
         version=FORMAT_VERSION,
         spillback=scenario.spills_back,
@@ -104,7 +114,20 @@ def summarise(scenario: Scenario, journal: Journal) -> Report:
             for b, why in journal.reasons.items()
         ],
         timeline=_timeline(journal, makespan_s),
+        node_hours=whole.node_hours,
+        cost=whole.cost,
+        node_types={
+            kind: _bill([each for each in journal.rentals if each.kind == kind], makespan_s)
+            for kind in dict.fromkeys([*(n.kind for n in scenario.nodes), *scenario.startups])
+        },
     )
+
+
+def _bill(rentals: list[Rental], end: float) -> Bill:
+    """A node that left counts until then, even after the work's end; any other until that end."""
+    hours = [max(0, (end if r.ended is None else r.ended) - r.began) / 3600 for r in rentals]
+    costs = [r.cost * h for r, h in zip(rentals, hours, strict=True) if r.cost is not None]
+    return Bill(len(rentals), round(sum(hours), 6), round(sum(costs), 6) if costs else None)
 
 
 def _holdings(journal: Journal, end: float) -> Iterator[tuple[str, str, str, float, float, float]]:

@@ -15,7 +15,8 @@ from shoal.control.nodes import Settings
 from shoal.scheduling.resources import STORE, Shape
 from shoal.sim.network import Network
 from shoal.sim.nodes import ControlProcess, Node
-from shoal.sim.whatif.journal import Item, Journal, Presence, Stint
+from shoal.sim.whatif.growth import Growth
+from shoal.sim.whatif.journal import Item, Journal, Presence, Rental, Stint
 from shoal.sim.whatif.programs import Sleeper, Submitter
 from shoal.sim.whatif.reasons import explain_stranded
 from shoal.sim.whatif.scenario import NodeSpec, Scenario
@@ -64,9 +65,15 @@ class Simulation:
                 world.at(self.expect(spec.joins_at), self.add_node, spec)
             else:
                 self.add_node(spec)
+            self.journal.rentals.append(Rental(spec.kind, spec.cost, spec.joins_at))
+        limits = self.scenario.limits
+        growth = Growth(self, limits) if limits else None
+        patience_s = _PATIENCE_S + (growth.longest_idle_s if growth else 0)
         self._plan_arrivals()
         world.run_until(bool, _WARM_UP_S)
-        while self._unsettled and self.now < max(self._horizon, self._last_event) + _PATIENCE_S:
+        while self._unsettled or (growth and growth.has_spare_nodes):
+            if self.now >= max(self._horizon, self._last_event) + patience_s:
+                break
             world.run_until(bool, _STRIDE_S)
             is_silent = self.now - self._last_delivery >= _STRIDE_S
             if leaps and is_silent and self._quiet_s() >= _QUIET_S:
@@ -83,15 +90,20 @@ class Simulation:
     def add_node(self, spec: NodeSpec) -> Node:
         is_head = not self.nodes
         node_id = self._settings.head_id if is_head else self.world.name(28)
+        presence = Presence(spec, max(0.0, self.now))
         node = self.nodes[spec.name] = Node(
             *(self.world, node_id, "head" if is_head else node_id[:12]),
-            *({STORE: 2**30, **spec.resources}, partial(Sleeper, self), lambda node, ending: None),
+            *(
+                {STORE: 2**30, **spec.resources},
+                partial(Sleeper, self),
+                lambda *_: self._note_leaving(presence),
+            ),
             labels=spec.labels,
             name=spec.name,
         )
         node.agent.scheduler.spills_back = self.scenario.spills_back
         self._names[node_id] = spec.name
-        self.journal.nodes.append(Presence(spec, max(0.0, self.now)))
+        self.journal.nodes.append(presence)
         self._last_event = max(0.0, self.now)
         return node
 
@@ -123,6 +135,9 @@ class Simulation:
             together.setdefault((item.arrives, self.submitters[key]), []).append(item)
         for (time, submitter), items in together.items():
             self.world.at(self.expect(time), submitter.step, submitter.submit, items)
+
+    def _note_leaving(self, presence: Presence) -> None:
+        presence.left = self._last_event = self.now
 
     def _note_delivery(self, *_: object) -> None:
         self._last_delivery = self.now

@@ -9,6 +9,7 @@ from shoal.api.groups import MOST_BUNDLES
 from shoal.api.options import check_priority
 from shoal.api.requests import PREEMPTION_GRACE_S
 from shoal.durations import parse_duration
+from shoal.scaling.config import Limits, read_limits
 from shoal.scheduling.bundles import STRATEGIES
 from shoal.scheduling.labels import Selector, check_labels, parse_selector
 from shoal.scheduling.request import Entitlement, Request
@@ -24,6 +25,8 @@ MOST_WORK = 200_000
 
 _MOST_GPUS = 4096
 _LONGEST_S = 10 * 365 * 86_400
+_STARTUP_S = 60.0
+_SCALING = ("available_node_types", "max_workers", "idle_timeout_minutes")
 _COMMON = ("name", "at", "every", "duration", "from", "priority")
 _PLACED = ("resources", "label_selector", "fallback_strategy", "scheduling_strategy", "preemptible")
 _KEYS_OF = {
@@ -40,6 +43,8 @@ class NodeSpec(NamedTuple):
     resources: dict[str, float]
     labels: dict[str, str]
     joins_at: float = 0.0
+    kind: str = ""  # The name that it shares with those of its entry.
+    cost: float | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,15 +74,21 @@ class Scenario:
     batches: list[Batch]
     spills_back: bool = True
     seed: int = 0
+    limits: Limits | None = None  # For an autoscaler.
+    startups: dict[str, float] = dataclasses.field(default_factory=dict)  # By node type.
 
 
 def read_scenario(root: Entry) -> Scenario:
     version = root.mapping().get("version")
     if version is not None and version.integer(least=1) > FORMAT_VERSION:
         raise version.error(f"This Shoal reads up to version {FORMAT_VERSION}. Upgrade it.")
-    fields = root.fields(["nodes", "jobs"], ["version", "spillback", "seed"])
-    nodes, named = _nodes(fields["nodes"])
+    fields = root.fields(["jobs"], ["nodes", "version", "spillback", "seed", *_SCALING])
+    if not fields.keys() & {"nodes", "available_node_types"}:
+        raise root.error("The key 'nodes' is missing.")
+    only_a_head = Entry.of([{"name": "head", "resources": {}}], root.source)
+    nodes, named = _nodes(fields.get("nodes", only_a_head))
     scenario = Scenario(nodes, [])
+    _read_types(fields, scenario)
     jobs: set[str] = set()
     total = 0
     for number, entry in enumerate(_some(fields["jobs"]), 1):
@@ -96,12 +107,31 @@ def read_scenario(root: Entry) -> Scenario:
     return scenario
 
 
+def _read_types(fields: Fields, scenario: Scenario) -> None:
+    types = fields.get("available_node_types")
+    if types is None:
+        for key in fields.keys() & _SCALING:
+            raise fields[key].error("This needs available_node_types.")
+        return
+    scenario.limits = limits = read_limits(types, fields, other_keys=["startup"])
+    most = min(limits.max_workers, sum(kind.max_workers for kind in limits.types))
+    if len(scenario.nodes) + most > MOST_NODES:
+        raise types.error(f"A scenario has at most {MOST_NODES:,} nodes. Lower max_workers.")
+    for kind, entry in zip(limits.types, types.mapping().values(), strict=True):
+        if kind.idle_timeout_s > _LONGEST_S:
+            raise entry.error("Its idle timeout can be ten years at most.")
+        if any(node.kind == kind.name for node in scenario.nodes):
+            raise entry.error(f"A node is named {kind.name!r} too.")
+        startup = entry.mapping().get("startup")
+        scenario.startups[kind.name] = _seconds(startup) if startup else _STARTUP_S
+
+
 def _nodes(listed: Entry) -> tuple[list[NodeSpec], dict[str, list[NodeSpec]]]:
     """The nodes, and those that each name stands for."""
     nodes: list[NodeSpec] = []
     named: dict[str, list[NodeSpec]] = {}
     for number, entry in enumerate(_some(listed), 1):
-        fields = entry.fields(["resources"], ["name", "count", "labels", "joins_at"])
+        fields = entry.fields(["resources"], ["name", "count", "labels", "joins_at", "cost"])
         name = _name(fields, f"node{number}")
         count = fields["count"].integer(1, MOST_NODES) if "count" in fields else 1
         if len(nodes) + count > MOST_NODES:
@@ -119,7 +149,8 @@ def _nodes(listed: Entry) -> tuple[list[NodeSpec], dict[str, list[NodeSpec]]]:
                 "The first node is the head, and is there from the start."
             )
         names = [f"{name}-{index}" for index in range(1, count + 1)] if count > 1 else [name]
-        added = [NodeSpec(each, resources, labels, joins_at) for each in names]
+        cost = fields["cost"].number(0, 1e12) if "cost" in fields else None
+        added = [NodeSpec(each, resources, labels, joins_at, name, cost) for each in names]
         if taken := named.keys() & {name, *names}:
             raise entry.error(f"Another node is named {min(taken)!r}.")
         named |= {node.name: [node] for node in added} | {name: added}

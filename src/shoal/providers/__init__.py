@@ -1,0 +1,32 @@
+"""Where nodes come from. `base` has the interface, and each provider a module."""
+
+import importlib
+import json
+from collections.abc import Mapping
+
+from shoal.providers.base import Deployment
+from shoal.providers.local import LocalDeployment
+from shoal.scaling.config import read_cluster
+from shoal.textfiles import read_text
+from shoal.yamlfiles import LARGEST_FILE, Entry, parse_yaml
+
+
+def read_deployment(path: str) -> Deployment:
+    return parse_deployment(read_text(path, LARGEST_FILE), path)
+
+
+def parse_deployment(text: str, source: str) -> Deployment:
+    """Checks a whole cluster.yaml, and touches nothing."""
+    file = read_cluster(parse_yaml(text, source))
+    module = importlib.import_module(f"shoal.providers.{file.provider}")
+    deployment: Deployment = module.DEPLOYMENT(file, text)
+    return deployment
+
+
+def local_deployment(config: Mapping[str, object], source: str) -> LocalDeployment:
+    """For the content of a cluster.yaml that was given in Python."""
+    root = Entry.of(config, source)
+    file = read_cluster(root)
+    if file.provider != "local":
+        raise file.settings.error("Only the local provider can be used here.")
+    return LocalDeployment(file, json.dumps(root.plain(), ensure_ascii=False, indent=1))

@@ -1,0 +1,165 @@
+"""`shoal up` and `shoal down` on Kubernetes."""
+
+import os
+import re
+from typing import Any
+
+import yaml
+
+from shoal.providers.base import Deployment, Provider, ProviderError
+from shoal.providers.kubernetes.api import Api, ApiError, Object, path_of
+from shoal.providers.kubernetes.labels import selector_for
+from shoal.providers.kubernetes.manifests import PORT, Manifests
+from shoal.providers.kubernetes.pods import PodProvider
+from shoal.providers.kubernetes.templates import read_template
+from shoal.scaling.config import ClusterFile
+from shoal.scheduling.resources import CPU
+from shoal.scheduling.scaling.model import NodeType
+from shoal.wire.folder import Site
+from shoal.yamlfiles import Entry
+
+_KEYS = (
+    *("namespace", "image", "kubeconfig", "context"),
+    *("machine_labels", "state_size", "storage_class"),
+)
+_APPLY = "application/apply-patch+yaml"
+
+
+class KubernetesDeployment(Deployment):
+    def __init__(self, file: ClusterFile, text: str) -> None:
+        self._templates: dict[str, Object] = {}
+        super().__init__(file, text, _KEYS)
+        self._node_configs = file.node_configs
+        self._namespace = namespace = self.setting("namespace", "default")
+        if not re.fullmatch("[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", namespace):
+            raise self.settings["namespace"].error(
+                "A namespace has at most 63 lower-case letters, digits and '-', with no '-' at "
+                "either end."
+            )
+        reads = self.settings.get("machine_labels")
+        self._reads_machines = reads is None or reads.boolean()
+        self._manifests = Manifests(self.name, namespace, self.setting("image"), self._templates)
+        images = [t["spec"]["containers"][0].get("image") for t in self._templates.values()]
+        if not self.setting("image") and not all(images):
+            problem = "There is no image, so the machines must have the Dockerfile's already."
+            self.warnings.append(str(file.settings.error(problem)))
+
+    def complete(self, kind: NodeType, node_config: Entry) -> NodeType:
+        kind, self._templates[kind.name] = read_template(kind, node_config, self.warnings)
+        if kind.max_workers and CPU not in kind.resources:
+            problem = f"The type {kind.name!r} states no CPU, so its nodes will offer none."
+            self.warnings.append(str(node_config.error(problem)))
+        return kind
+
+    def describe(self) -> str:
+        secret = self._manifests.secret()["metadata"]["name"]
+        workers = yaml.dump_all(self._workers(), Dumper=_Dumper, sort_keys=False)
+        return "".join(
+            [
+                "# `shoal up` puts a random token in the Secret. To do without it, add one:\n",
+                f"#   kubectl -n {self._namespace} create secret generic {secret} ",
+                "--from-file=token=FILE\n",
+                yaml.dump_all(self._objects(), Dumper=_Dumper, sort_keys=False),
+                "\n# The autoscaler makes the workers' pods, like these:\n",
+                *(f"# {line}\n" for line in workers.splitlines()),
+            ]
+        ).rstrip()
+
+    def up(self) -> str:
+        api, (secret, *others) = self._connect(), self._objects()
+        self._rehearse(api, others)
+        try:
+            with_token = secret | {"stringData": {"token": os.urandom(32).hex()}}
+            api.call("POST", _path(secret, named=False), with_token)
+        except ApiError as error:
+            if error.reason != "AlreadyExists":  # A running cluster keeps its token.
+                raise
+        for each in others:
+            _apply(api, each)
+        head, kubectl = self._manifests.head, f"kubectl -n {self._namespace}"
+        return (
+            f"Applied the cluster {self.name!r} to the namespace {self._namespace!r}.\n\n"
+            f"  Wait:     {kubectl} rollout status statefulset/{head}\n"
+            f"  Watch:    {kubectl} exec {head}-0 -- shoal status\n"
+            f"  Address:  {head}.{self._namespace}.svc:{PORT}\n"
+            f"  Token:    the Secret {secret['metadata']['name']}"
+        )
+
+    def down(self) -> str:
+        """The head loses its rights before the workers go, so that it cannot replace them."""
+        api = self._connect()
+        found = [api.delete(_path(each)) for each in reversed(self._objects())]
+        api.delete(path_of("v1", "Pod", self._namespace), labelSelector=selector_for(self.name))
+        place = f"{self.name!r} in the namespace {self._namespace!r}"
+        return f"Deleted the cluster {place}." if any(found) else f"There is no cluster {place}."
+
+    def provider(self, head: Site, folder: str, started_by: str) -> Provider:
+        return PodProvider(self._connect(), self._manifests, self._reads_machines)
+
+    def _connect(self) -> Api:
+        return Api(os.path.expanduser(self.setting("kubeconfig")), self.setting("context"))
+
+    def _objects(self) -> list[Object]:
+        manifests = self._manifests
+        return [
+            manifests.secret(),
+            manifests.settings(self.text),
+            manifests.state(self.setting("state_size", "1Gi"), self.setting("storage_class")),
+            manifests.service(),
+            manifests.account(),
+            *manifests.rights_to_pods(),
+            *(manifests.rights_to_machines() if self._reads_machines else ()),
+            manifests.head_set(self.head),
+        ]
+
+    def _workers(self) -> list[Object]:
+        return [self._manifests.worker("example", kind) for kind in self.limits.types]
+
+    def _rehearse(self, api: Api, objects: list[Object]) -> None:
+        """Has the server check everything, and store nothing."""
+        for each in objects:
+            try:
+                if not each["kind"].endswith("Binding"):  # Their roles would have to exist.
+                    _apply(api, each, dryRun="All")
+            except ApiError as error:
+                if error.status == 403 and each["kind"] == "ClusterRole":
+                    raise ProviderError(
+                        f"{error}\nOr set provider.machine_labels: false."
+                    ) from None
+                raise
+        for kind, pod in zip(self.limits.types, self._workers(), strict=True):
+            pod["metadata"]["name"] = f"{self._manifests.prefix}-check"
+            try:
+                api.call(
+                    "POST", _path(pod, named=False), pod, dryRun="All", fieldValidation="Strict"
+                )
+            except ApiError as error:
+                problem = self._node_configs[kind.name].error(str(error))
+                if "exceeded quota" not in str(error):  # That one may pass.
+                    raise problem from None
+                self.warnings.append(str(problem))
+
+
+def _path(each: Object, named: bool = True) -> str:
+    metadata = each["metadata"]
+    name = metadata["name"] if named else ""
+    return path_of(each["apiVersion"], each["kind"], metadata.get("namespace"), name)
+
+
+def _apply(api: Api, each: Object, **query: str) -> None:
+    options = {"fieldManager": "shoal", "force": "true", "fieldValidation": "Strict"}
+    api.call("PATCH", _path(each), each, _APPLY, **options, **query)
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """Kubernetes reads more words as numbers and booleans than PyYAML does: 1e3, 08, y."""
+        is_doubtful = re.fullmatch(r"[yYnN]|[-+.\d][\da-fA-F_.xo+-]*", data)
+        style = "|" if "\n" in data else "'" if is_doubtful else None
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)

@@ -1,0 +1,47 @@
+"""Which labels of a pod and of its machine a Shoal node gets."""
+
+import re
+from collections.abc import Mapping
+
+from shoal.node.hardware import model_of
+from shoal.scheduling.labels import ACCELERATOR_TYPE
+from shoal.scheduling.scaling.model import REGION, ZONE
+
+TOPOLOGY = {ZONE: "topology.kubernetes.io/zone", REGION: "topology.kubernetes.io/region"}
+TYPE_ANNOTATION = "shoal/node-type"
+
+_ACCELERATOR_KEYS = (
+    "nvidia.com/gpu.product",
+    "cloud.google.com/gke-accelerator",
+    "karpenter.k8s.aws/instance-gpu-name",
+    "k8s.amazonaws.com/accelerator",
+)
+
+
+def cluster_labels(cluster: str, role: str = "") -> dict[str, str]:
+    labels = {"app.kubernetes.io/name": "shoal", "app.kubernetes.io/instance": cluster}
+    return labels | ({"app.kubernetes.io/component": role} if role else {})
+
+
+def selector_for(cluster: str) -> str:
+    return ",".join(f"{key}={value}" for key, value in cluster_labels(cluster).items())
+
+
+def is_bookkeeping(key: str) -> bool:
+    """Labels by which pods are found. They pass neither way."""
+    return key in (*cluster_labels("", "any"), "controller-revision-hash") or key.startswith(
+        ("apps.kubernetes.io/", "statefulset.kubernetes.io/")
+    )
+
+
+def from_pod(labels: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in labels.items() if not is_bookkeeping(key)}
+
+
+def from_machine(labels: Mapping[str, str], has_gpus: bool) -> dict[str, str]:
+    """A pod without GPUs has no accelerator, whatever its machine has."""
+    found = {ours: labels[theirs] for ours, theirs in TOPOLOGY.items() if theirs in labels}
+    models = [labels[key] for key in _ACCELERATOR_KEYS if labels.get(key)]
+    if models and has_gpus:
+        found[ACCELERATOR_TYPE] = model_of(re.sub("[-_]", " ", models[0].upper()))
+    return found

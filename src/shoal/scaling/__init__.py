@@ -1,0 +1,1 @@
+"""The autoscaler's settings and its state machine. `daemon` and `sim` have its shells."""

@@ -1,0 +1,75 @@
+"""The shell of a simulated autoscaler, whose provider is the simulation itself."""
+
+import math
+from collections.abc import Callable
+
+from shoal.observe.survey import PATIENCE_S
+from shoal.scaling.config import Limits
+from shoal.scaling.instances import Instance, Phase
+from shoal.scaling.machine import Autoscaler
+from shoal.scaling.relabelling import Changes
+from shoal.scheduling.scaling.model import NodeType
+from shoal.sim.nodes import Node
+from shoal.sim.world import Action, Process
+from shoal.wire.machine import Clock
+
+
+class Cloud:
+    """Instances outlive the autoscaler that launched them."""
+
+    def __init__(self, start: Callable[[str, NodeType], None], stop: Callable[[str], None]) -> None:
+        """`start` has a node of that name join some time, or raises OSError."""
+        self.instances: dict[str, Instance] = {}
+        self.start = start
+        self.stop = stop
+
+
+class AutoscalerProcess(Process):
+    poll_s = idle_poll_s = launch_timeout_s = math.inf
+
+    def __init__(self, head: Node, limits: Limits, cloud: Cloud) -> None:
+        super().__init__(head.world, head.address_for(f"autoscaler{head.world.name(4)}"), head.host)
+        self._cloud = cloud
+        clock = _Unhurried(self.clock)
+        self.machine = Autoscaler("sim", limits, self, self.outbox, clock)
+        self.step(self.machine.join, self.exchange.router, self.exchange.fence)
+
+    def launch(self, kind: NodeType, names: list[str]) -> None:
+        for name in names:
+            try:
+                self._cloud.start(name, kind)
+            except OSError as error:
+                self.clock.after(0, self.machine.launched, name, str(error))
+            else:
+                self._cloud.instances[name] = Instance(name, kind.name, Phase.PENDING)
+                self.clock.after(0, self.machine.launched, name)
+
+    def list(self) -> None:
+        self.clock.after(0, self.machine.listed, [*self._cloud.instances.values()])
+
+    def terminate(self, name: str) -> None:
+        if self._cloud.instances.pop(name, None):
+            self._cloud.stop(name)
+
+    def relabel(self, name: str, changes: Changes) -> None:
+        raise AssertionError("these instances have no labels")
+
+    def new_suffix(self) -> str:
+        return self.world.name(4)
+
+    def note(self, event: str) -> None:
+        self.world.note(event)
+
+    def check(self) -> None:
+        self.machine.check()
+
+
+class _Unhurried(Clock):
+    """Hides each survey's time limit from a simulation that leaps between long timers."""
+
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock.now)
+        self._clock = clock
+
+    def after(self, delay_s: float, action: Action, *args: object) -> None:
+        self._clock.after(delay_s * 0.9 if delay_s == PATIENCE_S else delay_s, action, *args)

@@ -1,0 +1,48 @@
+"""Lets the production autoscaler add nodes to a run, and take them away."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from shoal.scaling.config import Limits
+from shoal.scheduling.resources import to_floats
+from shoal.scheduling.scaling.model import NodeType
+from shoal.sim.fleet import AutoscalerProcess, Cloud
+from shoal.sim.whatif.journal import Rental
+from shoal.sim.whatif.scenario import NodeSpec
+
+if TYPE_CHECKING:
+    from shoal.sim.whatif.run import Simulation
+
+
+class Growth:
+    def __init__(self, simulation: "Simulation", limits: Limits) -> None:
+        self._simulation = simulation
+        self._limits = limits
+        self._rentals: dict[str, Rental] = {}
+        self._cloud = Cloud(self._start, self._stop)
+        self.longest_idle_s = max(kind.idle_timeout_s for kind in limits.types)
+        AutoscalerProcess(next(iter(simulation.nodes.values())), limits, self._cloud)
+
+    @property
+    def has_spare_nodes(self) -> bool:
+        counts = Counter(rental.kind for rental in self._rentals.values())
+        return any(counts[kind.name] > kind.min_workers for kind in self._limits.types)
+
+    def _start(self, name: str, kind: NodeType) -> None:
+        """The nodes that are asked for before the work begins are there when it does."""
+        simulation = self._simulation
+        rental = self._rentals[name] = Rental(kind.name, kind.cost, max(0.0, simulation.now))
+        simulation.journal.rentals.append(rental)
+        wait_s = simulation.scenario.startups[kind.name] if simulation.now >= 0 else 0
+        simulation.world.at(simulation.expect(simulation.now + wait_s), self._join, name, kind)
+
+    def _join(self, name: str, kind: NodeType) -> None:
+        if name in self._rentals:
+            view = kind.view()
+            resources = to_floats(view.room.total.amounts)
+            self._simulation.add_node(NodeSpec(name, resources, view.labels))
+
+    def _stop(self, name: str) -> None:
+        self._rentals.pop(name).ended = self._simulation.now
+        if name in self._simulation.nodes:
+            self._simulation.nodes[name].die()

@@ -1,0 +1,214 @@
+"""Against a real API server. The head and its autoscaler have only the rights of the manifests."""
+
+import base64
+import contextlib
+import subprocess
+import sys
+
+import pytest
+import yaml
+from real_kubernetes import ControlPlane, Kubelet
+from scaling_tools import command, labels, need_programs, workers
+from support import eventually
+
+import shoal
+from shoal.providers import parse_deployment
+from shoal.providers.kubernetes import api as client
+from shoal.providers.kubernetes.api import Api, ApiError, path_of
+
+ZONE, MODEL = "ray.io/availability-zone", "ray.io/accelerator-type"
+MACHINE = {
+    "topology.kubernetes.io/zone": "north-a",
+    "topology.kubernetes.io/region": "north",
+    "nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB",
+}
+CLUSTER = """
+cluster_name: Team_A.research-cluster-with-a-name-as-long-as-names-can-be-too
+provider: {type: kubernetes, namespace: NAMESPACE, image: "example.invalid/shoal:1"}
+idle_timeout_minutes: 0.005
+available_node_types:
+  gpu_worker:
+    labels: {pool: fast}
+    resources: {"odd $(SHOAL_POD_NAME); x": 1}
+    node_config:
+      metadata: {labels: {team: vision}}
+      spec:
+        containers:
+          - resources:
+              requests: {cpu: 1}
+              limits: {cpu: 2, memory: 1Gi, nvidia.com/gpu: 1}
+  over-quota:
+    labels: {pool: licensed}
+    node_config:
+      spec: {containers: [{resources: {limits: {cpu: 1, example.com/licence: 1}}}]}
+  far-away:
+    resources: {CPU: 1}
+    labels: {ray.io/availability-zone: south-a, pool: far}
+"""
+
+
+@pytest.fixture(scope="module")
+def plane(tmp_path_factory):
+    need_programs("etcd", "etcdctl", "kube-apiserver", "openssl")
+    with contextlib.ExitStack() as cleanup:
+        plane = ControlPlane(tmp_path_factory.mktemp("kubernetes"), cleanup)
+        plane.create("Node", "machine-1", labels=MACHINE)
+        yield plane
+
+
+@pytest.fixture
+def namespace(plane, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", plane.kubeconfig)
+    return plane.create("Namespace", f"n{len(plane.all('Namespace', None))}")["metadata"]["name"]
+
+
+@pytest.fixture
+def kubelet(plane, namespace, tmp_path):
+    kubelet = Kubelet(plane, namespace, tmp_path)
+    kubelet.start()
+    yield kubelet
+    shoal.shutdown()
+    kubelet.close()
+
+
+def test_from_a_labelled_task_to_its_result_and_back_to_no_workers(
+    plane, namespace, kubelet, tmp_path, monkeypatch
+):
+    def pods():
+        return {p["metadata"]["name"]: p for p in plane.all("Pod", namespace) if not is_head(p)}
+
+    def is_head(pod):
+        return pod["metadata"]["labels"]["app.kubernetes.io/component"] == "head"
+
+    def is_healthy(pod):
+        probe = pod["spec"]["containers"][0]["readinessProbe"]["exec"]["command"]
+        variables = kubelet.environments.get(pod["metadata"]["name"])
+        line = [sys.executable, "-m", *probe]
+        return (
+            variables and subprocess.run(line, env=variables, capture_output=True).returncode == 0
+        )
+
+    file = tmp_path / "cluster.yaml"
+    file.write_text(CLUSTER.replace("NAMESPACE", namespace))
+    command("up", file)
+    hard = {"requests.example.com/licence": "0"}
+    plane.create("ResourceQuota", "licences", namespace, spec={"hard": hard})
+    plane.patch("ResourceQuota", namespace, "licences/status", status={"hard": hard, "used": hard})
+    (head,) = eventually(lambda: plane.all("Pod", namespace))
+    eventually(lambda: is_healthy(head))
+    (secret,) = plane.all("Secret", namespace)
+    (tmp_path / "token").write_bytes(base64.b64decode(secret["data"]["token"]))
+    monkeypatch.setenv("SHOAL_TOKEN_FILE", str(tmp_path / "token"))
+    shoal.init(f"{kubelet.addresses[head['metadata']['name']]}:6379")
+
+    # The first choice is refused by the quota, so the fallback is launched.
+    fallback = [{"label_selector": {"pool": "fast"}}]
+    placed = {"label_selector": {"pool": "licensed"}, "fallback_strategy": fallback}
+    holder = shoal.remote(num_cpus=1)(type("Holder", (), {})).options(**placed).remote()
+    found = shoal.get(labels.options(label_selector={"team": "vision"}).remote(), timeout=60)
+    assert {
+        ZONE: "north-a",
+        "ray.io/availability-region": "north",
+        MODEL: "A100",
+    }.items() <= found.items()
+    shoal.get(holder.__ray_ready__.remote(), timeout=60)
+    assert workers() == ["gpu_worker"]
+    ((name, pod),) = pods().items()
+    assert is_healthy(pod)
+    (node,) = [node for node in shoal.nodes() if node["NodeName"] == name]
+    offered = node["Resources"]
+    assert (offered["CPU"], offered["GPU"], offered["odd $(SHOAL_POD_NAME); x"]) == (2, 1, 1)
+    assert offered["memory"] + offered["object_store_memory"] == 2**30
+    licensed = labels.options(label_selector={"pool": "licensed"}).remote()
+    eventually(lambda: "exceeded quota" in str(shoal.explain(licensed)))
+    shoal.cancel(licensed)
+
+    # Labels pass both ways.
+    plane.patch("Pod", namespace, name, metadata={"labels": {"team": "speech"}})
+    shoal.get(labels.options(label_selector={"team": "speech"}).remote(), timeout=60)
+    shoal.update_node_labels(node["NodeID"], {"shift": "night"})
+    eventually(lambda: pods()[name]["metadata"]["labels"].get("shift") == "night")
+
+    # Deleting the pod drains its node, so a result that cannot be made again survives.
+    blob = shoal.remote(max_retries=0)(lambda: bytes(10**6)).remote()
+    shoal.wait([blob], fetch_local=False)
+    plane.api.delete(path_of("v1", "Pod", namespace, name))
+    eventually(lambda: any(node["Draining"] for node in shoal.nodes()))
+    shoal.kill(holder)
+    eventually(lambda: not pods())
+    assert kubelet.exits[name] == 0 and len(shoal.get(blob)) == 10**6
+
+    # A pod without a machine is explained, and withdrawn when nothing waits for it.
+    far = labels.options(label_selector={ZONE: "south-a"}).remote()
+    eventually(lambda: "Unschedulable: no machine matches" in str(shoal.explain(far)))
+    shoal.cancel(far)
+    assert shoal.get(labels.options(num_gpus=1).remote(), timeout=60)["pool"] == "fast"
+    eventually(lambda: not pods() and not workers())
+
+    shoal.shutdown()
+    account = Api(plane.kubeconfig_of_account(namespace, head["spec"]["serviceAccountName"]), "")
+    for kind, scope in ("Secret", namespace), ("Pod", "default"), ("Node", None):
+        with pytest.raises(ApiError, match="forbidden"):
+            account.list(path_of("v1", kind, scope), "")
+    command("down", file)
+    for kind in "Pod", "Secret", "Service", "ConfigMap", "ServiceAccount":
+        eventually(lambda kind=kind: not plane.all(kind, namespace))
+
+
+def test_up_is_checked_by_the_server_first_and_may_be_repeated(plane, namespace):
+    text = CLUSTER.replace("NAMESPACE", namespace)
+    wrong = text.replace("requests: {cpu: 1}", "requests: {cpu: 3}")
+    with pytest.raises(ValueError, match=r"f, line 9: .*gpu_worker.node_config: .*cpu limit"):
+        parse_deployment(wrong, "f").up()
+    assert not plane.all("Secret", namespace) and not plane.all("Service", namespace)
+
+    deployment = parse_deployment(text, "f")
+    for each in yaml.safe_load_all(deployment.describe()):
+        path = path_of(each["apiVersion"], each["kind"], each["metadata"].get("namespace"))
+        plane.api.call("POST", path, each, dryRun="All", fieldValidation="Strict")
+    deployment.up()
+    (secret,) = plane.all("Secret", namespace)
+    parse_deployment(text.replace("0.005", "7"), "f").up()
+    assert plane.all("Secret", namespace) == [secret]
+    assert "minutes: 7" in plane.all("ConfigMap", namespace)[0]["data"]["cluster.yaml"]
+    assert "Deleted" in deployment.down()
+
+
+def test_pages_conflicts_and_expired_watches(plane, namespace, monkeypatch):
+    deployment = parse_deployment(CLUSTER.replace("NAMESPACE", namespace), "f")
+    provider, kind = deployment.provider(None, "", ""), deployment.limits.types[0]
+    names = [f"pod-{n}" for n in range(5)]
+    for name in [*names, names[0]]:
+        provider.launch(name, kind)
+    monkeypatch.setattr(client, "PAGE_SIZE", 2)
+    assert [each.name for each in provider.instances()] == names
+    provider.terminate("pod-0")
+    provider.terminate("pod-0")
+
+    path, call, pages = path_of("v1", "Pod", namespace), provider._api.call, []
+
+    def call_after_an_expiry(*arguments, **query):
+        pages.append("continue" in query)
+        if pages == [False, True]:
+            plane.forget_history()
+        return call(*arguments, **query)
+
+    provider._api.call = call_after_an_expiry
+    assert [each.name for each in provider.instances()] == names[1:]
+    assert pages == [False, True, False, True]
+    with pytest.raises(ApiError) as expired:
+        list(plane.api.watch(path, "", "1"))
+    assert expired.value.status == 410
+
+    watch, versions, events = provider._api.watch, ["1"], []
+    provider._api.watch = lambda p, s, v: watch(p, s, versions.pop() if versions else v)
+
+    def changed():
+        events.append(None)
+        if len(events) == 2:  # It has started over.
+            provider.terminate("pod-1")
+        if len(events) == 3:
+            raise SystemExit
+
+    with pytest.raises(SystemExit):
+        provider.watch(changed)
