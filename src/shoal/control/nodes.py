@@ -61,6 +61,7 @@ class Nodes:
         self.when_room_made: list[Callable[[], None]] = []
         self.when_dead: list[Callable[[NodeView], None]] = []
         self.when_back: list[Callable[[RegisterNode], None]] = []
+        self.when_news: Callable[[], None] = lambda: None  # Of members, or of work that waits.
         self._settings = settings
         self._outbox = outbox
         self._clock = clock
@@ -108,6 +109,9 @@ class Nodes:
         if (old.labels, old.is_draining) != (view.labels, view.is_draining):
             self._records.save("node", view.node_id, record)
             self._news[view.node_id] = None
+            self.when_news()
+        elif view.waiting and view.waiting != old.waiting:
+            self.when_news()
         if len(self.alive) > 1:
             self._loads[view.node_id] = None
             self._broadcast_soon()
@@ -135,6 +139,7 @@ class Nodes:
         self._admit(record)
         self._records.save("node", view.node_id, record)
         self.absent.discard(view.node_id)
+        self.when_news()
         for on_back in self.when_back if is_known else ():
             on_back(message)
         for listener in self.when_room_made:
@@ -243,6 +248,7 @@ class Nodes:
             del self._dead[forgotten]
             self._records.erase("node", forgotten)
         self._fence(site)
+        self.when_news()
         for other in self._by_site.values():
             self._outbox[other.view.address].append(Views([], [node_id]))
         for listener in self.when_dead:

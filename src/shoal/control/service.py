@@ -12,6 +12,7 @@ from shoal.control.jobs import Jobs
 from shoal.control.nodes import Nodes, Settings
 from shoal.control.quotas import Quotas
 from shoal.control.records import Records, SavedCluster
+from shoal.control.scaling import Scaling
 from shoal.wire.machine import Clock, Outbox, Router
 from shoal.wire.messages import Answer, Identify
 from shoal.wire.questions import Questions
@@ -38,6 +39,7 @@ class Control:
         self.actors = Actors(outbox, clock, self.nodes, self.questions, records, first_number)
         self.quotas = Quotas(outbox, clock, self.nodes)
         self.groups = Groups(outbox, clock, self.nodes, self.quotas, records)
+        self.scaling = Scaling(outbox, self.nodes, self.groups, records)
         self.jobs = Jobs(outbox, clock, records)
         self.queue = JobQueue(
             outbox, clock, self.nodes, self.actors, records, settings.head_id, first_number
@@ -49,7 +51,7 @@ class Control:
 
     def join(self, router: Router) -> None:
         router.add(self, self.questions, self.nodes, self.actors, self.quotas, self.groups)
-        router.add(self.jobs, self.queue, self.packages)
+        router.add(self.scaling, self.jobs, self.queue, self.packages)
         router.add(self.chronicle, self.totals, self.canvasser)
 
     def on_identify(self, peer: str, message: Identify) -> None:

@@ -44,7 +44,7 @@ from shoal.wire.folder import (
     remove_folder,
 )
 from shoal.wire.loop import Loop
-from shoal.wire.messages import Leaving, NodeCard
+from shoal.wire.messages import AskLabels, Leaving, NodeCard
 from shoal.wire.station import Station
 from shoal.wire.tokens import read_token, write_token
 
@@ -133,6 +133,10 @@ class _Node:
             threshold = config.memory_threshold
             watch = MemoryWatch(loop.clock, agent.pressure, threshold, processes.pids, busy)
             processes.explain_kill = watch.explain_kill
+        if config.cluster_file:
+            from shoal.daemon.autoscaler import Keeper
+
+            self._cleanup.callback(Keeper(config, site, loop).close)
         identity = network_identity()
         note = Note(site, station.address, os.getpid(), card.is_head, config.started_by, identity)
         self._cleanup.enter_context(publish_note(note))
@@ -141,7 +145,12 @@ class _Node:
     def _find_cluster(self, site: Site) -> Site:
         config, loop = self._config, self._loop
         if config.head:
-            return self._join(site)
+            from shoal.wire.client import ask_control
+
+            site = self._join(site)
+            if config.name:  # Work must not be placed here by labels that are about to change.
+                config.labels |= ask_control(site, AskLabels(0, config.name))
+            return site
         if config.port is not None:
             from shoal.daemon.network import found_cluster
 

@@ -30,6 +30,7 @@ class Idleness:
         self._draining = draining
         self._outbox = outbox
         self._clock = clock
+        self.is_retiring_workers = False
         self._was_busy = False
         self._busy_at = clock.now()
 
@@ -44,6 +45,7 @@ class Idleness:
 
     def _try_to_leave(self, peer: str, question: LeaveIfIdle, deadline: float) -> None:
         self.note_change()
+        self.is_retiring_workers = False
         now, wait_s = self._clock.now(), 0.0
         if self._was_busy or now < self._busy_at + question.idle_s:
             wait_s = max(self._busy_at + question.idle_s - now, _LEAST_WAIT_S)
@@ -53,6 +55,7 @@ class Idleness:
                 self._leases.revoke(lease)
             self._pool.retire_idle()
             if now < deadline:
+                self.is_retiring_workers = True
                 self._clock.after(_LOOK_S, self._try_to_leave, peer, question, deadline)
                 return
             wait_s = min(max(question.idle_s, _LEAST_WAIT_S), _LINGER_WAIT_S)

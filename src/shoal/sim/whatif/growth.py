@@ -21,12 +21,23 @@ class Growth:
         self._rentals: dict[str, Rental] = {}
         self._cloud = Cloud(self._start, self._stop)
         self.longest_idle_s = max(kind.idle_timeout_s for kind in limits.types)
-        AutoscalerProcess(next(iter(simulation.nodes.values())), limits, self._cloud)
+        head = next(iter(simulation.nodes.values()))
+        self._roster = AutoscalerProcess(head, limits, self._cloud).machine.roster
 
     @property
     def has_spare_nodes(self) -> bool:
         counts = Counter(rental.kind for rental in self._rentals.values())
         return any(counts[kind.name] > kind.min_workers for kind in self._limits.types)
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether a node is on its way out, by steps too short for a leap to notice."""
+        now = self._simulation.world.now
+        if any(now - 1 < worker.ask_at <= now for worker in self._roster.workers.values()):
+            return True
+        nodes = (self._simulation.nodes.get(name) for name in self._rentals)
+        agents = (node.agent for node in nodes if node)
+        return any(a.idleness.is_retiring_workers or a.cluster.here.is_draining for a in agents)
 
     def _start(self, name: str, kind: NodeType) -> None:
         """The nodes that are asked for before the work begins are there when it does."""

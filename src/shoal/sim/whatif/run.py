@@ -77,7 +77,8 @@ class Simulation:
             world.run_until(bool, _STRIDE_S)
             is_silent = self.now - self._last_delivery >= _STRIDE_S
             if leaps and is_silent and self._quiet_s() >= _QUIET_S:
-                self._leap()
+                if not (growth and growth.is_changing):
+                    self._leap()
         self.journal.reasons = explain_stranded(self)
         return self.journal
 

@@ -18,6 +18,7 @@ from shoal.wire.messages.groups import *
 from shoal.wire.messages.jobs import *
 from shoal.wire.messages.quotas import *
 from shoal.wire.messages.survey import *
+from shoal.wire.messages.scaling import *
 from shoal.wire.messages.state import *
 
 MESSAGE_TYPES: tuple[type[Message], ...] = tuple(
