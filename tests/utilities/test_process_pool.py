@@ -156,6 +156,14 @@ def test_close_and_join_finish_the_work():
     eventually(lambda: not is_running(last.get()))
 
 
+def test_a_closed_pool_frees_its_resources_without_join():
+    pool = Pool(1, ray_remote_args={"resources": {"slot": 1}})
+    results = pool.imap(str, range(3))
+    pool.close()
+    assert shoal.get(shoal.remote(resources={"slot": 1})(lambda: "free").remote()) == "free"
+    assert list(results) == ["0", "1", "2"]
+
+
 def test_terminate_fails_what_is_left(gate):
     pool = Pool(1)
     running, queued = pool.apply_async(gate.wait), pool.apply_async(int)

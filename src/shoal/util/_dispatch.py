@@ -4,6 +4,7 @@ import collections
 import contextlib
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -43,6 +44,7 @@ class Dispatcher:
         self._thread: threading.Thread | None = None
         self._unsettled = 0
         self._refusal: Exception | None = None
+        self._on_idle: Callable[[], None] | None = None
 
     def submit(self, call: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -79,6 +81,11 @@ class Dispatcher:
         for ref in refs:
             with contextlib.suppress(RayError, ValueError):  # The runtime has been shut down.
                 shoal.cancel(ref)
+
+    def when_idle(self, callback: Callable[[], None]) -> None:
+        with self._changed:
+            self._on_idle = callback
+        self._count_settled(0)
 
     def join(self) -> None:
         with self._changed:
@@ -122,7 +129,9 @@ class Dispatcher:
                     if not self._unsettled:
                         self._thread = None
                         return
-                if not shoal.is_initialized():
+                if shoal.is_initialized():
+                    self._start_what_fits()  # The cluster may have grown.
+                else:
                     self._abandon()
 
     def _settle(self, future: Future[Any], place: Any, outcome: Future[Any]) -> None:
@@ -156,8 +165,12 @@ class Dispatcher:
     def _count_settled(self, count: int) -> None:
         with self._changed:
             self._unsettled -= count
-            if not self._unsettled:
-                self._changed.notify_all()
+            if self._unsettled:
+                return
+            self._changed.notify_all()
+            callback, self._on_idle = self._on_idle, None
+        if callback is not None:
+            callback()
 
 
 class RemoteTraceback(Exception):

@@ -8,7 +8,8 @@ from concurrent.futures import Future
 from multiprocessing import TimeoutError
 from typing import Any, Self
 
-import shoal
+import cloudpickle
+
 from shoal.util._dispatch import RemoteTraceback
 
 Chunk = list[Any]
@@ -28,7 +29,7 @@ class Failure:
         error = self.error
         for parts in (error,), (type(error), error.args, vars(error)):
             try:
-                pickled = shoal.cloudpickle.dumps(parts)  # type: ignore[attr-defined]
+                pickled = cloudpickle.dumps(parts)
                 _revive(pickled, "")
             except Exception:
                 continue

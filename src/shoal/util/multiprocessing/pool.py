@@ -4,20 +4,18 @@ import itertools
 import operator
 import os
 import threading
-import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Self
 
 import shoal
-from shoal.exceptions import RayActorError
 from shoal.util._dispatch import Dispatcher
-from shoal.util.multiprocessing._results import AsyncResult, Chunk, Failure, IMapIterator
+from shoal.util.multiprocessing._actors import Actors, Function, PoolActor
+from shoal.util.multiprocessing._results import AsyncResult, Chunk, IMapIterator
 
 __all__ = ["AsyncResult", "Pool"]
 
-Function = Callable[..., Any]
 Callback = Callable[[Any], object] | None
 
 _CHUNKS_A_PROCESS = 4
@@ -53,8 +51,9 @@ class Pool:
         options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **(ray_remote_args or {})}
         actor_class = shoal.remote(PoolActor).options(**options)
         arguments = (initializer, *(initargs or ()))
-        self._actors = _Actors(lambda: actor_class.remote(*arguments), maxtasksperchild)
-        self._actors.start_all(self._processes)
+        self._actors = Actors(
+            lambda: actor_class.remote(*arguments), self._processes, maxtasksperchild
+        )
         self._dispatcher = Dispatcher(self._actors, outlasts_program=False)
         self._feeding: dict[IMapIterator, threading.Thread] = {}
         self._closed = False
@@ -134,15 +133,16 @@ class Pool:
         self._closed = True
         for results in list(self._feeding):
             results._stop_holding_back()
+        self._stop_when_done()
 
     def terminate(self) -> None:
         """Kills the processes. Unfinished work fails."""
         self._closed = True
         self._dispatcher.close(ValueError("Pool not running"))
         self._dispatcher.cancel_queued()
+        self._actors.kill()
         self.close()
         self._feeding.clear()  # One that is stuck in the program's iterable is not waited for.
-        self._actors.kill()
 
     def join(self) -> None:
         """Waits for the work, and then for the processes to end."""
@@ -151,7 +151,7 @@ class Pool:
         for feeder in list(self._feeding.values()):
             feeder.join()
         self._dispatcher.join()
-        self._actors.stop()
+        self._actors.join()
 
     def __enter__(self) -> Self:
         self._check_running()
@@ -162,6 +162,11 @@ class Pool:
 
     def __reduce__(self) -> Any:
         raise NotImplementedError("pool objects cannot be passed between processes or pickled")
+
+    def _stop_when_done(self) -> None:
+        """A pool that is closed and never joined must not keep what its actors have reserved."""
+        if self._closed and not self._feeding:
+            self._dispatcher.when_idle(self._actors.stop)
 
     def _check_running(self) -> None:
         if self._closed:
@@ -182,6 +187,7 @@ class Pool:
         def feed() -> None:
             results._feed(futures)
             self._feeding.pop(results, None)
+            self._stop_when_done()
 
         feeder = self._feeding[results] = threading.Thread(target=feed, daemon=True)
         feeder.start()
@@ -216,74 +222,3 @@ def _check_chunksize(chunksize: int | None, usual: int) -> int:
 
 def _chunks(rows: Iterator[Any], size: int) -> Iterator[list[Any]]:
     return iter(lambda: list(itertools.islice(rows, size)), [])
-
-
-class PoolActor:
-    def __init__(self, initializer: Function | None, *initargs: Any) -> None:
-        if initializer is not None:
-            initializer(*initargs)
-
-    def run(self, func: Function, rows: list[tuple[Any, ...]], kwargs: dict[str, Any]) -> Chunk:
-        results = []
-        for row in rows:
-            try:
-                results.append(func(*row, **kwargs))
-            except Exception as error:
-                results.append(Failure(error, traceback.format_exc()))
-        return results
-
-
-class _Actors:
-    """The places of a pool: each actor has one chunk at a time, so none waits behind a slow one."""
-
-    def __init__(self, create: Callable[[], Any], most_chunks: int | None) -> None:
-        self._create = create
-        self._most_chunks = most_chunks
-        self._chunks_done: dict[Any, int] = {}  # For each actor, busy or not.
-        self._idle: list[Any] = []
-        self._is_over = False
-
-    def start_all(self, count: int) -> None:
-        for _ in range(count):
-            self._add()
-        try:
-            shoal.get([actor.__ray_ready__.remote() for actor in self._idle])
-        except BaseException:
-            self.kill()
-            raise
-
-    def has_room(self) -> bool:
-        return bool(self._idle)
-
-    def take(self) -> Any:
-        return self._idle.pop(0)
-
-    def start(self, place: Any, call: tuple[Any, ...]) -> Any:
-        return place.run.remote(*call)
-
-    def give_back(self, place: Any, error: BaseException | None) -> None:
-        done = self._chunks_done.get(place, 0) + 1
-        if self._is_over:
-            self._idle.append(place)  # What is sent to it fails.
-        elif isinstance(error, RayActorError) or done == self._most_chunks:
-            del self._chunks_done[place]  # It ends with its last handle.
-            self._add()
-        else:
-            self._chunks_done[place] = done
-            self._idle.append(place)
-
-    def stop(self) -> None:
-        if not self._is_over and shoal.is_initialized():
-            self._is_over = True
-            ends = [actor.__ray_terminate__.remote() for actor in self._chunks_done]
-            shoal.wait(ends, num_returns=len(ends))
-
-    def kill(self) -> None:
-        self._is_over = True
-        for actor in list(self._chunks_done) if shoal.is_initialized() else ():
-            shoal.kill(actor)
-
-    def _add(self) -> None:
-        actor = self._create()
-        self._chunks_done[actor] = 0
-        self._idle.append(actor)
