@@ -1,12 +1,14 @@
 """Runs the tests that Modin ships on Shoal, and those that fail there again on Ray.
 
     pip install boto3 s3fs requests matplotlib scipy scikit-learn sqlalchemy lxml openpyxl
+    pip install fastparquet lazy_import numexpr xarray pytest pytest-timeout
     benchmarks/isolated python benchmarks/modin_suite.py FOLDER --sample 100
 
 The whole suite takes many hours, so `--sample` draws that many tests from each file, by a seed: one
 case of each test function first, so that no heavily parametrized one crowds out the others.
 Outcomes are kept in FOLDER, and a run that was stopped goes on where it was. Tests that need a
-server or the internet are left out. It exits with 1 if a test passes on Ray and not on Shoal.
+server or the internet are left out, and so is one that sleeps for 24 minutes. It exits with 1 if a
+test passes on Ray and not on Shoal.
 
 This file is also the pytest plug-in that chooses and records the tests.
 """
@@ -29,7 +31,7 @@ import pytest
 
 FOLDERS = ("pandas", "numpy", "core", "interchange")
 OTHER_FILES = ("test_partition_api.py", "experimental/test_pipeline.py")
-NEEDS_A_SERVER = re.compile(r"s3://|s3_resource|(?:mssql|postgresql)\S*://|raw\.github|_gbq")
+LEFT_OUT = re.compile(r"s3://|s3_resource|(mssql|postgresql)\S*://|raw\.github|_gbq|sleep\(60\)")
 
 
 def pytest_addoption(parser):
@@ -55,7 +57,7 @@ def draw(items, count, seed):
     groups = [
         cases
         for function, cases in by_function.items()
-        if not NEEDS_A_SERVER.search(inspect.getsource(function))
+        if not LEFT_OUT.search(inspect.getsource(function))
     ]
     chance = random.Random(seed)
     for shuffled in groups, *groups:
