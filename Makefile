@@ -26,8 +26,10 @@ chaos: .venv/.installed-dev
 # Ray gets an environment of its own, so that the tests keep running without it.
 bench: .venv-bench/.installed
 	benchmarks/isolated .venv-bench/bin/python benchmarks/versus.py
+	benchmarks/isolated .venv-bench/bin/python benchmarks/utilities.py
 	.venv-bench/bin/python benchmarks/footprint.py
 	.venv-bench/bin/python benchmarks/recovery.py
+	benchmarks/isolated .venv-bench/bin/python benchmarks/frames.py
 
 clean:
 	rm -rf .venv .venv-bench dist .hypothesis .mypy_cache .ruff_cache .import_linter_cache
@@ -43,5 +45,5 @@ clean:
 
 .venv-bench/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --editable . 'ray==2.61.*' numpy psutil
+	.venv-bench/bin/python -m pip install --quiet --editable '.[joblib,pandas]' 'ray==2.61.*' numpy psutil
 	touch $@
