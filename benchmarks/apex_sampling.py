@@ -56,7 +56,7 @@ def main():
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=2, help="for each case")
+    parser.add_argument("--seconds", type=float, default=3, help="for each case")
     parser.add_argument("--measure", action="store_true", help="only SHOAL_ENGINE, in this process")
     args = parser.parse_args()
     if args.measure:

@@ -21,7 +21,7 @@ def as_text(results: Results) -> str:
     steps = [result["timesteps_total"] for result in results]
     returns = [result["evaluation_return_mean"] for result in results]
     heights = np.interp(np.linspace(steps[0], steps[-1], _COLUMNS), steps, returns)
-    low, high = min(0, *returns), max(returns)
+    low, high = min(0, *returns), max(0, *returns)
     levels = np.rint((heights - low) / ((high - low) or 1) * (_ROWS - 1))
     labels = {0: f"{low:.4g}", _ROWS - 1: f"{high:.4g}"}
     lines = ["Learning curve: the greedy policy's mean return"]
