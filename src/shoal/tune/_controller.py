@@ -11,6 +11,7 @@ import os
 import pickle
 import time
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -74,7 +75,10 @@ class Controller:
             while self._take_turn():
                 self._show(done=False)
             for trial in self._experiment.get_live_trials():
-                self._finish(trial)
+                if self._fatal is None:
+                    self._finish(trial)
+                else:
+                    self._set_status(trial, Trial.PENDING)
             self._commit()
         finally:
             try:
@@ -186,8 +190,8 @@ class Controller:
             if letter.event is Event.RESULT:
                 self._on_result(slot, trial, pickle.loads(letter.body), name)
             elif name is not None and slot.after_save is not None:
-                trial.is_saving = False
-                self._keep(trial, name)
+                trial._is_saving = False
+                self._experiment.keep(trial, name, self._plan.checkpoints)
                 slot.after_save()
 
     def _on_idle(self, slot: Slot) -> None:
@@ -209,7 +213,7 @@ class Controller:
         )
         self._experiment.record(trial, result)
         if checkpoint is not None:
-            self._keep(trial, checkpoint)
+            self._experiment.keep(trial, checkpoint, self._plan.checkpoints)
         flat = flatten(result)
         self._check_metrics(trial, flat)
         frequency = self._plan.checkpoints.checkpoint_frequency
@@ -235,30 +239,27 @@ class Controller:
         if self._searcher is not None and decision != TrialScheduler.STOP:
             self._searcher.on_trial_result(trial.trial_id, flat)
         self._notify("on_trial_result", trial=trial, result=result)
-        if decision == TrialScheduler.CONTINUE:
-            self._slots.tell(slot, Order.CONTINUE)
-            return
-        leave = partial(self._leave, slot, trial, decision)
-        is_wanted = self._plan.checkpoints.checkpoint_at_end is not False
-        if self._can_save and not trial._is_saved() and (is_wanted or not result["done"]):
-            self._save_then(slot, trial, leave)
+        is_needed = decision == TrialScheduler.PAUSE or (
+            result["done"] and self._plan.checkpoints.checkpoint_at_end is not False
+        )
+        if is_needed and self._can_save and not trial._is_saved():
+            self._save_then(slot, trial, partial(self._carry_out, slot, trial, decision))
         else:
-            leave()
+            self._carry_out(slot, trial, decision)
 
-    def _save_then(self, slot: Slot, trial: Trial, after: Any) -> None:
-        slot.after_save, trial.is_saving = after, True
+    def _save_then(self, slot: Slot, trial: Trial, after: Callable[[], None]) -> None:
+        slot.after_save, trial._is_saving = after, True
         self._slots.tell(slot, Order.SAVE)
 
-    def _keep(self, trial: Trial, name: str) -> None:
-        self._experiment.keep(trial, name, self._plan.checkpoints)
-        self._notify("on_checkpoint", trial=trial, checkpoint=trial.checkpoint)
-        self._notify("on_trial_save", trial=trial)
-
-    def _leave(self, slot: Slot, trial: Trial, decision: str) -> None:
-        self._slots.tell(slot, Order.LEAVE)
+    def _carry_out(self, slot: Slot, trial: Trial, decision: str) -> None:
+        if trial.last_result.get("checkpoint_dir_name"):
+            self._notify("on_checkpoint", trial=trial, checkpoint=trial.checkpoint)
+            self._notify("on_trial_save", trial=trial)
+        is_over = decision != TrialScheduler.CONTINUE
+        self._slots.tell(slot, Order.LEAVE if is_over else Order.CONTINUE)
         if decision == TrialScheduler.STOP:
             self._finish(trial)
-        else:
+        elif decision == TrialScheduler.PAUSE:
             self._set_status(trial, Trial.PAUSED)
 
     def _on_end(self, slot: Slot, error: RayError | None) -> None:
@@ -302,7 +303,7 @@ class Controller:
         self._notify("on_trial_complete", trial=trial)
 
     def _set_status(self, trial: Trial, status: str) -> None:
-        self._has_news, trial.is_saving = True, False
+        self._has_news, trial._is_saving = True, False
         self._experiment.set_status(trial, status)
 
     def _tell_searcher(self, trial: Trial, result: dict[str, Any] | None) -> None:

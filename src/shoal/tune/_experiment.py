@@ -16,7 +16,14 @@ from shoal.tune._resources import PlacementGroupFactory
 from shoal.tune.error import TuneError
 from shoal.tune.experiment.trial import Exploit, Stored, Trial, metric_in
 
-_PLAIN_FIELDS = ("name", "relative_logdir", "status", "num_failures", "_checkpoints_made")
+_PLAIN_FIELDS = (
+    "name",
+    "relative_logdir",
+    "status",
+    "num_failures",
+    "_checkpoints_made",
+    "_latest_is_surplus",
+)
 
 
 class Experiment:
@@ -103,7 +110,9 @@ class Experiment:
             result = trial.history[stored.position]
             return as_score(metric_in(result, metric), order) if metric else 0
 
-        for stored in sorted(trial._checkpoints, key=worth)[: -settings.num_to_keep]:
+        surplus = sorted(trial._checkpoints, key=worth)[: -settings.num_to_keep]
+        trial._latest_is_surplus = latest in surplus
+        for stored in surplus:
             if stored != latest:
                 trial._checkpoints.remove(stored)
                 self._obsolete.append(trial._open(stored).path)
@@ -143,7 +152,7 @@ class Experiment:
             self.database.put_result(trial.number, position, trial.history[position])
         self.database.commit()
         for trial in self._changed | {trial for trial, _ in self._changed_results}:
-            if not trial.is_saving:
+            if not trial._is_saving:
                 _logs.write_results(trial)
         for folder in self._obsolete:
             shutil.rmtree(folder, ignore_errors=True)

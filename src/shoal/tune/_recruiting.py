@@ -1,5 +1,6 @@
 """Makes trials from the search's configs, when they are needed."""
 
+import math
 import os
 from typing import Any
 
@@ -20,20 +21,21 @@ class Recruiter:
         self._plan = plan
         self._experiment = experiment
         self._folders = {trial.relative_logdir for trial in experiment.trials}
+        # A search that learns is asked as late as can be, and an endless one leaves few unrun.
+        self._is_sparing = isinstance(plan.supply, Suggestions) or plan.supply.total == math.inf
         self._shapes: dict[PlacementGroupFactory, PlacementGroupFactory] = {}
 
     def recruit(self, vacancies: int) -> bool:
-        """Returns whether it asked the search. One that learns is asked as late as can be."""
+        """Returns whether it asked the search."""
         plan, experiment = self._plan, self._experiment
         if plan.supply.is_finished:
             return False
         live = experiment.get_live_trials()
         pending = sum(trial.status == Trial.PENDING for trial in live)
-        wanted: float = _MOST_PENDING - pending
+        most_pending = vacancies + 1 if self._is_sparing else _MOST_PENDING
+        wanted = min(most_pending - pending, plan.most_concurrent - len(live))
         if plan.scheduler._needs_population:
-            wanted = float("inf")
-        elif isinstance(plan.supply, Suggestions):
-            wanted = min(vacancies + 1 - pending, plan.most_concurrent - len(live))
+            wanted = math.inf
         made = 0
         while made < wanted and not plan.supply.is_finished:
             trial_id = f"{plan.id_prefix}_{len(experiment.trials):05d}"

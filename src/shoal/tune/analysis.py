@@ -163,7 +163,8 @@ class ExperimentAnalysis:
 
 
 def checkpoints_of(trial: Trial) -> list[tuple[Checkpoint, dict[str, Any]]]:
-    return [(trial._open(stored), trial.history[stored.position]) for stored in trial._checkpoints]
+    kept = trial._checkpoints[:-1] if trial._latest_is_surplus else trial._checkpoints
+    return [(trial._open(stored), trial.history[stored.position]) for stored in kept]
 
 
 def best_checkpoint(

@@ -57,11 +57,12 @@ class Trial:
         self.status = Trial.PENDING
         self.placement_group_factory: PlacementGroupFactory = _ONE_CPU
         self.num_failures = 0
-        self.is_saving = False
+        self._is_saving = False
         self.error: BaseException | None = None
         self.history: list[dict[str, Any]] = []  # Every result, oldest first.
         self._checkpoints: list[Stored] = []  # Its own, oldest first.
         self._checkpoints_made = 0
+        self._latest_is_surplus = False  # Kept only to resume from: `num_to_keep` are better.
         self._resume_from: Stored | None = None
         self._exploits: list[Exploit] = []
         self._logged = 0  # How many results are in its text files.
