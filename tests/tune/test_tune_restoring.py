@@ -125,8 +125,8 @@ def test_a_terminal_gets_a_live_table_and_ctrl_c_leaves_the_experiment_whole(dri
     with contextlib.suppress(OSError):
         while b"finished" not in shown:
             shown += os.read(reader, 4096)
-    os.close(reader)
     assert process.wait() == 0, shown.decode()
+    os.close(reader)
     assert b"Tuner.restore" in shown and b"0 finished" in shown
     kept = histories(tmp_path / "e")
     results = tune.Tuner.restore(tmp_path / "e", train, resume_unfinished=False).fit()

@@ -16,6 +16,7 @@ from trainables import Adder, add_up, column, is_first_time, report_saving, stat
 import shoal
 from shoal import tune
 from shoal.exceptions import RayTaskError, WorkerCrashedError
+from shoal.tune._slots import Slots
 from shoal.tune.search.optuna import OptunaSearch
 from shoal.tune.stopper import ExperimentPlateauStopper, TrialPlateauStopper
 
@@ -262,6 +263,32 @@ def test_trials_that_fill_every_cpu_can_launch_tasks_and_admit_no_more(fit, tmp_
     assert results.get_dataframe()["most"].max() == 2
 
 
+def test_a_trial_on_every_cpu_can_await_its_tasks(fit):
+    def train(config):
+        import asyncio
+
+        async def wait():
+            return await shoal.remote(lambda: 7).remote()
+
+        return {"m": asyncio.run(wait())}
+
+    assert fit(tune.with_resources(train, {"cpu": 2}))[0].metrics["m"] == 7
+
+
+def test_the_loss_of_the_mailbox_counts_as_a_failure_of_the_running_trials(fit, monkeypatch):
+    mailboxes, open_mailbox = [], Slots._open_mailbox
+    monkeypatch.setattr(
+        Slots, "_open_mailbox", lambda self: (open_mailbox(self), mailboxes.append(self._mailbox))
+    )
+
+    def stop(trial_id, result):
+        if result["total"] == 2:
+            shoal.kill(mailboxes[0])
+
+    [result] = fit(add_up, {"x": 1, "steps": 50}, stop=stop, failure_config=tune.FailureConfig(1))
+    assert column(result) == list(range(1, 51)) and len(mailboxes) == 2
+
+
 def test_further_bundles_hold_the_trials_own_tasks(fit):
     def train(config):
         group = shoal.remote(lambda: shoal.util.get_current_placement_group().bundle_specs)
@@ -328,7 +355,10 @@ def test_optuna_learns_of_each_result_and_failure(fit):
     results = fit(
         lambda config: {"loss": 1 / config["x"]},
         {"x": tune.randint(0, 100)},
-        **{"metric": "loss", "mode": "min", "search_alg": search, "num_samples": 6},
+        metric="loss",
+        mode="min",
+        search_alg=search,
+        num_samples=6,
         reuse_actors=True,
     )
     assert [trial.state.name for trial in search.study.trials] == ["FAIL"] + ["COMPLETE"] * 5

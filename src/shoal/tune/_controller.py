@@ -17,11 +17,11 @@ from typing import Any
 
 import shoal
 from shoal.exceptions import RayError, RayTaskError
-from shoal.spelling import suggestion
 from shoal.tune import _logs
 from shoal.tune._experiment import Experiment
+from shoal.tune._interrupts import noting_ctrl_c
 from shoal.tune._mailbox import Assignment, Event, Letter, Order
-from shoal.tune._meter import AUTOMATIC, ITERATION, Meter
+from shoal.tune._meter import ITERATION, Meter
 from shoal.tune._nested import flatten
 from shoal.tune._parcel import pack, unpack
 from shoal.tune._plan import Plan
@@ -32,7 +32,6 @@ from shoal.tune.error import TuneError
 from shoal.tune.experiment.trial import Trial
 from shoal.tune.progress_reporter import ProgressReporter
 from shoal.tune.schedulers import TrialScheduler
-from shoal.tune.search._supply import Suggestions
 
 _log = logging.getLogger("shoal.tune")
 
@@ -53,7 +52,7 @@ class Controller:
         self._experiment = experiment
         self._reporter = reporter
         self._scheduler = plan.scheduler
-        self._searcher = plan.supply.searcher if isinstance(plan.supply, Suggestions) else None
+        self._searcher = plan.searcher
         self._recruiter = Recruiter(trainable, plan, experiment)
         self._is_class = inspect.isclass(trainable)
         self._can_save = can_save(trainable)
@@ -72,8 +71,12 @@ class Controller:
             for callback in plan.callbacks or ():
                 callback.setup(stop=plan.stopper, num_samples=count, total_num_samples=count)
             self._reporter.setup(time.time(), count, plan.metric, plan.mode)
-            while self._take_turn():
-                self._show(done=False)
+            with noting_ctrl_c() as presses:
+                while self._take_turn():
+                    self._show(done=False)
+                    if presses:
+                        self._commit()
+                        raise KeyboardInterrupt
             for trial in self._experiment.get_live_trials():
                 if self._fatal is None:
                     self._finish(trial)
@@ -215,7 +218,9 @@ class Controller:
         if checkpoint is not None:
             self._experiment.keep(trial, checkpoint, self._plan.checkpoints)
         flat = flatten(result)
-        self._check_metrics(trial, flat)
+        if complaint := self._plan.complaint_about(flat):
+            self._commit()
+            raise MissingMetricError(f"{trial} {complaint}")
         frequency = self._plan.checkpoints.checkpoint_frequency
         if self._is_class and (
             result.get("should_checkpoint")
@@ -311,21 +316,6 @@ class Controller:
             self._has_searched = True
             failed = trial.status == Trial.ERROR
             self._searcher.on_trial_complete(trial.trial_id, result=result or None, error=failed)
-
-    def _check_metrics(self, trial: Trial, flat: dict[str, Any]) -> None:
-        searched = self._searcher and self._searcher.metric
-        needed = [self._plan.metric, *(searched if isinstance(searched, list) else [searched])]
-        missing = [metric for metric in needed if metric and metric not in flat]
-        if not missing or os.environ.get("TUNE_DISABLE_STRICT_METRIC_CHECKING") == "1":
-            return
-        own = [name for name in flat if name.partition("/")[0] not in AUTOMATIC]
-        if own and self._scheduler._requires_metric:
-            self._commit()
-            raise MissingMetricError(
-                f"{trial} reported {', '.join(own)}, but not the metric {missing[0]!r}."
-                f"{suggestion(missing[0], own)} To allow such results, set "
-                "TUNE_DISABLE_STRICT_METRIC_CHECKING=1."
-            )
 
     def _store_files(self, slot: Slot, letter: Letter) -> None:
         if slot.trial is not None and letter.parcel:

@@ -72,6 +72,11 @@ class Mailbox:
         letters, self._letters = self._letters, []
         return letters
 
+    async def nap(self, seconds: float) -> None:
+        import asyncio
+
+        await asyncio.sleep(seconds)
+
     async def answer(self, orders: list[tuple[int, Order, Any]]) -> None:
         for slot, order, body in orders:
             answer = self._answers.pop(slot, None)

@@ -12,7 +12,7 @@ from shoal.spelling import suggestion
 from shoal.tune._checks import as_number
 from shoal.tune._config import CheckpointConfig, FailureConfig, RunConfig, TuneConfig, log_files
 from shoal.tune._database import Database, Missing, is_plain
-from shoal.tune._meter import DEFAULT_METRIC
+from shoal.tune._meter import AUTOMATIC, DEFAULT_METRIC
 from shoal.tune._nested import flatten, path_name
 from shoal.tune._wrappers import can_save
 from shoal.tune.callback import Callback
@@ -120,6 +120,26 @@ class Plan:
                 if state is not None:
                     callback.set_state(state)
         return plan
+
+    @property
+    def searcher(self) -> Searcher | None:
+        return self.supply.searcher if isinstance(self.supply, Suggestions) else None
+
+    def complaint_about(self, flat_result: dict[str, Any]) -> str | None:
+        """A result without the metric most likely means that its name is misspelt."""
+        searched = self.searcher and self.searcher.metric
+        needed = [self.metric, *(searched if isinstance(searched, list) else [searched])]
+        missing = [metric for metric in needed if metric and metric not in flat_result]
+        if not missing or os.environ.get("TUNE_DISABLE_STRICT_METRIC_CHECKING") == "1":
+            return None
+        own = [name for name in flat_result if name.partition("/")[0] not in AUTOMATIC]
+        if not own or not self.scheduler._requires_metric:
+            return None
+        return (
+            f"reported {', '.join(own)}, but not the metric {missing[0]!r}."
+            f"{suggestion(missing[0], own)} To allow such results, set "
+            "TUNE_DISABLE_STRICT_METRIC_CHECKING=1."
+        )
 
     def save(self, database: Database) -> None:
         for field in fields(self):

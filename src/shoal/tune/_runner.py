@@ -21,6 +21,7 @@ import cloudpickle
 import shoal
 from shoal.tune import _session
 from shoal.tune._checkpoint import Checkpoint
+from shoal.tune._lending import lend_while_stalled
 from shoal.tune._mailbox import Assignment, Event, Letter, Order
 from shoal.tune._meter import DEFAULT_METRIC, Meter
 from shoal.tune._parcel import Parcel, pack, unpack
@@ -39,6 +40,7 @@ def run_trials(mailbox: Any, slot: int, boxed_trainable: list[Any], reuse: bool)
     sys.path[:] = map(os.path.abspath, sys.path)  # Trials change the working folder.
     os.environ["TUNE_ORIG_WORKING_DIR"] = os.getcwd()
     trainable = _fetch(boxed_trainable[0])
+    lend_while_stalled(mailbox)
     try:
         while runner.ask(Event.IDLE) is Order.BEGIN:
             runner.run(trainable, _fetch(runner.body))
