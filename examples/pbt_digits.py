@@ -40,8 +40,8 @@ class Network(tune.Trainable):
         self.velocities = [np.zeros_like(weight) for weight in self.weights]
         return True
 
-    @np.errstate(all="ignore")  # The largest rates diverge.
     def step(self):
+        np.seterr(all="ignore")  # The largest rates diverge.
         images, labels = self.data["train"]
         order = self.generator.permutation(len(labels))
         for batch in np.array_split(order, len(order) // BATCH):
