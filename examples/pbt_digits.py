@@ -3,7 +3,7 @@
     python examples/pbt_digits.py --seeds 20
 
 For each seed, both begin from the same networks and hyperparameters, and train them for the same
-number of epochs. Each picks its winner by validation loss; the test images are used only after that.
+number of epochs. Each picks its winner by validation loss; only then are the test images used.
 """
 
 import argparse

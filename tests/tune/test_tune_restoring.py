@@ -46,7 +46,8 @@ PROGRAM = """
                 file.write(f"{tune.get_context().get_trial_id()} {step} {os.getpid():08}\\n")
 
     settings = {
-        "optuna": lambda: {"search_alg": OptunaSearch(), "scheduler": ASHAScheduler(grace_period=5)},
+        "optuna": lambda: {"search_alg": OptunaSearch(),
+                           "scheduler": ASHAScheduler(grace_period=5)},
         "pbt": lambda: {"scheduler": PopulationBasedTraining(
             "training_iteration", perturbation_interval=2, hyperparam_mutations={"x": [1, 2]},
             synch=True)},
