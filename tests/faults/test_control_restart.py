@@ -78,6 +78,28 @@ assert ray.get([Counter.options(name="counter").remote().bump.remote(), group.re
 """
 
 
+def test_an_actor_of_a_lone_head_comes_back_with_it(tmp_path):
+    start = ("start", "--head", "--resources", '{"member": 1}', "--state-dir", tmp_path / "state")
+    address = re.search(r"cluster at (\S+)", _shoal(*start, "--port=0").stdout)[1]
+    try:
+        run_python(
+            _LEAVE_STATE.replace(
+                'options(name="counter"', 'options(name="counter", max_restarts=-1'
+            ),
+            address,
+        )
+        (head,) = [psutil.Process(note.pid) for note in running_nodes() if note.is_head]
+        service = control_service(head.pid)
+        head.kill()
+        eventually(lambda: not is_running(service.pid))
+        _shoal(*start, "--port", address.rpartition(":")[2])
+        with ray.init(address, namespace="kept"):
+            bump = ray.get_actor("counter").bump.options(max_task_retries=-1)
+            assert ray.get(bump.remote(), timeout=30) == 1
+    finally:
+        _shoal("stop", "--address", address)
+
+
 def test_a_whole_head_comes_back_from_its_state_folder(tmp_path):
     start = ("start", "--head", "--num-cpus=0", "--state-dir", tmp_path / "state")
     address = re.search(r"cluster at (\S+)", _shoal(*start, "--port=0").stdout)[1]

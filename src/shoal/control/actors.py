@@ -95,9 +95,11 @@ class Actors:
         self._by_lease: dict[tuple[str, int], _Actor] = {}
         self._by_worker: dict[str, _Actor] = {}
         self._by_peer: dict[str, dict[bytes, _Actor]] = {}  # Those that it made or follows.
+        self._unheard: list[_Actor] = []  # Asked for while the cluster had no node at all.
         self._queues = itertools.count(first_queue)
         nodes.when_dead.append(self._on_node_dead)
         nodes.when_back.append(self._on_node_back)
+        nodes.when_room_made.append(self._ask_for_unheard)
         self._restore()
 
     def on_register_actor(self, peer: str, message: RegisterActor) -> None:
@@ -307,9 +309,18 @@ class Actors:
         assert order is not None
         agent, queue = actor.asked = self._nodes.agent_or_any(order.agent), next(self._queues)
         self._by_queue[queue] = actor
+        if not self._nodes.is_alive(agent):
+            self._unheard.append(actor)
         self._outbox[agent].append(
             Want(CONTROL, queue, order.job, order.request, 1, order.anchored)
         )
+
+    def _ask_for_unheard(self) -> None:
+        unheard, self._unheard = self._unheard, []
+        for actor in unheard:
+            if actor.asked is not None and not self._nodes.is_alive(actor.asked[0]):
+                self._let_go(actor)
+                self._ask(actor)
 
     def _let_go(self, actor: _Actor, gracefully: bool = False) -> None:
         if actor.asked is not None:
