@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.rl import ApexDQNConfig, Policy
 
-SIDE = 7
+SIDE = 5
 
 
 class Catch(gymnasium.Env):
@@ -45,7 +45,7 @@ def train(folder):
         lr=0.003,
         batch_size=64,
         learning_starts=500,
-        steps_per_iteration=2_000,
+        steps_per_iteration=1_000,
         evaluation_episodes=100,
     )
     with config.build() as algorithm:
