@@ -14,10 +14,9 @@ from shoal.listing.logs import FOLLOW_INTERVAL_S, LogReader, Wanted
 from shoal.listing.objects import Objects
 from shoal.listing.snapshot import Row, Snapshot, connect
 from shoal.observe import phrases
-from shoal.observe.attempts import dropped_notice
 from shoal.observe.trace import trace_events
 from shoal.util.state import _query
-from shoal.wire.messages import TASK_ID_BYTES, Canvass, Topic
+from shoal.wire.messages import TASK_ID_BYTES
 
 _TABLES: dict[str, tuple[_query.Table[Any], str]] = {
     "tasks": (_query.TASKS, "task_id attempt_number name state node_id worker_pid error_type"),
@@ -101,10 +100,7 @@ def write_timeline(
     if path and output:
         raise click.UsageError("Give PATH or --output, not both.")
     with _looking(address) as snapshot:
-        snapshot.canvass(Canvass(0, Topic.PULSE))
-        events = trace_events(snapshot.annals.newest_first())
-        if snapshot.annals.dropped:
-            snapshot.notices.append(dropped_notice(snapshot.annals.dropped))
+        events = trace_events(snapshot.ended_attempts())
         if as_json:
             click.echo(json.dumps(events))
         if path or output or not as_json:

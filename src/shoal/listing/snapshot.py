@@ -63,11 +63,11 @@ class Snapshot:
         self.gaps: list[str] = []  # What is missing from it.
         self.notices: list[str] = []  # What may be, or no longer is, there.
         self.pids: dict[str, int] = {}  # By name, of the processes that a canvass has met.
-        self._ask = ask
+        self.ask = ask
         self._annals = annals or Annals()
 
     def fetch(self, question: Question, kind: type[T]) -> T:
-        return msgspec.convert(self._ask(question), kind)
+        return msgspec.convert(self.ask(question), kind)
 
     def canvass(self, question: Canvass) -> tuple[Findings, dict[str, Testimony]]:
         findings = self.fetch(question, Findings)
@@ -128,6 +128,12 @@ class Snapshot:
         """Ended attempts by name since the start, and how many the history has dropped."""
         past = self.fetch(ListHistory(0, _AFTER_ALL), Past)
         return past.tallies, past.dropped
+
+    def ended_attempts(self) -> list[Attempt]:
+        self.canvass(Canvass(0, Topic.PULSE))
+        if self.annals.dropped:
+            self.notices.append(dropped_notice(self.annals.dropped))
+        return self.annals.newest_first()
 
     def attempts(self, only: bytes = b"") -> list[Attempt]:
         """Those that run, then those that wait, then the ended ones from the newest."""

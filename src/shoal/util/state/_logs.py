@@ -59,7 +59,7 @@ def get_log(
     with reaching(timeout):
         ask = connect(address, timeout)
         if submission_id:
-            pieces = _of_job(ask, submission_id, tail, follow)
+            pieces = job_log(ask, submission_id, tail, follow)
         else:
             pieces = _of_workers(LogReader(ask, wanted, tail), follow)
     texts = (_ANSI_CODE.sub("", text) if filter_ansi_code else text for text in pieces)
@@ -105,7 +105,7 @@ def _of_workers(reader: LogReader, follow: bool) -> Iterator[str]:
         time.sleep(FOLLOW_INTERVAL_S)
 
 
-def _of_job(ask: Ask, submission_id: str, tail: int, follow: bool) -> Iterator[str]:
+def job_log(ask: Ask, submission_id: str, tail: int, follow: bool) -> Iterator[str]:
     offset, decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
     while True:
         answer = ask(ReadJobLog(0, submission_id, offset, FOLLOW_INTERVAL_S if offset else 0.0))
