@@ -8,7 +8,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
 
@@ -28,22 +28,25 @@ from shoal.session import session as sessions
 from shoal.session.session import Scope, Session
 from shoal.spelling import unknown
 from shoal.version import RAY_VERSION
-from shoal.wire.folder import Note
+from shoal.wire.folder import Note, dashboard_of
 from shoal.wire.messages import Attach, Job, Ping
+
+if TYPE_CHECKING:
+    from shoal.api.sidecar import Sidecar
 
 SCRIPT_MODE, WORKER_MODE = 0, 1
 
 # These tune parts that Ray has and Shoal does not, so there is nothing for them to change.
 _MEANINGLESS = frozenset(
     {
-        *("dashboard_host", "dashboard_port", "_redis_username", "_redis_password"),
-        *("_plasma_directory", "_driver_object_store_memory", "_skip_env_hook"),
+        *("_redis_username", "_redis_password", "_plasma_directory"),
+        *("_driver_object_store_memory", "_skip_env_hook"),
     }
 )
 # These ask for something that would not happen, so the user is told.
 _UNSUPPORTED = frozenset(
     {
-        *("include_dashboard", "_system_config", "_metrics_export_port", "_tracing_startup_hook"),
+        *("_system_config", "_tracing_startup_hook"),
         *("_enable_object_reconstruction", "proxy_server_url"),
     }
 )
@@ -58,6 +61,7 @@ _FAREWELL_S = 2.0
 
 _lock = threading.RLock()
 _own_node: NodeProcess | None = None
+_sidecar: "Sidecar | None" = None
 _driver_pid = 0
 
 
@@ -66,7 +70,8 @@ class RayContext(Mapping[str, Any]):
 
     def __init__(self, session: Session) -> None:
         site = session.site
-        self.dashboard_url = None
+        self._site = site
+        self.dashboard_url = (_sidecar and _sidecar.dashboard_url) or dashboard_of(site)
         self.python_version = ".".join(map(str, sys.version_info[:3]))
         self.ray_version = RAY_VERSION
         self.address_info: dict[str, Any] = {
@@ -75,8 +80,15 @@ class RayContext(Mapping[str, Any]):
             "node_id": site.node_id,
             "node_ip_address": site.ip,
             "session_dir": site.folder,
-            "webui_url": None,
+            "webui_url": self.dashboard_url,
         }
+
+    @property
+    def dashboard_link(self) -> str | None:
+        """Opens the dashboard in a browser. Unlike `dashboard_url`, it carries a token."""
+        from shoal.api.sidecar import link_to
+
+        return self.dashboard_url and link_to(self.dashboard_url, self._site)
 
     def disconnect(self) -> None:
         shutdown()
@@ -109,6 +121,9 @@ def init(
     labels: Mapping[str, str] | None = None,
     object_store_memory: float | None = None,
     ignore_reinit_error: bool | None = False,
+    include_dashboard: bool | None = None,
+    dashboard_host: str | None = None,
+    dashboard_port: int | None = None,
     job_config: JobConfig | None = None,
     configure_logging: bool | None = True,
     logging_level: int | str | None = None,
@@ -125,6 +140,7 @@ def init(
     _temp_dir: str | None = None,
     _node_ip_address: str | None = None,
     _node_name: str | None = None,
+    _metrics_export_port: int | None = None,
     _is_listed: bool = True,
     **others: Any,
 ) -> RayContext:
@@ -187,6 +203,11 @@ def init(
             session.members()
             description = environments.resolve(session, join_job(session), environment)
             session.scope = Scope(0, description, None, priority)
+            if include_dashboard is not False and (dashboard_host or dashboard_port is not None):
+                include_dashboard = True
+            if include_dashboard or _metrics_export_port is not None:
+                dashboard = (dashboard_host, dashboard_port) if include_dashboard else None
+                _start_sidecar(session, dashboard, _metrics_export_port)
             session.is_ready = True
         except BaseException:
             shutdown()
@@ -197,16 +218,18 @@ def init(
 
 def shutdown(*, wait_for_processes: bool = True, _exiting_interpreter: bool = False) -> None:
     """Leaves the cluster, and ends the runtime if this program started it. It always waits."""
-    global _own_node
+    global _own_node, _sidecar
     with _lock:
         session = sessions.current
         if session is not None and session.role is not None:
             return
         if os.getpid() != _driver_pid:  # A forked child: the runtime is its parent's.
-            sessions.current = _own_node = None
+            sessions.current = _own_node = _sidecar = None
             return
-        node, _own_node = _own_node, None
+        node, sidecar, _own_node, _sidecar = _own_node, _sidecar, None, None
         try:
+            if sidecar is not None:
+                sidecar.stop()
             if session is not None:
                 try:
                     _say_goodbye(session, cluster_goes_on=node is None or session.site.networked)
@@ -244,7 +267,7 @@ def check_ray_only(others: dict[str, Any]) -> None:
         if name in _UNSUPPORTED and value:
             logs.logger.warning("The argument %s has no effect in Shoal.", name)
         if name not in RAY_ONLY_ARGUMENTS:
-            valid = {*inspect.signature(init).parameters, "include_dashboard"} - {"others"}
+            valid = {*inspect.signature(init).parameters} - {"others"}
             raise UnknownArgumentError(unknown("keyword argument of init()", name, valid))
 
 
@@ -311,6 +334,25 @@ def _node_for(cluster: str | None, config: NodeConfig) -> Note:
         config.token_file, config.tls = discovery.credentials_for(cluster)
     _own_node = NodeProcess(config)
     return _own_node.wait_until_started()
+
+
+def _start_sidecar(
+    session: Session, dashboard: tuple[str | None, int | None] | None, metrics_port: int | None
+) -> None:
+    global _sidecar
+    from shoal.api.sidecar import Sidecar
+
+    site, _sidecar = session.site, Sidecar()
+    if dashboard is not None and dashboard_of(site) is None:
+        try:
+            _sidecar.open_dashboard(*dashboard)
+        except ModuleNotFoundError as error:  # Many Ray programs ask for one, and need none.
+            logs.logger.warning("Going on without the dashboard. %s", error)
+    if metrics_port is not None:
+        _sidecar.open_metrics(site.ip, metrics_port)
+    _sidecar.start(site, outlives_us=False, lasts_as_the_node=_own_node is not None)
+    if dashboard is not None and (link := RayContext(session).dashboard_link):
+        print(f"Dashboard: {link}", file=sys.stderr)
 
 
 def _say_goodbye(session: Session, cluster_goes_on: bool) -> None:

@@ -84,6 +84,10 @@ class Sidecar:
         self._hosts: list[str] = []
         self._process: subprocess.Popen[bytes] | None = None
 
+    @property
+    def dashboard_url(self) -> str | None:
+        return endpoint_of(self.dashboard) if self.dashboard else None
+
     def open_dashboard(self, host: str | None, port: int | None) -> None:
         require_dashboard()
         self.dashboard = listen("127.0.0.1" if host is None else host, port, "the dashboard")
@@ -93,7 +97,9 @@ class Sidecar:
         self.metrics = listen(host, port, "the metrics")
 
     def start(self, site: Site, outlives_us: bool, lasts_as_the_node: bool) -> None:
-        fds = [each and each.fileno() for each in (self.dashboard, self.metrics)]
+        fds = [each.fileno() if each else None for each in (self.dashboard, self.metrics)]
+        if fds == [None, None]:
+            return
         order = Order(site.folder, token_file_for(site), fds[0], fds[1], self._hosts)
         order.parent_pid = 0 if outlives_us else os.getpid()
         read_token(order.token_file)

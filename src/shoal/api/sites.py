@@ -4,7 +4,7 @@ import os
 
 from shoal.api import discovery
 from shoal.session import session as sessions
-from shoal.wire.folder import Site
+from shoal.wire.folder import Site, dashboard_of
 
 _RAY_JOB_PORT = ":8265"
 
@@ -18,7 +18,9 @@ def find_site(address: str | None) -> Site:
     if isinstance(address, str) and address.strip().startswith(("http://", "https://")):
         address = address.strip().partition("://")[2].rstrip("/")
     address = discovery.explicit_address(address)
-    for note in discovery.nodes_of(address, discovery.local_nodes()):
+    notes = discovery.local_nodes()
+    behind_dashboard = [note for note in notes if dashboard_of(note.site) == address]
+    for note in behind_dashboard or discovery.nodes_of(address, notes):
         discovery.check_may_attach(note)
         return note.site
     if address.startswith("/"):

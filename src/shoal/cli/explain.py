@@ -20,7 +20,7 @@ def explain_command(address: str | None, subject: str | None, as_json: bool) -> 
     from shoal.api.explain import explain
     from shoal.api.lifecycle import init
 
-    with init(address or "auto"):
+    with init(address or "auto", _is_listed=False):
         explanations = explain() if subject is None else [explain(subject)]
     if as_json:
         records = list(map(dataclasses.asdict, explanations))

@@ -61,6 +61,7 @@ class _Pages:
             "jobs": cluster_views.jobs,
             "groups": cluster_views.groups,
             "waiting": cluster_views.waiting,
+            "autoscaler": cluster_views.autoscaler,
             "fit": cluster_views.fit,
             "tasks": work_views.tasks,
             "task": work_views.task,

@@ -12,6 +12,7 @@ from shoal.wire.addresses import site_of_node
 from shoal.wire.messages import PROTOCOL_VERSION
 
 PREFIX = "shoal-"
+DASHBOARD_NOTE = "dashboard"
 _NOTE = "node.json"
 _LONGEST_SOCKET_PATH = 100
 
@@ -119,6 +120,15 @@ def read_note(folder: str) -> Note | None:
     except (OSError, msgspec.DecodeError):
         return None
     return note
+
+
+def dashboard_of(site: Site) -> str | None:
+    """The host:port of the dashboard that was started with a node."""
+    try:
+        with open(os.path.join(site.folder, DASHBOARD_NOTE)) as file:
+            return file.read()
+    except OSError:
+        return None
 
 
 def running_nodes(root: str | None = None) -> list[Note]:

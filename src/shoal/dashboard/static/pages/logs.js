@@ -1,0 +1,14 @@
+import { get, h } from "../dom.js";
+import { card, empty, log, scopes, searchBox } from "../parts.js";
+
+export const logs = {
+  title: "Logs",
+  subtitle: "The last 1,000 lines that tasks and actors have printed.",
+  icon: "M2 2.5h12v11h-12zM4.5 6l2 2-2 2M8.5 10.5h3",
+  controls: (params, change) => h(".row", searchBox("Find in these lines", params, change), scopes("logs", params, ["node"])),
+  load: ({ node }) => get("logs", { node }),
+  render({ pieces }, { q = "" }) {
+    const found = pieces.filter((piece) => `${piece.source} ${piece.text}`.toLowerCase().includes(q.toLowerCase()));
+    return card("", null, q && !found.length ? empty("No line matches", "Older lines are kept too.", "shoal logs --tail -1") : log(found, true));
+  },
+};

@@ -1,0 +1,53 @@
+import { get, h, href } from "../dom.js";
+import { counted, nodeName, short } from "../format.js";
+import { badge, card, empty, labels, table } from "../parts.js";
+
+const MOST_VERDICTS = 12;
+
+const VERDICTS = [
+  ["Node", nodeName],
+  ["Verdict", (row) => badge(row.reason)],
+  ["Because of", (row) => row.detail],
+  ["Labels", (row) => labels(row.labels), "wrap"],
+];
+
+function trial() {
+  const field = (title, name, value, placeholder) =>
+    h("label.grow", title, h("input", { name, value, placeholder, autocomplete: "off", spellcheck: "false" }));
+  const result = h(".stack", { id: "verdict", "aria-live": "polite" });
+  const form = h("form.row",
+    field("Resources", "resources", "CPU=1", "CPU=2, GPU=0.5, memory=4GiB"),
+    field("Label selector", "selector", "", "zone=in(a,b), market-type=!spot"),
+    h("button.primary", "Try it"));
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    try {
+      const { reason, lines, nodes } = await get("fit", Object.fromEntries(new FormData(form)));
+      result.replaceChildren(h("p", badge(reason), " ", lines.join(" ")), table(VERDICTS, nodes));
+    } catch (error) {
+      result.replaceChildren(h(".notice.bad", error.message));
+    }
+  };
+  return card("Would it fit?", h("span.soft", "Asks the live nodes, and runs nothing"), form, result);
+}
+
+function explanation({ kind, id, name, count, reason, text, nodes }) {
+  const verdicts = Object.entries(nodes);
+  const link = { task: href("tasks", { q: name }), actor: href("actor", { id }) }[kind] ?? href("groups");
+  return card([h("a", { href: link }, name || short(id)), h("span.soft", ` · ${counted(count, kind)}`)], badge(reason),
+    h("pre.prose", text.split("\n").slice(1).map((line) => line.slice(2)).join("\n")),
+    verdicts.length > 0 && h(".row",
+      verdicts.slice(0, MOST_VERDICTS).map(([node, verdict]) =>
+        h("span.chip", `${short(node)}: ${verdict.reason.replaceAll("_", " ")}${verdict.detail && ` (${verdict.detail})`}`)),
+      verdicts.length > MOST_VERDICTS && h("span.soft", `and ${verdicts.length - MOST_VERDICTS} more`)));
+}
+
+export const waiting = {
+  title: "Waiting",
+  subtitle: "Why each kind of pending work is not running, in the scheduler's own words.",
+  icon: "M8 1.75a6.25 6.25 0 1 0 .01 0zM8 4.5v3.5l2.5 1.5",
+  controls: trial,
+  load: () => get("waiting"),
+  render: ({ rows }) => (rows.length ? rows.map(explanation)
+    : card("", null, empty("Nothing is waiting", "Every task, actor and placement group has a place."))),
+};
