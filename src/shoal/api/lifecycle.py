@@ -47,6 +47,8 @@ _MEANINGLESS = frozenset(
 _UNSUPPORTED = frozenset(
     {
         *("_system_config", "_tracing_startup_hook"),
+        # `init` has these, but not `Cluster.add_node`:
+        *("include_dashboard", "dashboard_host", "dashboard_port", "_metrics_export_port"),
         *("_enable_object_reconstruction", "proxy_server_url"),
     }
 )
@@ -344,10 +346,7 @@ def _start_sidecar(
 
     site, _sidecar = session.site, Sidecar()
     if dashboard is not None and dashboard_of(site) is None:
-        try:
-            _sidecar.open_dashboard(*dashboard)
-        except ModuleNotFoundError as error:  # Many Ray programs ask for one, and need none.
-            logs.logger.warning("Going on without the dashboard. %s", error)
+        _sidecar.open_dashboard(*dashboard)
     if metrics_port is not None:
         _sidecar.open_metrics(site.ip, metrics_port)
     _sidecar.start(site, outlives_us=False, lasts_as_the_node=_own_node is not None)

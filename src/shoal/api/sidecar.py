@@ -13,6 +13,7 @@ import sys
 
 import msgspec
 
+from shoal.api.logs import logger
 from shoal.extras import require
 from shoal.wire.addresses import join_endpoint
 from shoal.wire.folder import DASHBOARD_NOTE, Site
@@ -89,7 +90,11 @@ class Sidecar:
         return endpoint_of(self.dashboard) if self.dashboard else None
 
     def open_dashboard(self, host: str | None, port: int | None) -> None:
-        require_dashboard()
+        try:
+            require_dashboard()
+        except ModuleNotFoundError as error:  # Many Ray programs ask for one, and need none.
+            logger.warning("Going on without the dashboard. %s", error)
+            return
         self.dashboard = listen("127.0.0.1" if host is None else host, port, "the dashboard")
         self._hosts = [host] if host else []
 

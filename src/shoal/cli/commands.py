@@ -118,7 +118,20 @@ def run(advise: bool, arguments: tuple[str, ...]) -> None:
     type=float,
     help="The share of memory at which work is killed. Default: 0.95.",
 )
-@click.option("--include-dashboard", type=bool, hidden=True)
+@click.option(
+    "--include-dashboard",
+    type=bool,
+    is_flag=False,
+    flag_value=True,
+    help="Have the head serve the dashboard.",
+)
+@click.option("--dashboard-host", help="Where the dashboard listens. Default: 127.0.0.1.")
+@click.option("--dashboard-port", type=click.IntRange(0, 65535), help="Default: 8265 or the next.")
+@click.option(
+    "--metrics-export-port",
+    type=click.IntRange(0, 65535),
+    help="Serve the cluster's metrics to Prometheus at this port.",
+)
 @click.option("--disable-usage-stats", is_flag=True, hidden=True, expose_value=False)
 def start(**flags: Any) -> None:
     """Start a node: the head of a new cluster, or a member of one."""

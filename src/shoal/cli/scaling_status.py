@@ -7,12 +7,9 @@ import msgspec
 from shoal.api.explain import survey
 from shoal.api.lifecycle import existing_session
 from shoal.observe import phrases
-from shoal.observe.growth import demand_of
 from shoal.observe.outlook import outlook
-from shoal.observe.scene import Scene
 from shoal.observe.survey import waiting_owners
-from shoal.scheduling.quotas import over_quota
-from shoal.scheduling.scaling.model import Demand
+from shoal.observe.wanted import what_is_wanted
 from shoal.wire.addresses import CONTROL
 from shoal.wire.messages import DescribeScaling, ScalingReport, ScalingState
 
@@ -31,7 +28,7 @@ def scaling_status() -> list[str]:
     lines += [f"  Problem: {report.problem}"] * bool(report.problem)
     for kind in report.types:
         lines += _type(report, kind.name, f"{kind.min_workers} to {kind.max_workers}")
-    wanted = _wanted(scene)
+    wanted = what_is_wanted(scene)
     for title, demand in wanted[:_MOST_LISTED]:
         found = outlook(scene, demand) if demand else None
         lines += [title, *(f"  {line}" for line in (found.lines if found else ()))]
@@ -53,22 +50,3 @@ def _type(report: ScalingReport, name: str, limits: str) -> list[str]:
         )
         lines.append(f"    Failed to launch {times}: {failure.reason}")
     return lines
-
-
-def _wanted(scene: Scene) -> list[tuple[str, Demand | None]]:
-    demand, wanted = demand_of(scene), list[tuple[str, Demand | None]]()
-    if demand.floor:
-        asked = [f"{need.copies:,} x {phrases.asked(need.request)}" for need in demand.floor]
-        wanted.append((f"Requested: {phrases.listing(asked)}", Demand(floor=demand.floor)))
-    for need in sorted(demand.needs, key=lambda need: -need.copies):
-        title = f"Waiting: {need.copies:,} x {phrases.asked(need.request)}"
-        left = tuple(demand.allowances.get(need.account, {}).items())
-        if need.request.membership is None and over_quota(need.request.shape, left, {}):
-            wanted.append((f"{title}, beyond its job's quota", None))
-        else:
-            wanted.append((title, Demand([need], allowances=demand.allowances)))
-    for group, count in Counter(demand.groups).items():
-        size = f"{phrases.counted(len(group.layouts[0]), 'bundle')} ({group.strategy})"
-        title = f"Waiting: {phrases.counted(count, 'placement group')} of {size}"
-        wanted.append((title, Demand(groups=[group] * count, allowances=demand.allowances)))
-    return wanted

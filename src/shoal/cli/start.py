@@ -9,6 +9,7 @@ import click
 
 from shoal.api import discovery
 from shoal.api.node_options import node_config
+from shoal.api.sidecar import Sidecar, endpoint_of, link_to
 from shoal.cli.parsing import parse_labels, parse_resources, read_labels_file
 from shoal.node.launch import NodeProcess
 from shoal.wire.folder import Note
@@ -28,6 +29,9 @@ def start_node(
     state_dir: str | None,
     autoscaling_config: str | None,
     include_dashboard: bool | None,
+    dashboard_host: str | None,
+    dashboard_port: int | None,
+    metrics_export_port: int | None,
     **settings: Any,
 ) -> None:
     if head == (address is not None):
@@ -40,8 +44,10 @@ def start_node(
         raise click.UsageError("--autoscaling-config is the head's.")
     if head and settings["drain_deadline_s"] is not None:
         raise click.UsageError("--drain-deadline is not for a head, which SIGTERM stops at once.")
-    if include_dashboard:
-        click.echo("Shoal has no dashboard, so --include-dashboard has no effect.", err=True)
+    if include_dashboard is None and head:
+        include_dashboard = dashboard_host is not None or dashboard_port is not None
+    if not head and (include_dashboard or metrics_export_port is not None):
+        click.echo("The dashboard and the metrics are the head's, for all nodes.", err=True)
     from_file = read_labels_file(labels_file) if labels_file else {}
     config = node_config(
         "start",
@@ -67,8 +73,15 @@ def start_node(
         if config.head.startswith("/"):
             raise ValueError("That runtime is one program's own. Use `shoal start --head`.")
         config.token_file, config.tls = discovery.credentials_for(config.head)
+    sidecar = Sidecar()
+    if head and include_dashboard:
+        sidecar.open_dashboard(dashboard_host, dashboard_port)
+    if head and metrics_export_port is not None:
+        sidecar.open_metrics(config.ip or "127.0.0.1", metrics_export_port)
     node = NodeProcess(config)
-    _announce(node.wait_until_started())
+    note = node.wait_until_started()
+    sidecar.start(note.site, outlives_us=not block, lasts_as_the_node=True)
+    _announce(note, sidecar)
     if not block:
         node.detach()
         return
@@ -78,7 +91,7 @@ def start_node(
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _announce(note: Note) -> None:
+def _announce(note: Note, sidecar: Sidecar) -> None:
     site = note.site
     if not note.is_head:
         click.echo(f"Node {site.node_id[:12]} has joined the cluster at {site.control}.")
@@ -90,6 +103,10 @@ def _announce(note: Note) -> None:
         f"  Stop:        shoal stop --address={site.control}\n"
         f"  Token file:  {site.token_file}\n"
     )
+    if sidecar.dashboard_url:
+        click.echo(f"Dashboard: {link_to(sidecar.dashboard_url, site)}")
+    if sidecar.metrics:
+        click.echo(f"Metrics: http://{endpoint_of(sidecar.metrics)}/metrics")
     if site.ip.startswith("127."):
         click.echo("It listens on loopback. For other machines to join, give --node-ip-address.")
     else:

@@ -14,7 +14,7 @@ from shoal.util import placement_group_table
 
 
 def show_status(address: str | None) -> None:
-    with init(address or "auto") as context:
+    with init(address or "auto", _is_listed=False) as context:
         records = [record for record in cluster.node_records() if not record.view.is_guest]
         totals, free = cluster.total_resources_per_node(), cluster.available_resources_per_node()
         overall = _usage(cluster.cluster_resources(), cluster.available_resources())
@@ -25,7 +25,7 @@ def show_status(address: str | None) -> None:
     dead = f", {len(records) - len(alive)} dead" if len(records) > len(alive) else ""
     click.echo(f"Cluster at {context['address']}: {len(alive)} node{'s' * (len(alive) != 1)}{dead}")
     click.echo(f"In use: {overall}")
-    click.echo(f"Programs connected: {len(jobs) - 1}")  # Besides this one.
+    click.echo(f"Programs connected: {len(jobs)}")
     if groups:
         pending = sum(group["state"] != "CREATED" for group in groups)
         click.echo(f"Placement groups: {len(groups) - pending} placed, {pending} waiting")
@@ -50,14 +50,14 @@ def relabel(address: str | None, prefix: str, changes: tuple[str, ...]) -> None:
             labels[change[:-1]] = None
         else:
             labels.update([split_pair(change)])
-    with init(address or "auto"):
+    with init(address or "auto", _is_listed=False):
         node_id = _find_node(prefix)
         cluster.update_node_labels(node_id, labels)
     click.echo(f"Relabelled node {node_id[:12]}.")
 
 
 def drain_node(address: str | None, prefix: str, deadline_s: float, waits: bool) -> None:
-    with init(address or "auto") as context:
+    with init(address or "auto", _is_listed=False) as context:
         node_id = _find_node(prefix)
         cluster.drain_node(node_id, deadline_s=deadline_s)
         click.echo(f"Draining node {node_id[:12]}.")

@@ -5,6 +5,8 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from msgspec.structs import asdict
+
 from shoal.api.explain import explain, survey
 from shoal.api.lifecycle import existing_session
 from shoal.dashboard.sampler import measure, use_of
@@ -13,10 +15,14 @@ from shoal.dashboard.work_views import Query, task_record
 from shoal.listing import members
 from shoal.listing.snapshot import Row, Snapshot
 from shoal.observe import obstacles
+from shoal.observe.outlook import outlook
 from shoal.observe.scene import Holding, Scene
+from shoal.observe.survey import waiting_owners
+from shoal.observe.wanted import what_is_wanted
 from shoal.scheduling.request import Entitlement, NodeView
 from shoal.scheduling.resources import GPU, UNIT, amount_in, sum_of, to_floats
 from shoal.version import __version__
+from shoal.wire.messages import DescribeScaling, ScalingState
 
 _LISTED = 8
 _MOST_CARDS = 200
@@ -30,7 +36,9 @@ def overview(snapshot: Snapshot, samples: Iterable[Row]) -> Row:
         "now": now,
         "samples": list(samples),
         "programs": sum(job.is_running for job in snapshot.programs.values()),
-        "functions": [{"name": n, "finished": t.finished, "failed": t.failed} for n, t in tallies[:_LISTED]],
+        "functions": [
+            {"name": n, "finished": t.finished, "failed": t.failed} for n, t in tallies[:_LISTED]
+        ],
         "failures": [task_record(each, snapshot) for each in itertools.islice(failures, 5)],
     }
 
@@ -86,7 +94,9 @@ def jobs(snapshot: Snapshot, query: Query) -> Row:
         waiting[want.entitlement.account] += want.count
     standing = {job.entitlement.account: job for job in scene.drivers}
     held = {
-        account: sum_of(h.lease.held for h in scene.holdings if h.lease.entitlement.account == account)
+        account: sum_of(
+            h.lease.held for h in scene.holdings if h.lease.entitlement.account == account
+        )
         for account in standing
     }
     active = [account for account in standing if held[account] or waiting[account]]
@@ -117,7 +127,9 @@ def groups(snapshot: Snapshot, query: Query) -> Row:
             home = views.get(bundle["node_id"])
             room = home and home.view.bundles.get(row["placement_group_id"], {}).get(index)
             amounts = room.total.amounts.items() if room else ()
-            bundle["used"] = max((1 - room.free.amounts[n] / a for n, a in amounts if room and a), default=0)
+            bundle["used"] = max(
+                (1 - room.free.amounts[n] / a for n, a in amounts if room and a), default=0
+            )
     homes = {bundle["node_id"] for row in live for bundle in row["bundles"]}
     records = sorted(views.values(), key=lambda record: record.view.node_id not in homes)
     shown = [members.node_row(record) for record in records[: max(len(homes), 12)]]
@@ -143,6 +155,38 @@ def fit(snapshot: Snapshot, query: Query) -> Row:
         "reason": "fits" if fits else obstacle.reason,
         "lines": obstacle.lines[:2] if fits else obstacle.lines,
         "nodes": _first(snapshot, rows, "nodes"),
+    }
+
+
+def autoscaler(snapshot: Snapshot, query: Query) -> Row:
+    report = snapshot.fetch(DescribeScaling(0), ScalingState).report
+    if report is None:
+        return {"types": None}
+    scene, launching = survey(existing_session(), backlogs=waiting_owners), report.launching
+    types = []
+    for kind in report.types:
+        workers, leaving = report.workers.get(kind.name, 0), report.leaving.get(kind.name, 0)
+        coming, failure = (
+            sum(e.kind == kind.name for e in launching),
+            report.failures.get(kind.name),
+        )
+        types.append(
+            asdict(kind)
+            | {"resources": to_floats(kind.resources), "failure": failure and asdict(failure)}
+            | {"workers": workers, "launching": coming, "leaving": leaving}
+            | {"running": workers - coming - leaving}
+        )
+    wanted = [
+        {
+            "title": title,
+            "lines": found.lines if demand and (found := outlook(scene, demand)) else [],
+        }
+        for title, demand in what_is_wanted(scene)[:_LISTED]
+    ]
+    return asdict(report) | {
+        "types": types,
+        "launching": list(map(asdict, launching)),
+        "wanted": wanted,
     }
 
 

@@ -24,7 +24,9 @@ class Guard:
         """Keeps out pages of other sites, also one whose name has been pointed at this machine."""
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if not self._is_ours(host):
-            return "This server does not go by the name in Host. See `shoal dashboard --allow-host`."
+            return (
+                "This server does not go by the name in Host. See `shoal dashboard --allow-host`."
+            )
         if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
             return "Requests from other origins are refused."
         return None

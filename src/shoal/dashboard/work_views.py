@@ -67,7 +67,9 @@ def actors(snapshot: Snapshot, query: Query) -> Row:
         if query.get("job") in (None, row["job_id"])
         and any(text in row[key].lower() for key in ("class_name", "name", "actor_id"))
     ]
-    return _page(rows, query, lambda r: r["state"] if r["state"] in ("ALIVE", "DEAD") else "WAITING")
+    return _page(
+        rows, query, lambda r: r["state"] if r["state"] in ("ALIVE", "DEAD") else "WAITING"
+    )
 
 
 def actor(snapshot: Snapshot, query: Query) -> Row:
@@ -139,7 +141,13 @@ def _page(rows: Sequence[T], query: Query, group_of: Callable[[T], str]) -> Row:
         raise ValueError(f"page is a number, not {number!r:.100}")
     start = min(int(number), max(0, len(rows) - 1) // PAGE_SIZE) * PAGE_SIZE
     page = rows[start : start + PAGE_SIZE]
-    return {"rows": page, "start": start, "size": PAGE_SIZE, "count": len(rows), "groups": Counter(groups)}
+    return {
+        "rows": page,
+        "start": start,
+        "size": PAGE_SIZE,
+        "count": len(rows),
+        "groups": Counter(groups),
+    }
 
 
 def _explained(subject: str) -> str | None:
