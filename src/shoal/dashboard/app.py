@@ -115,7 +115,12 @@ class _Pages:
         snapshot = Snapshot(self._ask, self._annals)
         with self._annals_lock:
             data = view(snapshot, request.query_params)
-        return _json(data | {"notices": list(dict.fromkeys([*snapshot.gaps, *snapshot.notices]))})
+        cards = {site: record.card for site, record in snapshot.nodes.items()}
+        data["node_names"] = {
+            site: card.name for site, card in cards.items() if card.name != card.ip
+        }
+        data["notices"] = list(dict.fromkeys([*snapshot.gaps, *snapshot.notices]))
+        return _json(data)
 
     def _metrics(self, request: Request) -> Response:
         text = prometheus.exposition(Snapshot(self._ask))

@@ -26,6 +26,7 @@ from shoal.wire.messages import DescribeScaling, ScalingState
 
 _LISTED = 8
 _MOST_CARDS = 200
+_URGENCY = {"deadlock": 0, "too_large": 0, "no_matching_node": 0, "dependency": 2}
 
 
 def overview(snapshot: Snapshot, samples: Iterable[Row]) -> Row:
@@ -137,7 +138,9 @@ def groups(snapshot: Snapshot, query: Query) -> Row:
 
 
 def waiting(snapshot: Snapshot, query: Query) -> Row:
-    return {"rows": _first(snapshot, list(map(dataclasses.asdict, explain())), "kinds of work")}
+    """What will not run without help comes first, and what only follows other work last."""
+    ranked = sorted(explain(), key=lambda each: _URGENCY.get(each.reason or "", 1))
+    return {"rows": _first(snapshot, list(map(dataclasses.asdict, ranked)), "kinds of work")}
 
 
 def fit(snapshot: Snapshot, query: Query) -> Row:

@@ -58,5 +58,5 @@ def use_of(view: NodeView) -> dict[str, Row]:
             "total": total / UNIT,
         }
         for name, total in view.room.total.amounts.items()
-        if total and not name.startswith("node:")
+        if total and not name.startswith(("node:", "accelerator_type:"))
     }

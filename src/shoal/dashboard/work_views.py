@@ -106,7 +106,7 @@ def timeline(snapshot: Snapshot, query: Query) -> Row:
     ]
     tracks = into_tracks(attempts)
     origin = min((track[0].began for track in tracks.values()), default=now)
-    names = _positions(each.kind.name for each in attempts)
+    names = _positions(name for name, _ in Counter(a.kind.name for a in attempts).most_common())
     owners = _positions(each.owner for each in attempts)
     return {
         "origin": origin,

@@ -1,5 +1,7 @@
 // Everything from the cluster enters the page through these, as text nodes: never as markup.
 
+import { nodeNames } from "./format.js";
+
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element[name] = value;
@@ -37,5 +39,6 @@ export async function get(view, params = {}) {
   if (response.status === 401) location.reload();
   const data = await response.json();
   if (!response.ok) throw Object.assign(new Error(data.error), { status: response.status });
+  for (const [id, name] of Object.entries(data.node_names)) nodeNames.set(id, name);
   return data;
 }

@@ -5,7 +5,10 @@ export const percent = (share) => `${Math.round(share * 100)}%`;
 export const short = (id) => id?.slice(0, 12);
 export const clock = (ms) => (ms ? new Date(ms).toLocaleTimeString("en-GB") : "");
 export const lastLine = (text) => text?.trim().split("\n").at(-1);
-export const nodeName = (node) => (node.node_name === node.node_ip ? short(node.node_id) : node.node_name);
+
+/** By the start of the id, of the nodes that were given a name. Each answer adds to it. */
+export const nodeNames = new Map();
+export const nodeName = (id) => nodeNames.get(short(id)) ?? short(id);
 
 /** A task's or object's id is a counter, then its owner. */
 export const shortTask = (id) => `${id.slice(16, 22)}·${id.startsWith("ffff") ? "init" : parseInt(id.slice(0, 16), 16)}`;

@@ -1,7 +1,7 @@
 // The pieces that pages are made of.
 
 import { h, href } from "./dom.js";
-import { amount, clock, number, resourceName, short, words } from "./format.js";
+import { amount, clock, nodeName, number, resourceName, short, words } from "./format.js";
 
 const TONES = {
   good: "FINISHED ALIVE CREATED SUCCEEDED fits",
@@ -45,7 +45,7 @@ export const labels = (pairs) =>
   h(".row", Object.entries(pairs).filter(([key, value]) => value && key !== "ray.io/node-id")
     .map(([key, value]) => h("span.chip", `${key}=${value}`)));
 
-export const nodeLink = (id) => id && h("a.mono", { href: href("nodes", { q: short(id) }) }, short(id));
+export const nodeLink = (id) => id && h("a.mono", { href: href("nodes", { q: short(id) }) }, nodeName(id));
 
 export const facts = (pairs) =>
   h("dl", Object.entries(pairs).filter(([, value]) => value || value === 0)
@@ -54,7 +54,7 @@ export const facts = (pairs) =>
 /** Columns are [heading, cell, class]. */
 export const table = (columns, rows) =>
   h(".scroll", h("table",
-    h("thead", h("tr", columns.map(([title, , kind = ""]) => h(`th.${kind}`, title)))),
+    h("thead", h("tr", columns.map(([title, , kind = ""]) => h(kind === "number" ? "th.number" : "th", title)))),
     h("tbody", rows.map((row) => h("tr", columns.map(([, cell, kind = ""]) => h(`td.${kind}`, cell(row))))))));
 
 export function tabs(page, params, groups, names) {
@@ -86,9 +86,12 @@ export const scopes = (page, params, keys) =>
 
 export function log(pieces, withSources) {
   if (!pieces.length) return empty("Nothing has been printed", "What tasks and actors print appears here.");
+  const source = (piece) => piece.source || `pid ${piece.pid}`;
+  const widest = Math.min(28, Math.max(...pieces.map((piece) => source(piece).length)));
   return h("pre.block.log", pieces.map((piece) => [
     withSources && h("span.soft", `${clock(piece.time * 1000)} `,
-      h("a", { href: piece.task_id && href("task", { id: piece.task_id }) }, piece.source || `pid ${piece.pid}`), "  "),
+      h("a", { href: piece.task_id && href("task", { id: piece.task_id }) }, source(piece)),
+      " ".repeat(Math.max(0, widest - source(piece).length) + 2)),
     h(piece.stream === "stderr" ? "span.toned.warn" : "span",
       piece.text.replace(/\x1b\[[0-9;?]*[A-Za-z]/g, "").replace(/\n?$/, "\n")),
   ]));

@@ -1,9 +1,9 @@
 // The timeline's canvas. Times are microseconds from the data's origin.
 
 import { h, href } from "./dom.js";
-import { clock, duration } from "./format.js";
+import { clock, duration, nodeName } from "./format.js";
 
-const GUTTER = 230;
+const GUTTER = 260;
 const AXIS = 26;
 const ROW = 24;
 const TALLEST = 8000; // With very many workers, rows get thinner.
@@ -149,7 +149,7 @@ export class Tracks {
     this.#data.tracks.forEach((track, row) => {
       const top = AXIS + row * this.#rowHeight;
       if (track.node !== this.#data.tracks[row - 1]?.node) faint(0.15, () => pen.fillRect(0, top, GUTTER + this.#width, 1));
-      if (this.#rowHeight >= 12) faint(0.7, () => pen.fillText(`${track.node.slice(0, 6)}  ${track.title}`, 0, top + this.#rowHeight / 2, GUTTER - 12));
+      if (this.#rowHeight >= 12) faint(0.7, () => pen.fillText(`${nodeName(track.node).slice(0, 14)}  ${track.title}`, 0, top + this.#rowHeight / 2, GUTTER - 12));
       count += this.#drawTrack(pen, track, top, x);
     });
     this.onchange(count, duration((to - from) / 1e6));

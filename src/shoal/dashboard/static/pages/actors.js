@@ -13,7 +13,7 @@ const COLUMNS = [
   ["Asks for", (row) => shape(row.required_resources)],
   ["Restarts", (row) => row.num_restarts, "number"],
   ["Age", (row) => lasted(row.start_time_ms, row.end_time_ms), "number"],
-  ["Cause of death", (row) => lastLine(death(row))?.replace(/^Actor .*?\): /, ""), "soft"],
+  ["Cause of death", (row) => lastLine(death(row))?.replace(/^.*?Actor .*?\): /, ""), "soft"],
 ];
 
 export const actors = {

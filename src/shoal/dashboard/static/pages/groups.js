@@ -38,7 +38,7 @@ export const groups = {
       h(".grid",
         nodes.map((node) => {
           const tiles = on(node.node_id);
-          return card(nodeName(node), h("span.soft", size(node)), labels(node.labels),
+          return card(nodeName(node.node_id), h("span.soft", size(node)), labels(node.labels),
             tiles.length ? h(".devices", tiles) : h("p.soft", "No bundles"));
         }),
         unplaced.length > 0 && card("Not placed", h("a", { href: href("waiting") }, "Why?"), h(".devices", unplaced))),

@@ -8,10 +8,10 @@ const device = ({ used, holders }, index) =>
 
 function node(row) {
   const isAlive = row.state === "ALIVE";
-  const work = isAlive && [` · ${counted(row.tasks, "task")} · ${counted(row.actors, "actor")} · `,
-    h("a", { href: href("logs", { node: row.node_id }) }, "Logs")];
-  return card(nodeName(row),
-    [row.is_head_node && h("span.badge.accent", "Head"), badge(isAlive && row.state_message ? "DRAINING" : row.state)],
+  const work = isAlive && ` · ${counted(row.tasks, "task")} · ${counted(row.actors, "actor")}`;
+  return card(nodeName(row.node_id),
+    [isAlive && h("a", { href: href("logs", { node: row.node_id }) }, "Logs"),
+      row.is_head_node && h("span.badge.accent", "Head"), badge(isAlive && row.state_message ? "DRAINING" : row.state)],
     h("p.soft", h("span.mono", { title: row.node_id }, short(row.node_id)), ` · ${row.node_ip}`, work),
     labels(row.labels),
     !isAlive && h("p", row.state_message),

@@ -5,7 +5,7 @@ import { badge, card, empty, labels, table } from "../parts.js";
 const MOST_VERDICTS = 12;
 
 const VERDICTS = [
-  ["Node", nodeName],
+  ["Node", (row) => nodeName(row.node_id)],
   ["Verdict", (row) => badge(row.reason)],
   ["Because of", (row) => row.detail],
   ["Labels", (row) => labels(row.labels), "wrap"],
@@ -38,7 +38,7 @@ function explanation({ kind, id, name, count, reason, text, nodes }) {
     h("pre.prose", text.split("\n").slice(1).map((line) => line.slice(2)).join("\n")),
     verdicts.length > 0 && h(".row",
       verdicts.slice(0, MOST_VERDICTS).map(([node, verdict]) =>
-        h("span.chip", `${short(node)}: ${verdict.reason.replaceAll("_", " ")}${verdict.detail && ` (${verdict.detail})`}`)),
+        h("span.chip", `${nodeName(node)}: ${verdict.reason.replaceAll("_", " ")}${verdict.detail && ` (${verdict.detail})`}`)),
       verdicts.length > MOST_VERDICTS && h("span.soft", `and ${verdicts.length - MOST_VERDICTS} more`)));
 }
 
