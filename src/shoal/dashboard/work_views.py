@@ -89,7 +89,7 @@ def logs(snapshot: Snapshot, query: Query) -> Row:
     if submission := query.get("submission"):
         text = "".join(job_log(snapshot.ask, submission, _LOG_LINES, follow=False))
         return {"pieces": [{"text": text}] if text else []}
-    wanted = Wanted(*(query.get(key) for key in ("task", "actor", "node", "worker", "job")))
+    wanted = Wanted(query.get("task"), query.get("actor"), query.get("node"), job=query.get("job"))
     reader = LogReader(snapshot.ask, wanted, _LOG_LINES)
     pieces = reader.read()
     snapshot.notices += reader.notices
