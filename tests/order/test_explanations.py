@@ -159,6 +159,41 @@ def test_only_hopeless_work_is_told_of_and_once_for_each_cause(start, tmp_path, 
     assert "".join(printed).count("pending: ") == 2 and not has_printed("deadlock")
 
 
+@pytest.mark.parametrize("way", ["ready", "wait", "task"])
+def test_a_deadlock_through_a_group(start, way):
+    start(resources={"key": 1})
+
+    @shoal.remote(resources={"key": 1})
+    def parent():
+        group = placement_group([{"key": 1, "CPU": 1}], name="g")
+        if way == "wait":
+            return group.wait()
+        return shoal.get(
+            note.options(placement_group=group).remote() if way == "task" else group.ready()
+        )
+
+    assert "placement group 'g'" in explained(parent.remote(), "deadlock").cycle
+    assert shoal.explain("g").reason == "deadlock"
+
+
+def test_a_cause_is_told_once_among_many_sizes_and_within_a_group(start, tmp_path, capsys):
+    start(num_cpus=1, resources={"key": 1}, labels={"zone": "west"})
+    group, printed = placement_group([{"key": 1}]), []
+
+    def has_printed(text):
+        printed.append(capsys.readouterr().err)
+        return text in "".join(printed)
+
+    kept = [running(tmp_path, "slow")]
+    kept += [note.options(memory=size).remote() for size in range(1, 101)]
+    kept += [note.options(memory=size, num_gpus=1).remote() for size in range(1, 6)]
+    eventually(lambda: has_printed("any GPU"))
+    inside = note.options(num_cpus=0, placement_group=group, label_selector={"zone": "wset"})
+    kept.append(inside.remote())
+    eventually(lambda: has_printed("Did you mean 'west'"))
+    assert "".join(printed).count("any GPU") == 1
+
+
 def test_the_command_groups_all_that_waits(boot, cluster):
     boot({"num_cpus": 1})
 

@@ -168,3 +168,15 @@ def test_wrong_standings_are_refused_before_anything_starts(arguments, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         shoal.init("local", **arguments)
     assert not shoal.is_initialized()
+
+
+def test_an_ordinary_group_goes_before_waiting_tasks_of_negative_priority(start, tmp_path):
+    start(num_cpus=1)
+    holder = hog()
+    low = note.options(priority=-1).remote(tmp_path / "log")
+    explained(low, "busy")
+    group = placement_group([{"CPU": 1}])
+    explained(group, "busy")
+    shoal.kill(holder)
+    get(group.ready())
+    assert not marks(tmp_path / "log")

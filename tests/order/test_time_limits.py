@@ -76,3 +76,16 @@ def test_neither_arguments_nor_running_count_as_waiting(start, tmp_path):
         get(note.options(num_gpus=1, schedule_timeout_s=2).remote())
     (tmp_path / "released").touch()
     assert get([runs, awaits_argument]) == [1, "x"]
+
+
+def test_the_wait_begins_anew_after_a_preemption(start, tmp_path):
+    start(num_cpus=1)
+    get(note.remote())
+    began = time.monotonic()
+    victim = running(tmp_path, "victim", preemptible=True, schedule_timeout_s=0.9)
+    time.sleep(max(0, began + 0.6 - time.monotonic()))  # Most of its first wait has gone by.
+    preempted = time.monotonic()
+    running(tmp_path, "urgent", priority=1)
+    with pytest.raises(TaskUnschedulableError):
+        get(victim)
+    assert time.monotonic() - preempted >= 0.9

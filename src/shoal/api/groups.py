@@ -83,7 +83,7 @@ class PlacementGroup:
     def wait(self, timeout_seconds: float | None = 30) -> bool:
         """Whether every bundle was reserved within the time."""
         session, record = require_session(), self.ready()._record
-        if not session.block(lambda: record.value is not None, timeout_seconds):
+        if not session.block(lambda: record.value is not None, timeout_seconds, ((record,), True)):
             return timeout_seconds == 0 and _record_of(self).state == "CREATED"
         return isinstance(record.value, bytes)
 

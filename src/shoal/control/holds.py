@@ -48,18 +48,19 @@ class Holds:
         if not starving:
             return
         self.review_soon()
-        lowest = min((u.lowest_priority for view in views for u in view.usage.values()), default=0)
+        running = (usage.lowest_priority for view in views for usage in view.usage.values())
+        lowest = min([0, *running, *(view.lowest_waiting for view in views)])
         unclaimed = {view.node_id: view for view in views}
         due = self._clock.now() - _HOLD_AFTER_S
         for position, (record, since) in enumerate(starving):
             spec, plan = record.spec, _Plan()
-            if position < _MOST_GROUPS and (since <= due or spec.priority > min(lowest, 0)):
-                plan = self._plan_for(record, unclaimed)
+            if position < _MOST_GROUPS and (since <= due or spec.priority > lowest):
+                plan = self._plan_for(record, unclaimed, lowest)
             self._order(spec.group, spec.priority, plan)
             for node_id in plan:
                 del unclaimed[node_id]
 
-    def _plan_for(self, record: GroupRecord, views: dict[str, NodeView]) -> _Plan:
+    def _plan_for(self, record: GroupRecord, views: dict[str, NodeView], lowest: int) -> _Plan:
         priority, plan = record.spec.priority, self._plans.get(record.spec.group)
         if plan and all(
             node_id in views
@@ -74,7 +75,7 @@ class Holds:
             if plan := self._place(record, views, lambda room: room.seizable(priority)):
                 return plan
         plan = self._place(record, views, lambda room: room.prospect(priority))
-        if not plan and priority > 0:
+        if not plan and priority > lowest:
             # An agent keeps nothing while actors are in the way, but is ready the moment they go.
             plan = self._place(record, views, lambda room: room.total)
             return plan if len(plan) == 1 else {}

@@ -1,6 +1,6 @@
 """An agent's part in explanations: it answers a census, and tells a driver when to take one."""
 
-import itertools
+import heapq
 
 from shoal.node.cluster import ClusterView
 from shoal.node.leases import Lease, Leases
@@ -22,7 +22,8 @@ from shoal.wire.messages import (
 
 _LOOK_S = 0.3
 _SUSPECT_AFTER_S = 0.5
-_LOOKED_AT = 64  # Distinct requests, in one look.
+_LOOKED_AT = 64  # Distinct requests, in one look; more where nodes are few.
+_FITS_TRIED = 2048
 
 
 class Lookout:
@@ -41,6 +42,7 @@ class Lookout:
         self._clock = clock
         self._to_tell: dict[str, None] = {}
         self._told: dict[TokenKey, str] = {}
+        self._judged_at: dict[TokenKey, float] = {}
         self._look_soon = scheduler.when_left_waiting = Debounce(clock, self._look, _LOOK_S)
 
     def on_census(self, peer: str, message: Census) -> None:
@@ -66,8 +68,11 @@ class Lookout:
         for token in tokens.values():
             if not token.origin and token.since <= long_ago:
                 distinct.setdefault((token.want.job.driver, token.want.request), token)
-        unjudged = (token for token in distinct.values() if self._told.get(token.key) != "never")
-        for token in itertools.islice(unjudged, _LOOKED_AT):
+        judged_at = self._judged_at = {k: at for k, at in self._judged_at.items() if k in tokens}
+        unjudged = [token for token in distinct.values() if self._told.get(token.key) != "never"]
+        most = max(_LOOKED_AT, _FITS_TRIED // len(self._cluster.nodes))
+        for token in heapq.nsmallest(most, unjudged, key=lambda t: judged_at.get(t.key, -1.0)):
+            judged_at[token.key] = long_ago
             plight = self._plight(token)
             if plight and self._told.get(token.key) != plight:
                 self._told[token.key] = plight
@@ -84,8 +89,11 @@ class Lookout:
         request, entitlement = token.want.request, token.want.job.entitlement
         if is_metered(request, entitlement) and over_quota(request.shape, entitlement.quota, {}):
             return "never"
-        plight = "never" if request.membership is None else ""
-        for node in self._cluster.nodes.values():
+        plight, nodes = "never", self._cluster.nodes.values()
+        if request.membership is not None:  # More of its group may yet be placed.
+            homes = sum(request.membership.group in node.bundles for node in nodes)
+            plight = f"unsuited to {homes}" if homes else ""
+        for node in nodes:
             for room in rooms_for(request, node):
                 if not room.prospect(request.priority).lacks(request.shape):
                     return "quota" if self._scheduler.allowances.is_refused(token) else ""

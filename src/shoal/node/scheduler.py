@@ -163,6 +163,7 @@ class Scheduler:
     def _publish(self) -> None:
         self._cluster.here.usage = self._shares.published()
         self._cluster.here.waiting = len(self.waiting.tokens)
+        self._cluster.here.lowest_waiting = self.waiting.lowest_priority()
 
     def _is_hopeless(self, family: Family) -> bool:
         """Whether the rest of a family can wait: it has no room, and room is being made."""

@@ -159,6 +159,10 @@ class Waiting:
             goes_on = token is not None and serve(token, family)
             line_up(account, (request, family) if goes_on else next(lines[account], None))
 
+    def lowest_priority(self) -> int:
+        lines = self._lines.values()
+        return min((key.priority for line in lines for key in line.families), default=0)
+
     def check(self) -> None:
         families = [f for line in self._lines.values() for f in line.families.values()]
         listed = [key for f in families for tokens in f.members.values() for key in tokens]

@@ -7,16 +7,23 @@ deadlock may be missed, but is not made up.
 
 from collections import deque
 
+from msgspec.structs import replace
+
+from shoal.control.repair import missing_from
+from shoal.observe.growth import group_need
+from shoal.observe.outlook import outlook
 from shoal.observe.scene import Holding, Scene
+from shoal.scheduling.bundles import place
 from shoal.scheduling.fit import rooms_for
 from shoal.scheduling.placement import candidates_for
 from shoal.scheduling.quotas import is_metered, over_quota
-from shoal.scheduling.request import Entitlement, Request
-from shoal.scheduling.resources import amount_in, sum_of
-from shoal.wire.messages import TASK_ID_BYTES, ActorRecord, Stage, Work
+from shoal.scheduling.request import Entitlement, Request, Room
+from shoal.scheduling.resources import Ledger, Shape, amount_in, sum_of
+from shoal.scheduling.scaling.model import Demand, Need
+from shoal.wire.messages import TASK_ID_BYTES, ActorRecord, GroupRecord, Stage, Work
 
 Waiter = str | bytes
-"""A worker by its address, or a task or an actor by its id."""
+"""A worker by its address, or a task, an actor or a placement group by its id."""
 
 
 class Deadlocks:
@@ -24,8 +31,9 @@ class Deadlocks:
         self._scene = scene
         stalled = [address for address, owner in scene.owners.items() if owner.stall]
         self._holdings = [each for each in scene.holdings if each.lease.is_stalled]
-        everything: list[Waiter] = [*stalled, *scene.works, *scene.actors] if stalled else []
-        self._stuck: dict[Waiter, list[Waiter]] = {waiter: [] for waiter in everything}
+        groups = [bytes.fromhex(n) for n, each in scene.groups.items() if each.state == "PENDING"]
+        everything: list[Waiter] = [*stalled, *scene.works, *scene.actors, *groups]
+        self._stuck: dict[Waiter, list[Waiter]] = {each: [] for each in everything if stalled}
         has_changed = True
         while has_changed:
             has_changed = False
@@ -58,7 +66,11 @@ class Deadlocks:
             assert stall is not None
             stuck = self._among([object_id[:TASK_ID_BYTES] for object_id, _ in stall.awaited])
             return stuck if stall.needs_all or len(stuck) == len(stall.awaited) else []
-        subject: Work | ActorRecord = scene.works.get(waiter) or scene.actors[waiter]
+        subject = scene.subject(waiter)
+        if isinstance(subject, GroupRecord):
+            return self._holders_of_group(subject)
+        if isinstance(subject, Work) and subject.group:
+            return self._among([bytes.fromhex(subject.group)])
         if subject.worker:
             return self._among([subject.worker])
         if isinstance(subject, ActorRecord):
@@ -72,32 +84,72 @@ class Deadlocks:
 
     def _holders(self, request: Request, entitlement: Entitlement) -> list[Waiter]:
         """The stuck workers that keep a request from every node, or from its quota."""
-        firm = [
+        if request.membership and (group := self._among([bytes.fromhex(request.membership.group)])):
+            return group
+        firm = self._firm(request.priority)
+        if is_metered(request, entitlement):
+            if holders := self._quota_holders(request.shape, entitlement, firm):
+                return holders
+        holders = []
+        for node in candidates_for(request, self._scene.members):
+            for room in rooms_for(request, node):
+                within = [each for each in firm if each.room is room]
+                if not (short := _left(room, within).lacks(request.shape)):
+                    return []
+                holders += _holding(within, short)
+        return [] if holders and self._may_grow(Demand([Need(request)])) else holders
+
+    def _holders_of_group(self, record: GroupRecord) -> list[Waiter]:
+        spec, nodes = record.spec, list(self._scene.members.values())
+        firm = [each for each in self._firm(spec.priority) if each.room is each.node.room]
+        empty = [replace(node, room=Room.of(node.room.total)) for node in nodes]
+        rest = [
+            replace(node, room=Room.of(_left(node.room, [x for x in firm if x.node is node])))
+            for node in nodes
+        ]
+        holders: list[Waiter] = []
+        for number, layout in enumerate(spec.layouts) if firm else ():
+            bundles, total = missing_from(record, number, True).bundles, sum_of(layout.shapes)
+            if not place(bundles, spec.strategy, empty, spec.domain_label, []):
+                continue
+            if of_quota := self._quota_holders(total, spec.entitlement, firm):
+                holders += of_quota
+            elif place(bundles, spec.strategy, rest, spec.domain_label, []):
+                return []
+            elif self._may_grow(Demand(groups=[group_need(record)])):
+                return []
+            else:
+                holders += [worker for name, _ in total for worker in _holding(firm, name)]
+        return holders
+
+    def _firm(self, priority: int) -> list[Holding]:
+        """What stuck workers hold, and would not give way to this priority."""
+        return [
             each
             for each in self._holdings
             if each.lease.worker in self._stuck
-            and (
-                each.lease.request.grace_s is None
-                or each.lease.request.priority >= request.priority
-            )
+            and (each.lease.request.grace_s is None or each.lease.request.priority >= priority)
         ]
-        if is_metered(request, entitlement) and not over_quota(
-            request.shape, entitlement.quota, {}
-        ):
-            own = [each for each in self._scene.metered(entitlement) if each in firm]
-            used = dict(sum_of(each.lease.held for each in own))
-            if short := over_quota(request.shape, entitlement.quota, used):
-                return _holding(own, short)
-        holders: list[Waiter] = []
-        for node in candidates_for(request, self._scene.members):
-            for room in rooms_for(request, node):
-                left, within = room.total.copy(), [each for each in firm if each.room is room]
-                for each in within:
-                    left.take(each.lease.held, each.lease.devices)
-                if not (short := left.lacks(request.shape)):
-                    return []
-                holders += _holding(within, short)
-        return holders
+
+    def _quota_holders(
+        self, shape: Shape, entitlement: Entitlement, firm: list[Holding]
+    ) -> list[Waiter]:
+        if over_quota(shape, entitlement.quota, {}):
+            return []
+        own = [each for each in self._scene.metered(entitlement) if each in firm]
+        short = over_quota(shape, entitlement.quota, dict(sum_of(x.lease.held for x in own)))
+        return _holding(own, short) if short else []
+
+    def _may_grow(self, demand: Demand) -> bool:
+        found = outlook(self._scene, demand)
+        return found is not None and found.has_hope
+
+
+def _left(room: Room, holdings: list[Holding]) -> Ledger:
+    left = room.total.copy()
+    for each in holdings:
+        left.take(each.lease.held, each.lease.devices)
+    return left
 
 
 def _holding(holdings: list[Holding], resource: str) -> list[Waiter]:

@@ -78,19 +78,20 @@ class Explainer:
     def waiting(self) -> list[Subject]:
         scene = self._scene
         listed = {work.task for work in scene.backlog}
-        stuck = [
-            w for w in scene.works.values() if w.task in self._deadlocks and w.task not in listed
-        ]
+        unlisted = (w for w in scene.works.values() if not (w.group or w.task in listed))
+        stuck = [work for work in unlisted if work.task in self._deadlocks]
         actors = [actor for actor in scene.actors.values() if actor.state is not ActorState.DEAD]
         groups = [g for g in scene.groups.values() if g.state in ("PENDING", "RESCHEDULING")]
         return [*scene.backlog, *stuck, *actors, *groups]
 
     def find(self, subject: Subject) -> Finding:
+        own = bytes.fromhex(_identify(subject)[1])
+        start: Waiter = own
         if isinstance(subject, GroupRecord):
-            return self._group(subject)
-        finding = self._task(subject) if isinstance(subject, Work) else self._actor(subject)
-        own: Waiter = subject.task if isinstance(subject, Work) else subject.actor_id
-        start = subject.worker if finding.state == "running" else own
+            finding = self._group(subject)
+        else:
+            finding = self._task(subject) if isinstance(subject, Work) else self._actor(subject)
+            start = subject.worker if finding.state == "running" else own
         if cycle := self._deadlocks.cycle_through(start):
             return finding._replace(reason="deadlock", **self._describe_cycle(cycle))  # type: ignore[arg-type]
         if own in self._deadlocks:
@@ -245,8 +246,9 @@ class Explainer:
 
     def _describe_cycle(self, cycle: list[Waiter]) -> dict[str, tuple[str, ...]]:
         scene = self._scene
-        # A running task and its worker are one.
+        # A running task and its worker are one, as are a group and its ready().
         running = {task for w in cycle if isinstance(w, str) for task, _ in scene.owners[w].running}
+        running |= {task for task, work in scene.works.items() if work.group}
         cycle = [waiter for waiter in cycle if waiter not in running]
         names = [self._name(waiter) for waiter in cycle]
         held = {each.lease.worker: each.lease.held for each in scene.holdings}
@@ -257,10 +259,12 @@ class Explainer:
                 holds = f"holds {phrases.amounts(held[waiter])} and " if held.get(waiter) else ""
                 lines.append(f"{name} {holds}waits for {following}.")
                 continue
-            subject = scene.works.get(waiter) or scene.actors[waiter]
-            if subject.worker:
+            subject = scene.subject(waiter)
+            if isinstance(subject, GroupRecord):
+                lines.append(f"{name} cannot be placed while {following} holds on.")
+            elif subject.worker:
                 lines.append(f"{name} cannot start until {following} has ended, in the same actor.")
-            elif subject.request is not None and not getattr(subject, "needs", None):
+            elif subject.request and isinstance(cycle[(position + 1) % len(cycle)], str):
                 needs = phrases.amounts(subject.request.shape)
                 lines.append(
                     f"{name} needs {needs}, and cannot have it while {following} holds on."
@@ -272,7 +276,8 @@ class Explainer:
     def _name(self, waiter: Waiter) -> str:
         scene = self._scene
         if isinstance(waiter, bytes):
-            return _identify(scene.works.get(waiter) or scene.actors[waiter])[2]
+            each = scene.subject(waiter)
+            return group_title(each) if isinstance(each, GroupRecord) else _identify(each)[2]
         titles = [x.lease.actor_title for x in scene.holdings if x.lease.worker == waiter]
         return next((name for _, name in scene.owners[waiter].running), "".join(titles))
 

@@ -63,8 +63,14 @@ def of_request(scene: Scene, request: Request, entitlement: Entitlement) -> Obst
     if "reserved" in reasons:
         return _reserved(scene, lines, nodes)
     if "busy" not in reasons:
+        homes = _homes(scene, request)
+        hints = dict.fromkeys(
+            f"Where its bundles are: {_label_hint(selector, homes)}"
+            for selector in request.selectors
+            if homes and all(failed_constraint(selector, node.labels) for node in homes)
+        )
         advice = "No bundle that is large enough is on a node that suits it. Check its selector."
-        return Obstacle("placement_group", [*lines, advice], nodes)
+        return Obstacle("placement_group", [*lines, *hints, advice], nodes, bool(homes))
     return _busy(scene, request, lines, nodes)
 
 
@@ -116,7 +122,8 @@ def of_group(scene: Scene, record: GroupRecord) -> Obstacle:
 
 def is_hopeless(scene: Scene, request: Request, entitlement: Entitlement) -> bool:
     if request.membership is not None:
-        return False
+        homes = _homes(scene, request)
+        return bool(homes) and not any(can_ever_run(request, node) for node in homes)
     is_beyond_quota = over_quota(request.shape, entitlement.quota, {})
     return bool(is_beyond_quota) or not any(can_ever_run(request, n) for n in scene.nodes.values())
 
@@ -133,6 +140,17 @@ def why_not(request: Request, node: NodeView | None, chosen: NodeView | None) ->
     if node.room.total.gpus and chosen and not chosen.room.total.gpus:
         return "which is kept for work that needs its GPUs"
     return "which was busier"
+
+
+def _homes(scene: Scene, request: Request) -> list[NodeView]:
+    """The nodes of its group, once all of them have their bundles."""
+    record = scene.groups.get(request.membership.group) if request.membership else None
+    if record is None or record.state != "CREATED":
+        return []
+    homes = [node for node in scene.members.values() if node.node_id in record.homes]
+    bundles = sum(len(node.bundles.get(record.spec.group, ())) for node in homes)
+    is_settled = bundles == len(record.homes) and not any(node.is_draining for node in homes)
+    return homes if is_settled else []
 
 
 def _verdicts(scene: Scene, requests: list[Request]) -> dict[str, NodeVerdict]:

@@ -59,6 +59,9 @@ class Scene:
         holders = {holding.lease.entitlement.account for holding in self.holdings}
         return len(holders | {want.entitlement.account for want in self.wants}) > 1
 
+    def subject(self, identity: bytes) -> Subject:
+        return self.works.get(identity) or self.actors.get(identity) or self.groups[identity.hex()]
+
     def entitlement_of(self, work: Work) -> Entitlement:
         inspection = self.owners.get(work.owner)
         return inspection.entitlement if inspection else Entitlement()

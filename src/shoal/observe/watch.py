@@ -2,11 +2,12 @@
 that has waited for longer than its `schedule_timeout_s`."""
 
 import pickle
+from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
 
 from shoal.exceptions import ActorUnschedulableError, TaskUnschedulableError
-from shoal.observe.explainer import Explainer
+from shoal.observe.explainer import Explainer, Finding
 from shoal.observe.explanation import Explanation
 from shoal.observe.obstacles import is_hopeless
 from shoal.observe.scene import Scene, Subject
@@ -88,7 +89,7 @@ class Watch:
         explainer, suspected = Explainer(scene), set[object]()
         for subject in filter(partial(self._is_own, scene), explainer.waiting()):
             finding = explainer.find(subject)
-            cause = frozenset(finding.cycle) or (finding.reason, *finding.lines[:1])
+            cause = frozenset(finding.cycle) or _cause(subject, finding)
             if cause in self._told or len(self._told) >= _MOST_REMEMBERED:
                 continue
             if finding.cycle and cause not in self._suspected:
@@ -124,7 +125,8 @@ class _LimitedRoute:
         self._is_armed = False
 
     def enqueue(self, task: Task) -> None:
-        if self._deadlines.get(task.number, (0, -1))[1] != task.attempts:
+        may_have_run = task.ticket and task.plan.request.grace_s is not None  # And been preempted.
+        if may_have_run or self._deadlines.get(task.number, (0, -1))[1] != task.attempts:
             self._deadlines.pop(task.number, None)
             self._deadlines[task.number] = self._clock.now() + self._limit_s, task.attempts
         if not self._is_armed:
@@ -153,11 +155,13 @@ class _LimitedRoute:
 
     def _fail(self, late: list[Task], scene: Scene) -> None:
         explainer, failures = Explainer(scene), dict[object, Packed]()
-        for task in filter(_is_queued, late):
+        late = list(filter(_is_queued, late))
+        counts = Counter((task.plan.name, task.plan.request) for task in late)
+        for task in late:
             kind = task.plan.name, task.plan.request
             if kind not in failures:
                 work = self._owner.reports.describe(task)
-                explanation = explainer.explain(work)
+                explanation = explainer.explain(work, counts[kind])
                 error = TaskUnschedulableError(_too_late(self._limit_s, explanation))
                 error.explanation = explanation
                 failures[kind] = failure_of(error)
@@ -165,9 +169,16 @@ class _LimitedRoute:
         self._owner.leases.sweep()
 
 
+def _cause(subject: Subject, finding: Finding) -> object:
+    """Without the amounts asked for: a program may give each of its tasks its own `memory=`."""
+    request = None if isinstance(subject, GroupRecord) else subject.request
+    resources = tuple(name for name, _ in request.shape) if request else ()
+    return type(subject), resources, finding.reason, finding.lines[2:]
+
+
 def _is_queued(task: Task) -> bool:
     return not (task.ended or task.carrier or task.missing)
 
 
 def _too_late(limit_s: float, explanation: Explanation) -> str:
-    return f"It found no place within its schedule_timeout_s of {limit_s:g} s.\n{explanation}"
+    return f"It did not start within its schedule_timeout_s of {limit_s:g} s.\n{explanation}"

@@ -135,5 +135,5 @@ def _unsettled(records: Iterable[Record]) -> tuple[list[Named], bool]:
             kinds.setdefault(record if task is None or task.missing else _kind_of(task), record)
             if len(kinds) > _MOST_NAMED:
                 break
-    named = [(record.object_id, record.origin.address) for record in kinds.values()]
+    named = [(record.publish(), record.origin.address) for record in kinds.values()]
     return named, len(kinds) <= _MOST_NAMED

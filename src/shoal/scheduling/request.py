@@ -143,7 +143,8 @@ class NodeView(Struct, array_like=True):
     is_guest: bool = False  # It only lets a driver outside the cluster take part, and runs no work.
     is_draining: bool = False
     usage: dict[str, Usage] = {}  # By account.
-    waiting: int = 0  # Wishes for leases in its agent's queue.
+    waiting: int = 0  # Wishes for leases in its agent's queue,
+    lowest_waiting: int = 0  # and the lowest priority among them.
 
     def copy(self) -> "NodeView":
         bundles = {
