@@ -48,6 +48,7 @@ class Template:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._alarm_end, warn_on_full_buffer=False)
         adopt_orphans()
+        _keep_freed_pages()
         gc.freeze()  # Or each worker's first collection would copy every page.
         try:
             while self._take_turn():
@@ -151,6 +152,16 @@ class Template:
                 os.waitpid(pid, 0)
         for folder in self._setup.folders_to_remove:
             remove_folder(folder)
+
+
+def _keep_freed_pages() -> None:
+    """Spares workers a page fault for each page of each temporary array.
+
+    glibc hands large blocks back to the kernel at once until it has seen one freed; from then on it
+    reuses blocks of that size, and keeps twice as much free. Its limit for that is 32 MiB. This
+    block is never touched, so it costs nothing, and MALLOC_ variables still have the last word.
+    """
+    bytes(2**25 - 2**16)
 
 
 def _started_by(pid: int) -> str:
