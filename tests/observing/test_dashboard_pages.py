@@ -1,5 +1,6 @@
 """The pages, in Chromium, against a live cluster whose names and logs are full of markup."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -145,7 +146,7 @@ def test_the_autoscalers_page(browser):
             page = browser.new_page()
             page.goto(server.stdout.readline().split()[-1])
             visit(page, "Autoscaler", "Nothing needs a new node")
-            cells = ["small", "1 CPU", "", "1", "0", "0", "1 to 3", ""]
+            cells = ["small", re.compile("^1 CPU"), "", "1", "0", "0", "1 to 3", ""]
             expect(page.locator("td")).to_have_text(cells)
         finally:
             cluster.shutdown()

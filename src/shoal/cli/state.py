@@ -62,7 +62,7 @@ def summary_command(**flags: Any) -> None:
 @click.option("--task", help="A task's id, or that of its result.")
 @click.option("--actor", help="An actor's name or id.")
 @click.option("--node", help="A node's name or id.")
-@click.option("--job", help="A program's job id.")
+@click.option("--job", help="A job's id. For its driver's output, see `shoal job logs`.")
 @click.option("--pid", type=click.IntRange(1), help="A worker's process id.")
 @click.option("--err/--out", "is_stderr", default=None, help="Only that stream.")
 @click.option("--tail", type=click.IntRange(-1), default=1000, help="Lines: 1000, or -1 for all.")

@@ -1,7 +1,6 @@
 """Finds what tasks, actors and workers have printed, across the nodes."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import TypeVar
 
 from shoal.listing.snapshot import Ask, Row, Snapshot
@@ -39,7 +38,7 @@ class LogReader:
         self._node_id = find_node(snapshot, wanted.node) if wanted.node else ""
         self._actor_id = _find_actor(snapshot, wanted.actor) if wanted.actor else b""
         if wanted.job:
-            query.job_id = _only("job", wanted.job, _begin(wanted.job, _job_ids(snapshot)))
+            query.job_id = _only("job", wanted.job, _job_ids(snapshot, wanted.job))
         if wanted.worker:
             query.workers = [wanted.worker[:_NAME_DIGITS]]
         if wanted.task:
@@ -91,8 +90,10 @@ def parse_task_id(text: str) -> bytes:
     return task[:TASK_ID_BYTES]
 
 
-def _job_ids(snapshot: Snapshot) -> list[str]:
-    return [job.job_id for job in snapshot.programs.values()]
+def _job_ids(snapshot: Snapshot, text: str) -> list[str]:
+    """A submitted job's id is the account of its programs."""
+    jobs = snapshot.programs.values()
+    return [j.job_id for j in jobs if j.job_id.startswith(text) or j.entitlement.account == text]
 
 
 def find_node(snapshot: Snapshot, text: str) -> str:
@@ -113,10 +114,6 @@ def _find_actor(snapshot: Snapshot, text: str) -> bytes:
     living = [actor_id for actor_id in named if not snapshot.actors[actor_id].death]
     by_id = [actor_id for actor_id in snapshot.actors if actor_id.hex().startswith(text)]
     return _only("actor", text, living or named[-1:] or by_id)
-
-
-def _begin(text: str, ids: Iterable[str]) -> list[str]:
-    return [each for each in ids if each.startswith(text)]
 
 
 def _only(kind: str, text: str, found: list[T]) -> T:

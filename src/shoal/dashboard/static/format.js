@@ -33,7 +33,8 @@ const IN_BYTES = new Map([["memory", "Memory"], ["object_store_memory", "Object 
 export const resourceName = (name) => IN_BYTES.get(name) ?? name;
 export const amount = (name, value) => (IN_BYTES.has(name) ? bytes(value) : number(value));
 export const shape = (amounts) =>
-  Object.entries(amounts ?? {}).map(([name, value]) => `${amount(name, value)} ${name}`).join(", ");
+  Object.entries(amounts ?? {}).sort(([a], [b]) => (a < b ? -1 : 1))
+    .map(([name, value]) => `${amount(name, value)} ${IN_BYTES.get(name)?.toLowerCase() ?? name}`).join(", ");
 
 export function words(constant) {
   const text = constant.replaceAll("_", " ").toLowerCase();
