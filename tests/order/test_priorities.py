@@ -180,3 +180,16 @@ def test_an_ordinary_group_goes_before_waiting_tasks_of_negative_priority(start,
     shoal.kill(holder)
     get(group.ready())
     assert not marks(tmp_path / "log")
+
+
+def test_a_task_goes_before_a_lower_group_on_another_node(boot):
+    boot({"num_cpus": 0}, {"num_cpus": 1}, {"num_cpus": 1})
+    holders = [hog(), hog()]
+    for position in range(2):
+        group, ref = placement_group([{"CPU": 1}], priority=-1), note.remote()
+        explained(group, "busy")
+        explained(ref, "busy")
+        shoal.kill(holders[position])
+        get(ref)
+        shoal.util.remove_placement_group(group)
+        holders[position] = hog()

@@ -212,7 +212,9 @@ class Groups:
                 self._hopeless.add(demand)
             ahead.add(demand)
         self._quotas.take_back_unused()
-        if self._pending:
+        if any(group.is_choosy and not group.planned for group in self._pending.values()):
+            self._holds.review_now()  # A new one's priority counts from the start.
+        elif self._pending:
             self._holds.review_soon()
         self._break_stalemate()
 

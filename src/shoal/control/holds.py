@@ -14,7 +14,7 @@ from shoal.scheduling.bundles import place
 from shoal.scheduling.request import NodeView, Room
 from shoal.scheduling.resources import GPU, Ledger, Shape
 from shoal.wire.machine import Clock, Debounce, Outbox
-from shoal.wire.messages import GroupRecord, GroupSpec, Hold
+from shoal.wire.messages import GroupRecord, GroupSpec, Hold, LowestGroup
 
 _HOLD_AFTER_S = 1.0
 _REVIEW_S = 0.2
@@ -36,6 +36,8 @@ class Holds:
         self._nodes = nodes
         self._starving = starving
         self._plans: dict[str, _Plan] = {}
+        self._lowest_told: dict[str, int] = {}  # By agent, unless it is 0.
+        self.review_now = Debounce(clock, self._review)
         self.review_soon = Debounce(clock, self._review, _REVIEW_S)
 
     def end(self, group: str) -> None:
@@ -45,6 +47,7 @@ class Holds:
         starving, views = self._starving(), self._nodes.present_views()
         for group in self._plans.keys() - {record.spec.group for record, _ in starving}:
             self.end(group)
+        self._tell_lowest(min([0, *(record.spec.priority for record, _ in starving)]), views)
         if not starving:
             return
         self.review_soon()
@@ -59,6 +62,15 @@ class Holds:
             self._order(spec.group, spec.priority, plan)
             for node_id in plan:
                 del unclaimed[node_id]
+
+    def _tell_lowest(self, priority: int, views: list[NodeView]) -> None:
+        """So that work which waits at one node does not lose to a lower group on another."""
+        told, self._lowest_told = self._lowest_told, {}
+        for agent in (view.address for view in views):
+            if told.get(agent, 0) != priority:
+                self._outbox[agent].append(LowestGroup(priority))
+            if priority:
+                self._lowest_told[agent] = priority
 
     def _plan_for(self, record: GroupRecord, views: dict[str, NodeView], lowest: int) -> _Plan:
         priority, plan = record.spec.priority, self._plans.get(record.spec.group)

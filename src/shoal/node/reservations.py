@@ -16,7 +16,7 @@ from shoal.node.waiting import Token, TokenKey
 from shoal.scheduling.request import Reservation, Room
 from shoal.scheduling.resources import Shape, sum_of
 from shoal.wire.machine import Clock
-from shoal.wire.messages import Hold
+from shoal.wire.messages import Hold, LowestGroup
 
 RESERVE_AFTER_S = 1.0
 
@@ -58,7 +58,12 @@ class Reservations:
             self.holds[message.group] = message
         self._soon()
 
+    def on_lowest_group(self, peer: str, message: LowestGroup) -> None:
+        self._shares.lowest_group = message.priority
+        self._soon()
+
     def on_peer_restarted(self, peer: str) -> None:
+        self._shares.lowest_group = 0
         for group in list(self.holds):
             self.on_hold(peer, Hold(group, 0, []))
 

@@ -34,6 +34,7 @@ class _Account:
 
 class Shares:
     def __init__(self, here: NodeView, clock: Clock) -> None:
+        self.lowest_group = 0
         self._clock = clock
         self._accounts: dict[str, _Account] = {}
         self._turn_s = SLICE_S  # How long it usually takes until a lease changes hands.
@@ -75,9 +76,9 @@ class Shares:
     def is_contested(self, want: Want) -> bool:
         """Whether the order of the queue may matter on other nodes too."""
         own = want.job.entitlement.account
-        return want.request.priority > min([0, *self._priorities_elsewhere]) or any(
-            account.held for name, account in self._accounts.items() if name != own
-        )
+        return want.request.priority > min(
+            [0, self.lowest_group, *self._priorities_elsewhere]
+        ) or any(account.held for name, account in self._accounts.items() if name != own)
 
     def of_want(self, want: Want) -> tuple[float, float]:
         return self._share(want.job.entitlement, want.request.shape, ())

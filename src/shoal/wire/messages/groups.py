@@ -76,6 +76,12 @@ class Hold(Message):
     shapes: list[Shape]
 
 
+class LowestGroup(Message):
+    """The lowest priority of a group that waits, or 0. An agent's work of a higher one competes."""
+
+    priority: int
+
+
 class Prepare(Message):
     group: str
     attempt: int
