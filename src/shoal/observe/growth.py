@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from shoal.control.repair import missing_from
 from shoal.observe.scene import Scene
-from shoal.scheduling.request import Entitlement, Request
+from shoal.scheduling.request import Entitlement, NodeView, Request
 from shoal.scheduling.scaling.model import Demand, GroupNeed, Need, Supply
 from shoal.wire.messages import GroupRecord, ScalingReport, Stage
 
@@ -79,9 +81,14 @@ def supply_of(scene: Scene, report: ScalingReport) -> Supply:
     return Supply(
         report.types,
         report.max_workers,
-        [node for node in scene.members.values() if not node.is_draining],
+        [_unreserved(node) for node in scene.members.values() if not node.is_draining],
         {each.name: each.kind for each in report.launching if each.name not in joined},
         report.workers,
         report.leaving,
         frozenset(kind for kind, failure in report.failures.items() if failure.is_backing_off),
     )
+
+
+def _unreserved(node: NodeView) -> NodeView:
+    """What a node keeps is for work that waits, and the plan has all of that to place."""
+    return replace(node, room=replace(node.room, reservation=None))
