@@ -112,6 +112,15 @@ def test_a_restart_adopts_what_is_launching_and_what_has_joined():
     assert rig.run(2) == {}
 
 
+def test_a_request_that_an_earlier_release_saved_still_stands():
+    rig = Rig(kind())
+    rig.disk["floor", ""] = bytes.fromhex(
+        (Path(__file__).parent / "floor-format-1.hex").read_text()
+    )
+    rig.restart_control()
+    assert rig.run(10) == {"a": 2}
+
+
 def test_new_settings_remove_what_is_beyond_them():
     rig = Rig(kind("a", 3), kind("b", 1))
     assert rig.run(10) == {"a": 3, "b": 1}

@@ -54,6 +54,8 @@ class Draft:
         known, looked_at = self._with_room.get(bundle, ([], 0))
         request, unseen, found = Request(bundle.shape), iter(known + self.slots[looked_at:]), []
         for slot in unseen:
+            if slot.view.room.free.lacks(bundle.shape):  # Most do, and this is quicker.
+                continue
             if fit(request, slot.view, bundle.selector).fit is Fit.NOW:
                 found.append(slot)
                 if len(found) >= enough:

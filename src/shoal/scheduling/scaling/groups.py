@@ -91,6 +91,8 @@ class _Attempt:
     def without_new_nodes(self) -> _Outcome | None:
         # SPREAD is a wish, and no node is launched or kept for its sake.
         strategy = "PACK" if self._strategy == "SPREAD" else self._strategy
+        if strategy == "STRICT_SPREAD":
+            return self._one_to_a_node([])
         fillings = self._placed(strategy, [slot.view for slot in self._slots.values()])
         used = [(self._slots[node_id], filling) for node_id, filling in fillings.items()]
         return _Outcome(used, []) if used else None
@@ -144,6 +146,8 @@ class _Attempt:
         for offer in offers:
             while market.left(offer) and matching.add(Slot(offer.blank, offer)):
                 market.buy(offer)
+        if not matching.is_complete:
+            return None
         outcome = _Outcome([], [])
         for bundle, slot in matching.pairs():
             free = slot.view.room.free.copy()
@@ -153,7 +157,7 @@ class _Attempt:
                 outcome.bought.append(Purchase(slot.offer, filling))
             else:
                 outcome.used.append((slot, filling))
-        return outcome if len(outcome.used) + len(outcome.bought) == len(self._bundles) else None
+        return outcome
 
 
 def _spend_room(items: list[Item], slots: list[Slot], market: Market) -> list[tuple[Slot, Filling]]:
@@ -173,8 +177,14 @@ class _Matching:
         self._wanted = {bundle: item.count for bundle, item in items.items()}
         self._holders: dict[Bundle, dict[tuple[Bundle, ...], list[Slot]]] = {b: {} for b in items}
 
+    @property
+    def is_complete(self) -> bool:
+        return not any(self._wanted.values())
+
     def add(self, slot: Slot) -> bool:
         """Returns whether the node lets one more bundle in, if need be by moving others."""
+        if self.is_complete:
+            return False
         own = tuple(
             bundle
             for bundle, item in self._items.items()
