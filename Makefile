@@ -29,6 +29,7 @@ bench: .venv-bench/.installed
 	benchmarks/isolated .venv-bench/bin/python benchmarks/utilities.py
 	.venv-bench/bin/python benchmarks/footprint.py
 	.venv-bench/bin/python benchmarks/recovery.py
+	.venv-bench/bin/python benchmarks/scaling.py
 	benchmarks/isolated .venv-bench/bin/python benchmarks/frames.py
 
 clean:
