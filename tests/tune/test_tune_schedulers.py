@@ -93,6 +93,12 @@ def test_asynchronous_pbt_takes_turns_and_every_model_follows_its_schedule(fit, 
         assert result.metrics["total"] == total and result.config == configs[-1]
 
 
+def test_a_trial_that_only_draws_level_explores(fit):
+    one_at_a_time = {"max_concurrent_trials": 1, **until(3)}
+    results = fit(add_up, population(1, 1), scheduler=pbt(synch=False), **one_at_a_time)
+    assert [column(result) for result in results] == [[1, 2, 3], [1, 2, 4]]
+
+
 def test_asynchronous_pbt_waits_for_nobody(fit, tmp_path):
     class Straggling(Adder):
         def step(self):

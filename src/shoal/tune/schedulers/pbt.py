@@ -109,7 +109,7 @@ class PopulationBasedTraining(RankingScheduler):
         if self._synch:
             standing.is_at_barrier = True
             return self.PAUSE
-        worst, best = self._quantiles(tune_controller)
+        worst, best = self._quantiles(tune_controller, judged=trial)
         if trial in worst and best:
             self._exploit(tune_controller, trial, random.choice(best))
             return self.PAUSE
@@ -156,14 +156,17 @@ class PopulationBasedTraining(RankingScheduler):
         ]
         return sorted(ready, key=lambda trial: self._standings[trial.trial_id].time)
 
-    def _quantiles(self, experiment: "Experiment") -> tuple[list[Trial], list[Trial]]:
+    def _quantiles(
+        self, experiment: "Experiment", judged: Trial | None = None
+    ) -> tuple[list[Trial], list[Trial]]:
         """The worst and the best live trials. One that has diverged is never among the best."""
         scores = {
             trial: score
             for trial in experiment.get_live_trials()
             if (score := self._standings[trial.trial_id].score) is not None
         }
-        ranked = sorted(scores, key=scores.__getitem__)
+        # The judged trial loses ties, or one that only ever draws level would never explore.
+        ranked = sorted(scores, key=lambda trial: (scores[trial], trial is not judged))
         count = min(math.ceil(len(ranked) * self._quantile_fraction), len(ranked) // 2)
         best = ranked[len(ranked) - count :]
         return ranked[:count], [trial for trial in best if scores[trial] > -math.inf]
