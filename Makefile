@@ -1,6 +1,7 @@
 PYTHON ?= python3
 SEEDS ?= 10000
 FAULTS ?= 200
+WORKERS ?= 3
 BIN := .venv/bin
 
 .PHONY: demo test lint simulate chaos bench clean
@@ -9,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/shoal run examples/word_index.py
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -29,6 +30,7 @@ bench: .venv-bench/.installed
 	benchmarks/isolated .venv-bench/bin/python benchmarks/utilities.py
 	.venv-bench/bin/python benchmarks/footprint.py
 	.venv-bench/bin/python benchmarks/recovery.py
+	.venv-bench/bin/python benchmarks/fairness.py
 	.venv-bench/bin/python benchmarks/scaling.py
 	benchmarks/isolated .venv-bench/bin/python benchmarks/frames.py
 
