@@ -277,9 +277,24 @@ def test_a_ray_program_lists_without_connecting(runtime):
         shoal.compat.install()
         import ray
         from ray.util.state import list_jobs, list_tasks
+        running = list_jobs(filters=[("status", "=", "RUNNING")])
         tasks = list_tasks(address=sys.argv[1], filters=[("name", "=", "from afar")])
-        print(json.dumps([len(tasks), len(list_jobs()), ray.is_initialized()]))
+        print(json.dumps([len(tasks), len(running), ray.is_initialized()]))
         """,
         runtime["address"],
     )
     assert json.loads(done.stdout) == [1, 1, False]
+
+
+def test_a_program_that_leaves_has_its_unfinished_tasks_listed_as_cancelled(runtime):
+    run_python(
+        """
+        import sys, shoal
+        shoal.init(sys.argv[1])
+        shoal.remote(name="left behind", num_gpus=1)(lambda: 0).remote()
+        """,
+        runtime["address"],
+    )
+    (task,) = eventually(lambda: named("left behind"))
+    assert (task.state, task.error_type) == ("FAILED", "TASK_CANCELLED")
+    eventually(lambda: state.get_job(task.job_id).end_time)

@@ -5,8 +5,10 @@ from typing import Any
 
 from shoal.control.nodes import Nodes
 from shoal.wire.machine import Clock, Outbox
-from shoal.wire.messages import CANVASS_PATIENCE_S, Answer, Canvass
+from shoal.wire.messages import Answer, Canvass
 from shoal.wire.questions import Questions, ask_all
+
+_AGENTS_OWN_S = 1.5
 
 
 class Canvasser:
@@ -28,4 +30,4 @@ class Canvasser:
             self._outbox[peer].append(Answer(message.number, findings))
 
         asked = {agent: copy.copy(message) for agent in ids}
-        ask_all(self._questions, self._clock, asked, CANVASS_PATIENCE_S * 2.5, answer)
+        ask_all(self._questions, self._clock, asked, message.patience_s + _AGENTS_OWN_S, answer)

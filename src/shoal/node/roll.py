@@ -9,7 +9,6 @@ from shoal.store.catalog import Catalog
 from shoal.wire.addresses import name_of
 from shoal.wire.machine import Clock, Outbox
 from shoal.wire.messages import (
-    CANVASS_PATIENCE_S,
     Answer,
     Canvass,
     Fate,
@@ -65,7 +64,7 @@ class Roll:
 
         processes = self._cluster.listeners if message.topic <= Topic.OBJECTS else []
         asked = {process: copy.copy(message) for process in processes}
-        ask_all(self._questions, self._clock, asked, CANVASS_PATIENCE_S, answer)
+        ask_all(self._questions, self._clock, asked, message.patience_s, answer)
 
     def _add_own(self, testimony: NodeTestimony, message: Canvass) -> None:
         if message.logs is not None:

@@ -39,6 +39,7 @@ class Journal:
         self._mishaps: dict[Mishap, int] = {}
         self._last_error = (b"", -1)  # One error may end a great many tasks.
         self._dropped = 0
+        self._is_closed = False
 
     def add(self, entry: Entry) -> None:
         cells = self._cells
@@ -62,11 +63,16 @@ class Journal:
     def ship(self) -> None:
         if self.unconfirmed_bytes > MOST_UNCONFIRMED_BYTES:
             self._dropped += len(self._cells) // _WIDTH
-        elif self._cells or self._dropped:
+        elif (self._cells or self._dropped) and not self._is_closed:
             history, self._dropped = self._compose(), 0
             self.unconfirmed_bytes += len(history.batch)
             self._questions.ask(CONTROL, history, partial(self._on_confirmed, len(history.batch)))
         self._cells, self._footnotes, self._mishaps, self._last_error = [], [], {}, (b"", -1)
+
+    def close(self, dropped: int) -> None:
+        self._dropped += dropped
+        self.ship()
+        self._is_closed = True
 
     def _on_confirmed(self, size: int, inquiry: Inquiry) -> None:
         self.unconfirmed_bytes -= size

@@ -34,6 +34,7 @@ from shoal.wire.messages import (
 )
 
 _EVERYTHING = 2**62
+_MOST_RECORDED_AT_EXIT = 10_000
 
 
 class Function:
@@ -311,6 +312,15 @@ class Tasks:
             task.carrier = None
             self._end(task, [failure] * len(task.returns), "")
             task.route.withdraw(task)
+
+    def close_history(self) -> None:
+        """For a process that is about to end, and its tasks with it. Actors finish their calls."""
+        doomed = [task for task in self.pending.values() if not task.route.actor_id]
+        text = "The process that submitted it ended first."
+        error = _error_in(failure_of(TaskCancelledError(error_message=text))) if doomed else b""
+        for task in doomed[:_MOST_RECORDED_AT_EXIT]:
+            self._record_failure(task, _worker_of(task), error)
+        self._journal.close(dropped=len(doomed[_MOST_RECORDED_AT_EXIT:]))
 
     def close(self, failure: Packed) -> None:
         while self.pending:

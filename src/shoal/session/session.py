@@ -172,6 +172,7 @@ class Session:
 
     def finish_sending(self, timeout_s: float) -> None:
         """For a process that is about to end."""
+        self.reactor.step(self.owner.tasks.close_history)
         self.reactor.step(self.ship_records)
         self.reactor.step(self.station.exchange.ask_for_acknowledgements)
         self.reactor.wait_until(lambda: not self.station.has_backlog(), timeout_s)

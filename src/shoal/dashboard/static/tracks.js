@@ -31,6 +31,7 @@ export class Tracks {
   #end = 1;
   #window = null; // [from, to], or null for all.
   #drag = null;
+  #width = 1; // Kept, because reading it from the canvas for every task is slow.
 
   constructor() {
     const { canvas } = this;
@@ -80,7 +81,6 @@ export class Tracks {
   }
 
   get #range() { return this.#window ?? [0, this.#end]; }
-  get #width() { return Math.max(1, this.canvas.clientWidth - GUTTER); }
   get #rowHeight() { return Math.min(ROW, TALLEST / this.#data.tracks.length); }
 
   #look(from, span) {
@@ -125,6 +125,7 @@ export class Tracks {
     const { canvas } = this;
     if (!this.#data || !canvas.clientWidth) return;
     const [from, to] = this.#range;
+    this.#width = Math.max(1, canvas.clientWidth - GUTTER);
     const height = AXIS + this.#data.tracks.length * this.#rowHeight;
     canvas.style.height = `${height}px`;
     Object.assign(canvas, { width: canvas.clientWidth * devicePixelRatio, height: height * devicePixelRatio });

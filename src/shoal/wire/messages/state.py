@@ -17,10 +17,6 @@ HISTORY_LIMIT = 100_000
 """The most ended tasks that are remembered, and the most pending ones that an owner lists."""
 
 
-CANVASS_PATIENCE_S = 1.0
-"""How long an agent waits for its processes."""
-
-
 class TaskKind(Struct, array_like=True, frozen=True, cache_hash=True, gc=False):
     name: str
     function: str  # The name that it would have without the `name` option.
@@ -154,6 +150,11 @@ class Canvass(Question):
     node_id: str = ""
     task: bytes = b""  # The only one to list.
     logs: LogQuery | None = None
+
+    @property
+    def patience_s(self) -> float:
+        """How long an agent waits for its processes. For objects, each searches its heap."""
+        return 5.0 if self.topic is Topic.OBJECTS else 1.0
 
 
 class PendingTask(Part):
