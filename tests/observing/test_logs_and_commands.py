@@ -143,12 +143,13 @@ def test_the_timeline_has_the_tasks_of_workers_at_once(tmp_path):
     assert events == as_json("timeline") == shoal.timeline()
 
 
-def test_progress_shows_rate_and_time_left_and_counts_failures(gate):
+def test_progress_shows_rate_and_time_left_and_counts_failures(gate, tmp_path):
     class Terminal(io.StringIO):
         def isatty(self):
             return True
 
         def write(self, text):
+            (tmp_path / "drawn").touch()
             if re.search(r" 2/3 .*\d/s .* \d+:\d\d left", text):
                 gate.open()
             return super().write(text)
@@ -158,9 +159,11 @@ def test_progress_shows_rate_and_time_left_and_counts_failures(gate):
     @shoal.remote
     class Steps:
         def step(self, number):
+            eventually((tmp_path / "drawn").exists)
             if number == 1:
                 raise ValueError
-            gate.wait() if number == 2 else None
+            if number == 2:
+                gate.wait()
             return number
 
     actor = Steps.remote()
