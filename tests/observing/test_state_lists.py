@@ -261,7 +261,8 @@ def test_objects_show_how_they_are_held(gate):
     reader = remote(lambda array, refs: gate.wait(), "reader").remote(large, [outer])
     expected = [("DRIVER", "USED_BY_PENDING_TASK"), ("WORKER", "PINNED_IN_MEMORY")]
     eventually(lambda: holds(large_id) == expected)
-    assert ("WORKER", "LOCAL_REFERENCE") in holds(outer)
+    outer_id = outer.hex()
+    eventually(lambda: ("WORKER", "LOCAL_REFERENCE") in holds(outer_id))
     assert 1 <= state.summarize_objects()["cluster"]["total_size_mb"] < 2
     gate.open()
     shoal.get(reader)
