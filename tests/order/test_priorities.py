@@ -67,6 +67,9 @@ def test_preemption_takes_the_least_and_lowest_and_costs_no_retry(start, tmp_pat
     eventually(lambda: marks(tmp_path / "lowest") == "xx")
     too_large = note.options(priority=5, num_cpus=3).remote()
     explained(too_large, "busy")
+    for name in "lowest", "low":  # First, or what the others free would make it worth preempting.
+        (tmp_path / f"{name}-released").touch()
+    get(refs[2:])
     (tmp_path / "released").touch()
     assert get(refs) == [1, 1, 2, 1]
 
@@ -193,3 +196,20 @@ def test_a_task_goes_before_a_lower_group_on_another_node(boot):
         get(ref)
         shoal.util.remove_placement_group(group)
         holders[position] = hog()
+
+
+@pytest.mark.parametrize("quota", [None, {"CPU": 1}])
+def test_a_task_does_not_preempt_its_own_parent(start, tmp_path, quota):
+    start(num_cpus=2 if quota else 1, resources={"key": 1}, quota=quota)
+
+    @shoal.remote(preemptible=True)
+    def parent(**options):
+        mark(tmp_path / "log")
+        child = note.options(priority=1, **options).remote()
+        time.sleep(0.1)  # Time enough to be preempted.
+        return shoal.get(child)
+
+    get(parent.remote())
+    assert marks(tmp_path / "log") == "x"
+    key = {"resources": {"key": 1}}
+    explained(parent.options(**key).remote(**key), "deadlock")

@@ -99,7 +99,10 @@ class Allowances:
     def on_squeeze(self, peer: str, message: Squeeze) -> None:
         lease = self._leases.table.get(message.lease)
         if lease is not None and message.preempts:
-            self._stops.preempt(lease)
+            urgent = [x for x in self._asking.values() if x.ask.priority > lease.request.priority]
+            own = [lease in self._stops.ancestors(x.token.want.holder) for x in urgent]
+            if not (own and all(own)):
+                self._stops.preempt(lease)
         elif lease is not None:
             self._squeezed.add(lease.number)
             self._soon()

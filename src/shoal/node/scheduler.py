@@ -236,7 +236,7 @@ class Scheduler:
             most = 1 if is_metered(request, want.job.entitlement) else want.count
             for room in rooms:
                 while covered < most and self._stops.make_room(
-                    room, [request.shape], request.priority
+                    room, [request.shape], request.priority, want.holder
                 ):
                     covered += 1
                     self.reservations.note_short(token, room)

@@ -11,7 +11,7 @@ from shoal.observe.explainer import Explainer, Finding
 from shoal.observe.explanation import Explanation
 from shoal.observe.obstacles import is_hopeless
 from shoal.observe.scene import Scene, Subject
-from shoal.observe.survey import Survey
+from shoal.observe.survey import PATIENCE_S, Survey
 from shoal.owner.owner import Owner
 from shoal.owner.records import Packed, failure_of
 from shoal.owner.tasks import Task
@@ -100,7 +100,8 @@ class Watch:
                 self._warn(explainer.explain(subject, count).text)
         self._suspected = suspected
         self._is_wanted |= bool(suspected)
-        pause_s = max(_LEAST_PAUSE_S, _PAUSE_PER_SURVEY * (self._clock.now() - began))
+        worked_s = self._clock.now() - began - PATIENCE_S * bool(scene.silent)
+        pause_s = max(_LEAST_PAUSE_S, _PAUSE_PER_SURVEY * worked_s)
         self._clock.after(0.1 if suspected else min(pause_s, _LONGEST_PAUSE_S), self._look)
 
     def _is_own(self, scene: Scene, subject: Subject) -> bool:
