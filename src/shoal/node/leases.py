@@ -44,6 +44,7 @@ SLICE_S = 0.05
 
 _PARKED_LIFE_S = 10.0
 _ORPHAN_GRACE_S = 1.0
+_IDLE_REPLY_S = 0.2
 _LONGEST_UNUSED_S = 5.0
 
 
@@ -194,8 +195,11 @@ class Leases:
         """Kills what runs under a lease. Given an error, that is not tried again."""
         if lease.granted_at is None or not lease.request.for_actor:
             self.revoke(lease, error)
-        if lease.number in self.table:
-            self._pool.kill(lease.seat, reason, error, is_final=bool(error))
+        if lease.request.for_actor:
+            self._kill(lease, reason, error)
+        else:  # Its last task may just have ended, and an idle worker may own objects.
+            lease.is_stopping = True
+            self._clock.after(_IDLE_REPLY_S, self._kill, lease, reason, error)
 
     def cut(self, lease: Lease) -> None:
         lease.begun = max(lease.begun, lease.seat.gate.cut())
@@ -312,7 +316,9 @@ class Leases:
                 self._pool.kill(lease.seat)
             else:  # The worker interrupts its task, and so may save the objects that it owns.
                 self.revoke(lease)
-                self._clock.after(_ORPHAN_GRACE_S, self._end_orphan, lease)
+                self._clock.after(
+                    _ORPHAN_GRACE_S, self._kill, lease, "was killed because its caller had died"
+                )
 
     def check(self) -> None:
         bundles = [room for rooms in self._view.bundles.values() for room in rooms.values()]
@@ -327,9 +333,9 @@ class Leases:
             assert all(free >= 0 for free in room.free.gpus), "a GPU is oversubscribed"
         assert all(lease.seat.lease is lease for lease in self.table.values())
 
-    def _end_orphan(self, lease: Lease) -> None:
+    def _kill(self, lease: Lease, reason: str, error: bytes = b"") -> None:
         if lease.number in self.table:
-            self._pool.kill(lease.seat, "was killed because its caller had died")
+            self._pool.kill(lease.seat, reason, error, is_final=bool(error))
 
     def _free_a_warm_worker(self, key: PoolKey) -> None:
         """A worker that has imported the job's modules beats a new one, if it is truly spare."""
