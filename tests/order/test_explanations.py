@@ -132,12 +132,14 @@ def test_a_cycle_of_two_is_reported_on_both_and_told_once(start, tmp_path, capsy
 def test_deadlocks_through_actors_and_quotas(start):
     start(resources={"key": 2}, quota={"key": 1})
     actor = hog(num_cpus=0)
-    explained(actor.call.remote(lambda me: shoal.get(me.call.remote()), actor), "deadlock")
+    calls_itself = actor.call.remote(lambda me: shoal.get(me.call.remote()), actor)
+    assert "max_concurrency" in explained(calls_itself, "deadlock").text
     greedy = hog(num_cpus=2)
     explained(greedy.call.remote(lambda: shoal.get(note.remote())), "deadlock")
     keyed = {"resources": {"key": 1}, "num_cpus": 0}
     parent = shoal.remote(**keyed)(lambda: shoal.get(note.options(**keyed).remote()))
-    explained(parent.remote(), "deadlock")
+    text = explained(parent.remote(), "deadlock").text
+    assert "a larger quota" in text and "max_concurrency" not in text
 
 
 def test_only_hopeless_work_is_told_of_and_once_for_each_cause(start, tmp_path, capsys):

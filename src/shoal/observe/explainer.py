@@ -25,8 +25,7 @@ from shoal.wire.messages import (
 )
 
 _DEADLOCK_ADVICE = (
-    "None of these can go on. Have the one that waits hold less, or return the reference instead.",
-    "Or make room: add a node, or give the actor max_concurrency.",
+    "None of these can go on. Have the one that waits hold less, or return the reference instead."
 )
 _MEANT_ENDINGS = ("out of scope", "`ray.kill`", "exit_actor()", "sys.exit()")
 
@@ -253,6 +252,7 @@ class Explainer:
         names = [self._name(waiter) for waiter in cycle]
         held = {each.lease.worker: each.lease.held for each in scene.holdings}
         lines = []
+        way_out = "Or make room, with another node or a larger quota."
         for position, waiter in enumerate(cycle):
             name, following = names[position], names[(position + 1) % len(cycle)]
             if isinstance(waiter, str):
@@ -264,6 +264,7 @@ class Explainer:
                 lines.append(f"{name} cannot be placed while {following} holds on.")
             elif subject.worker:
                 lines.append(f"{name} cannot start until {following} has ended, in the same actor.")
+                way_out = "Or give the actor max_concurrency."
             elif subject.request and isinstance(cycle[(position + 1) % len(cycle)], str):
                 needs = phrases.amounts(subject.request.shape)
                 lines.append(
@@ -271,7 +272,7 @@ class Explainer:
                 )
             else:
                 lines.append(f"{name} waits for {following}.")
-        return {"lines": (*lines, *_DEADLOCK_ADVICE), "cycle": tuple(names)}
+        return {"lines": (*lines, _DEADLOCK_ADVICE, way_out), "cycle": tuple(names)}
 
     def _name(self, waiter: Waiter) -> str:
         scene = self._scene
