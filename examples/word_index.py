@@ -75,7 +75,7 @@ def main() -> int:
 
     for word in ("semaphore", "heappush", "geohash"):
         names = [str(paths[number].relative_to(root)) for number in index.get(word, [])]
-        print(f"  {word}: {len(names)} files, such as {', '.join(names[:2]) or 'none'}")
+        print(f"  {word}: in {len(names)} of them, such as {', '.join(names[:2]) or 'none'}")
 
     began = time.perf_counter()
     matches = index == index_files(numbered)

@@ -73,6 +73,7 @@ def test_workers_that_share_an_import_of_numpy_do_not_share_its_random_numbers(t
     [
         ("sys.modules['modin'] = None; import shoal.pandas", "pip install '.[pandas]'"),
         ("sys.modules['joblib'] = None; import shoal.util.joblib", "pip install '.[joblib]'"),
+        ("from shoal.extras import require; require('rl', 'a_', 'b_', 'c_')", "a_, b_ and c_."),
         ("os.environ['MODIN_ENGINE'] = 'python'; import shoal.pandas", "Unset MODIN_ENGINE"),
     ],
 )
