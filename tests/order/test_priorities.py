@@ -213,3 +213,22 @@ def test_a_task_does_not_preempt_its_own_parent(start, tmp_path, quota):
     assert marks(tmp_path / "log") == "x"
     key = {"resources": {"key": 1}}
     explained(parent.options(**key).remote(**key), "deadlock")
+
+
+def test_nor_do_its_actors_groups_and_grandchildren(start, tmp_path):
+    start(num_cpus=1)
+
+    @shoal.remote(preemptible=True)
+    def parent():
+        mark(tmp_path / "log")
+        middle = shoal.remote(num_cpus=0)(lambda: get(note.options(priority=3).remote())).remote()
+        actor, group = Hog.options(priority=2).remote(), placement_group([{"CPU": 1}], priority=1)
+        for urgent in actor, group:
+            explained(urgent, "busy")
+        time.sleep(0.3)  # Time enough to be preempted.
+        shoal.kill(actor)
+        shoal.util.remove_placement_group(group)
+        return get(middle)
+
+    get(parent.remote())
+    assert marks(tmp_path / "log") == "x"

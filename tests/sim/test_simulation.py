@@ -93,8 +93,8 @@ PLANTED = {
     "weights are ignored": (Shares._share, "smoothed / entitlement.weight", "smoothed"),
     "nothing is kept for a large task": (
         Reservations._would_starve,
-        "return not room.prospect",
-        "return False and room.prospect",
+        "return _can_expect",
+        "return False and _can_expect",
     ),
 }
 

@@ -169,6 +169,7 @@ def placement_group(
         *(strategy, domain_label, layouts, _keeper(session)),
         priority=priority,
         entitlement=session.job.entitlement,
+        ceiling=session.scope.ceiling,
     )
     if not session.ask(CONTROL, CreateGroup(0, spec)):
         raise GroupNameTakenError(f"A placement group named {name!r} already exists.")

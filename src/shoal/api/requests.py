@@ -57,6 +57,7 @@ def make_request(session: Session, options: Options, name: str, for_actor: bool)
         environment,
         option(options, "priority", scope.priority),
         _grace_s(options),
+        scope.ceiling,
     )
 
 

@@ -41,7 +41,7 @@ class Holds:
         self.review_soon = Debounce(clock, self._review, _REVIEW_S)
 
     def end(self, group: str) -> None:
-        self._order(group, 0, {})
+        self._order(Hold(group, 0, []), {})
 
     def _review(self) -> None:
         starving, views = self._starving(), self._nodes.present_views()
@@ -59,7 +59,7 @@ class Holds:
             spec, plan = record.spec, _Plan()
             if position < _MOST_GROUPS and (since <= due or spec.priority > lowest):
                 plan = self._plan_for(record, unclaimed, lowest)
-            self._order(spec.group, spec.priority, plan)
+            self._order(Hold(spec.group, spec.priority, [], spec.clout), plan)
             for node_id in plan:
                 del unclaimed[node_id]
 
@@ -73,21 +73,21 @@ class Holds:
                 self._lowest_told[agent] = priority
 
     def _plan_for(self, record: GroupRecord, views: dict[str, NodeView], lowest: int) -> _Plan:
-        priority, plan = record.spec.priority, self._plans.get(record.spec.group)
+        clout, plan = record.spec.clout, self._plans.get(record.spec.group)
         if plan and all(
             node_id in views
             and not views[node_id].is_draining
-            and views[node_id].room.prospect(priority).holds_all(shapes)
+            and views[node_id].room.prospect(clout).holds_all(shapes)
             for node_id, shapes in plan.items()
         ):
             return plan
         if not any(view.usage for view in views.values()):
             return {}
         if any(view.room.tenures for view in views.values()):
-            if plan := self._place(record, views, lambda room: room.seizable(priority)):
+            if plan := self._place(record, views, lambda room: room.seizable(clout)):
                 return plan
-        plan = self._place(record, views, lambda room: room.prospect(priority))
-        if not plan and priority > lowest:
+        plan = self._place(record, views, lambda room: room.prospect(clout))
+        if not plan and record.spec.priority > lowest:
             # An agent keeps nothing while actors are in the way, but is ready the moment they go.
             plan = self._place(record, views, lambda room: room.total)
             return plan if len(plan) == 1 else {}
@@ -108,14 +108,14 @@ class Holds:
                 return plan
         return {}
 
-    def _order(self, group: str, priority: int, plan: _Plan) -> None:
-        old = self._plans.pop(group, {})
+    def _order(self, hold: Hold, plan: _Plan) -> None:
+        old = self._plans.pop(hold.group, {})
         for node_id in old | plan:
             if old.get(node_id) != plan.get(node_id) and node_id in self._nodes.alive:
                 agent = self._nodes.alive[node_id].view.address
-                self._outbox[agent].append(Hold(group, priority, plan.get(node_id, [])))
+                self._outbox[agent].append(replace(hold, shapes=plan.get(node_id, [])))
         if plan:
-            self._plans[group] = plan
+            self._plans[hold.group] = plan
 
 
 def as_seen_by(spec: GroupSpec, view: NodeView) -> NodeView:

@@ -76,7 +76,9 @@ class Quotas:
         """Counts a group against its quota if there is room, and otherwise puts it in line."""
         if not spec.entitlement.quota:
             return True
-        ask = Ask(layout, (spec.group, 0), sum_of(spec.layouts[layout].shapes), spec.priority)
+        ask = Ask(
+            layout, (spec.group, 0), sum_of(spec.layouts[layout].shapes), spec.priority, spec.clout
+        )
         account = self._report(spec.group, QuotaUse(spec.entitlement, [], [ask]))
         self._settle(account)
         if account.answers.get((spec.group, layout)):
@@ -185,7 +187,7 @@ class Quotas:
         quota = account.uses[reporter].entitlement.quota
         scarce = over_quota(ask.shape, quota, account.held)
         rivals = [(r, each) for r, each in holdings if scarce and amount_in(each.held, scarce)]
-        victims = [(r, h) for r, h in rivals if h.may_be_preempted and h.priority < ask.priority]
+        victims = [(r, h) for r, h in rivals if h.may_be_preempted and h.priority < ask.clout]
         staying = [each for _, each in holdings if not each.is_stopping]
         firm = [each for each in staying if all(each is not victim for _, victim in victims)]
         if victims and _is_over(ask, quota, staying) and not _is_over(ask, quota, firm):

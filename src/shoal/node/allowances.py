@@ -99,10 +99,7 @@ class Allowances:
     def on_squeeze(self, peer: str, message: Squeeze) -> None:
         lease = self._leases.table.get(message.lease)
         if lease is not None and message.preempts:
-            urgent = [x for x in self._asking.values() if x.ask.priority > lease.request.priority]
-            own = [lease in self._stops.ancestors(x.token.want.holder) for x in urgent]
-            if not (own and all(own)):
-                self._stops.preempt(lease)
+            self._stops.preempt(lease)
         elif lease is not None:
             self._squeezed.add(lease.number)
             self._soon()
@@ -125,7 +122,12 @@ class Allowances:
         if asking is None:
             request = want.request
             ask = Ask(
-                next(self._numbers), token.claimant, request.shape, request.priority, request.depth
+                next(self._numbers),
+                token.claimant,
+                request.shape,
+                request.priority,
+                request.clout,
+                request.depth,
             )
             self._asking[token.key] = _Asking(token, ask, self._clock.now())
             self._clock.after(_ANSWER_S, self._soon)

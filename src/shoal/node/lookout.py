@@ -95,7 +95,7 @@ class Lookout:
             plight = f"unsuited to {homes}" if homes else ""
         for node in nodes:
             for room in rooms_for(request, node):
-                if not room.prospect(request.priority).lacks(request.shape):
+                if not room.prospect(request.clout).lacks(request.shape):
                     return "quota" if self._scheduler.allowances.is_refused(token) else ""
                 plight = "held"
         return plight

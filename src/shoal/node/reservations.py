@@ -14,7 +14,7 @@ from shoal.node.leases import Lease, Leases
 from shoal.node.shares import Shares
 from shoal.node.waiting import Token, TokenKey
 from shoal.scheduling.request import Reservation, Room
-from shoal.scheduling.resources import Shape, sum_of
+from shoal.scheduling.resources import sum_of
 from shoal.wire.machine import Clock
 from shoal.wire.messages import Hold, LowestGroup
 
@@ -29,11 +29,6 @@ class _Kept:
         self.room = room
         self.claimant = claimant
         self.since = since
-
-    @property
-    def shapes(self) -> list[Shape]:
-        claimant = self.claimant
-        return claimant.shapes if isinstance(claimant, Hold) else [claimant.want.request.shape]
 
 
 class Reservations:
@@ -125,7 +120,7 @@ class Reservations:
             ours, theirs = (self._shares.lately(t.want.job.entitlement) for t in (large, small))
             if ours > theirs and waited_s < max(_BEYOND_SHARE_S, self._shares.memory_s):
                 return False
-        return not room.prospect(request.priority).lacks(request.shape)
+        return _can_expect(room, large)
 
     def _keep(self, room: Room, claimant: Token | Hold, reservation: Reservation) -> None:
         kept = self._kept[id(room)] = _Kept(room, claimant, self._clock.now())
@@ -147,10 +142,7 @@ class Reservations:
             kept.since = now
             self._leases.when_changed()
         claimant = kept.claimant
-        hold = (
-            claimant if isinstance(claimant, Hold) else Hold("", reservation.priority, kept.shapes)
-        )
-        if not _can_expect(room, hold):
+        if not _can_expect(room, claimant):
             self._drop_for(claimant)
             return
         for lease in (lease for lease in leases if not lease.is_cut):
@@ -182,5 +174,7 @@ def _may_replace(room: Room, priority: int) -> bool:
     return room.reservation is None or room.reservation.priority < priority
 
 
-def _can_expect(room: Room, hold: Hold) -> bool:
-    return room.prospect(hold.priority).holds_all(hold.shapes)
+def _can_expect(room: Room, claimant: Token | Hold) -> bool:
+    if isinstance(claimant, Hold):
+        return room.prospect(claimant.clout).holds_all(claimant.shapes)
+    return not room.prospect(claimant.want.request.clout).lacks(claimant.want.request.shape)

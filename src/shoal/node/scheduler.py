@@ -140,7 +140,7 @@ class Scheduler:
         self.reservations.review()
         here = self._cluster.here
         for hold in self.reservations.holds.values():
-            self._stops.make_room(here.room, hold.shapes, hold.priority)
+            self._stops.make_room(here.room, hold.shapes, hold.clout)
         self.waiting.serve_in_order(self._serve, self._is_hopeless, self._shares.of_want)
         while self._set_aside:
             room, shape, devices = self._set_aside.pop()
@@ -236,7 +236,7 @@ class Scheduler:
             most = 1 if is_metered(request, want.job.entitlement) else want.count
             for room in rooms:
                 while covered < most and self._stops.make_room(
-                    room, [request.shape], request.priority, want.holder
+                    room, [request.shape], request.clout
                 ):
                     covered += 1
                     self.reservations.note_short(token, room)
@@ -316,9 +316,9 @@ class Scheduler:
 
 
 def _may_seize(request: Request, room: Room) -> bool:
-    if not any(tenure.yields_to(request.priority) for tenure in room.tenures):
+    if not any(tenure.yields_to(request.clout) for tenure in room.tenures):
         return False
-    seizable, reservation = room.seizable(request.priority), room.reservation
+    seizable, reservation = room.seizable(request.clout), room.reservation
     return not seizable.lacks(request.shape) and (
         reservation is None or reservation.admits(request, seizable)
     )

@@ -31,23 +31,18 @@ class Stops:
     def begin_pass(self) -> None:
         self._unpromised.clear()
 
-    def make_room(
-        self, room: Room, shapes: list[Shape], priority: int, submitter: str = ""
-    ) -> bool:
+    def make_room(self, room: Room, shapes: list[Shape], clout: int) -> bool:
         """Preempts the least that makes room for the shapes. False if that cannot be done."""
-        if not any(tenure.yields_to(priority) for tenure in room.tenures):
+        if not any(tenure.yields_to(clout) for tenure in room.tenures):
             return False
         leases = [lease for lease in self._leases.within(room) if lease.held]
         if id(room) not in self._unpromised:
             self._unpromised[id(room)] = _with(room.free, [x for x in leases if x.is_stopping])
         coming = self._unpromised[id(room)]
-        spared = self.ancestors(submitter)
         victims = [
             lease
             for lease in leases
-            if not (lease.is_stopping or lease in spared)
-            and (tenure := lease.tenure())
-            and tenure.yields_to(priority)
+            if not lease.is_stopping and (tenure := lease.tenure()) and tenure.yields_to(clout)
         ]
         if not _with(coming, victims).holds_all(shapes):
             return False
@@ -61,14 +56,6 @@ class Stops:
         for lease in victims:
             self.preempt(lease)
         return True
-
-    def ancestors(self, submitter: str) -> list[Lease]:
-        """To preempt one of these would cancel the work that it makes room for, again and again."""
-        found: list[Lease] = []
-        while (lease := self._leases.lease_of(submitter)) and lease not in found:
-            found.append(lease)
-            submitter = lease.holder
-        return found
 
     def preempt(self, lease: Lease) -> None:
         grace_s = lease.request.grace_s

@@ -76,19 +76,17 @@ class Deadlocks:
         if isinstance(subject, ActorRecord):
             return self._holders(subject.request, subject.entitlement) if subject.request else []
         if subject.stage is Stage.QUEUED and subject.request is not None:
-            return self._holders(subject.request, scene.entitlement_of(subject), subject.owner)
+            return self._holders(subject.request, scene.entitlement_of(subject))
         return self._among([subject.actor_id, *(o[:TASK_ID_BYTES] for o, _ in subject.needs)])
 
     def _among(self, waiters: list[Waiter]) -> list[Waiter]:
         return [waiter for waiter in waiters if waiter in self._stuck]
 
-    def _holders(
-        self, request: Request, entitlement: Entitlement, submitter: str = ""
-    ) -> list[Waiter]:
+    def _holders(self, request: Request, entitlement: Entitlement) -> list[Waiter]:
         """The stuck workers that keep a request from every node, or from its quota."""
         if request.membership and (group := self._among([bytes.fromhex(request.membership.group)])):
             return group
-        firm = self._firm(request.priority, submitter)
+        firm = self._firm(request.clout)
         if is_metered(request, entitlement):
             if holders := self._quota_holders(request.shape, entitlement, firm):
                 return holders
@@ -103,7 +101,7 @@ class Deadlocks:
 
     def _holders_of_group(self, record: GroupRecord) -> list[Waiter]:
         spec, nodes = record.spec, list(self._scene.members.values())
-        firm = [each for each in self._firm(spec.priority) if each.room is each.node.room]
+        firm = [each for each in self._firm(spec.clout) if each.room is each.node.room]
         empty = [replace(node, room=Room.of(node.room.total)) for node in nodes]
         rest = [
             replace(node, room=Room.of(_left(node.room, [x for x in firm if x.node is node])))
@@ -124,17 +122,13 @@ class Deadlocks:
                 holders += [worker for name, _ in total for worker in _holding(firm, name)]
         return holders
 
-    def _firm(self, priority: int, submitter: str = "") -> list[Holding]:
+    def _firm(self, clout: int) -> list[Holding]:
         """What stuck workers hold, and would not give way to such work."""
         return [
             each
             for each in self._holdings
             if each.lease.worker in self._stuck
-            and (
-                each.lease.request.grace_s is None
-                or each.lease.request.priority >= priority
-                or each.lease.worker == submitter
-            )
+            and (each.lease.request.grace_s is None or each.lease.request.priority >= clout)
         ]
 
     def _quota_holders(

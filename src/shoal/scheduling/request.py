@@ -37,6 +37,12 @@ class Request(Struct, frozen=True, array_like=True, cache_hash=True):
     environment: str = ""  # The runtime environment, as canonical JSON.
     priority: int = 0  # Higher goes first.
     grace_s: float | None = None  # If it may be preempted: how long it gets to stop.
+    ceiling: int | None = None  # The lowest priority among its preemptible ancestors.
+
+    @property
+    def clout(self) -> int:
+        """It may preempt what is below this. An ancestor, once preempted, would cancel it."""
+        return self.priority if self.ceiling is None else min(self.priority, self.ceiling)
 
 
 class Entitlement(Struct, frozen=True, array_like=True, cache_hash=True):
@@ -57,8 +63,8 @@ class Tenure(Struct, frozen=True, array_like=True):
     is_actor: bool
     is_stuck: bool  # It waits for other work, or has outlasted a reservation.
 
-    def yields_to(self, priority: int) -> bool:
-        return self.is_preemptible and self.priority < priority
+    def yields_to(self, clout: int) -> bool:
+        return self.is_preemptible and self.priority < clout
 
 
 class Reservation(Struct, frozen=True, array_like=True):
@@ -103,21 +109,21 @@ class Room(Struct, array_like=True):
     def copy(self) -> "Room":
         return replace(self, free=self.free.copy(), unpinned=self.unpinned.copy())
 
-    def prospect(self, priority: int) -> Ledger:
-        """What work of this priority can count on, if it waits."""
+    def prospect(self, clout: int) -> Ledger:
+        """What work of this clout can count on, if it waits."""
         ledger = self.unpinned.copy()
         for tenure in self.tenures:
-            if tenure.is_actor and tenure.yields_to(priority):
+            if tenure.is_actor and tenure.yields_to(clout):
                 ledger.give(tenure.held, tenure.devices)
-            elif tenure.is_stuck and not tenure.is_actor and not tenure.yields_to(priority):
+            elif tenure.is_stuck and not tenure.is_actor and not tenure.yields_to(clout):
                 ledger.take(tenure.held, tenure.devices)
         return ledger
 
-    def seizable(self, priority: int) -> Ledger:
-        """What work of this priority can have by preempting."""
+    def seizable(self, clout: int) -> Ledger:
+        """What work of this clout can have by preempting."""
         ledger = self.free.copy()
         for tenure in self.tenures:
-            if tenure.yields_to(priority):
+            if tenure.yields_to(clout):
                 ledger.give(tenure.held, tenure.devices)
         return ledger
 

@@ -53,7 +53,7 @@ _BRIEF_WAIT_S = 0.005  # A task keeps its CPU for this long: giving it up costs 
 class Scope:
     """What work submitted from this process inherits."""
 
-    __slots__ = ("depth", "environment", "membership", "priority")
+    __slots__ = ("depth", "environment", "membership", "priority", "ceiling")
 
     def __init__(
         self, depth: int, environment: str, membership: Membership | None, priority: int
@@ -62,6 +62,7 @@ class Scope:
         self.environment = environment
         self.membership = membership
         self.priority = priority
+        self.ceiling: int | None = None
 
 
 class RunningCall(Protocol):

@@ -281,8 +281,11 @@ class MainRunner:
         inherited = membership if membership and membership.captures_children else None
         depth = 0 if request.for_actor else request.depth + 1
         scope = self.session.scope
-        if (scope.depth, scope.membership, scope.priority) != (depth, inherited, request.priority):
+        ceiling = request.ceiling if request.grace_s is None else request.clout
+        handed_down = depth, inherited, request.priority, ceiling
+        if (scope.depth, scope.membership, scope.priority, scope.ceiling) != handed_down:
             self.session.scope = Scope(depth, scope.environment, inherited, request.priority)
+            self.session.scope.ceiling = ceiling
         if self._sets_thread_count:
             os.environ["OMP_NUM_THREADS"] = str(max(1, amount_in(request.shape, CPU) // UNIT))
         visible = self._visible_gpus

@@ -1,7 +1,7 @@
 """The life of a placement group."""
 
 from shoal.scheduling.labels import Selector
-from shoal.scheduling.request import Entitlement, NodeView
+from shoal.scheduling.request import Entitlement, NodeView, Request
 from shoal.scheduling.resources import Devices, Shape
 from shoal.wire.messages.base import (
     Message,
@@ -28,6 +28,11 @@ class GroupSpec(Part):
     creator: str  # Unless it is detached, the group ends with this process.
     priority: int = 0
     entitlement: Entitlement = Entitlement()
+    ceiling: int | None = None
+
+    @property
+    def clout(self) -> int:
+        return Request((), priority=self.priority, ceiling=self.ceiling).clout
 
 
 class GroupRecord(Part):
@@ -74,6 +79,7 @@ class Hold(Message):
     group: str
     priority: int
     shapes: list[Shape]
+    clout: int = 0
 
 
 class LowestGroup(Message):

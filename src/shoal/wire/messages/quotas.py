@@ -10,6 +10,7 @@ class Ask(Part):
     claimant: tuple[str, int]
     shape: Shape
     priority: int
+    clout: int
     depth: int = 0
 
 
