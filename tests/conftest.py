@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -15,6 +16,8 @@ def _own_world():
     for name in ("SHOAL_ADDRESS", "RAY_ADDRESS", "SHOAL_TOKEN_FILE", "CUDA_VISIBLE_DEVICES"):
         os.environ.pop(name, None)
     os.environ["SHOAL_TMPDIR"] = folder
+    # A shell's background job ignores Ctrl-C, and so would the programs that the tests start.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     shutil.rmtree(folder)
 

@@ -33,7 +33,8 @@ def test_busy_names_the_holders_and_judges_each_node(boot, tmp_path):
     assert (shoal.explain(waiting).state, shoal.explain(waiting).reason) == ("finished", None)
     assert shoal.explain(trainer).state == "finished"
     failed = shoal.remote(lambda: 1 / 0).remote()
-    shoal.wait([failed])
+    with pytest.raises(ZeroDivisionError):
+        get(failed)
     assert shoal.explain(failed).state == "failed"
 
 
