@@ -10,15 +10,12 @@ from collections.abc import Mapping
 
 from shoal.api.options import check_priority
 from shoal.scheduling.request import Entitlement
-from shoal.scheduling.resources import UNIT, Shape, to_units
-from shoal.spelling import suggestion
+from shoal.scheduling.resources import UNIT, Shape, built_in_meant, to_units
 
 JOB_VARIABLE = "SHOAL_JOB_ID"
 PRIORITY_VARIABLE = "SHOAL_JOB_PRIORITY"
 WEIGHT_VARIABLE = "SHOAL_JOB_WEIGHT"
 QUOTA_VARIABLE = "SHOAL_JOB_QUOTA"
-
-_BUILT_IN = ("CPU", "GPU", "memory")
 
 
 def check_weight(weight: object) -> float:
@@ -35,11 +32,8 @@ def check_quota(quota: object) -> Shape:
     for name in quota:
         if not isinstance(name, str) or not name:
             raise TypeError(f"A key of quota is the name of a resource, not {name!r}")
-        meant = name.lower().removeprefix("num_").removesuffix("s")
-        for known in _BUILT_IN:
-            if name != known and meant == known.lower():
-                hint = suggestion(known, _BUILT_IN)
-                raise ValueError(f"quota names the resource {name!r}.{hint}")
+        if meant := built_in_meant(name):
+            raise ValueError(f"quota names the resource {name!r}. Did you mean {meant!r}?")
         if name == "object_store_memory":
             raise ValueError("quota cannot limit object_store_memory: work does not reserve it")
     return tuple(sorted((name, to_units(f"quota[{name!r}]", n)) for name, n in quota.items()))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shoal.scheduling.labels import check_labels, check_value
-from shoal.scheduling.resources import CPU, GPU, STORE, UNIT, to_units
+from shoal.scheduling.resources import GPU, STORE, UNIT, built_in_meant, to_units
 from shoal.scheduling.scaling.model import NodeType
 from shoal.yamlfiles import Entry
 
@@ -17,7 +17,6 @@ _DEFAULT_MAX_WORKERS = 2
 _DEFAULT_IDLE_MINUTES = 5
 _MOST_GPUS = 4096
 _KEYS = ("cluster_name", "provider", "head_node_type", "max_workers", "idle_timeout_minutes")
-_BUILT_IN = {name.lower(): name for name in (CPU, GPU, "memory", STORE)}
 # Ray's keys. Without the first kind a cluster works as meant; without the second it would not.
 _WITHOUT_EFFECT = {
     "upscaling_speed": "all that waiting work needs is launched at once",
@@ -123,8 +122,7 @@ def _node_type(name: str, fields: dict[str, Entry], most: int, idle_s: float) ->
 def _resources(resources: Entry) -> dict[str, int]:
     amounts = {}
     for name, entry in resources.mapping().items():
-        meant = _BUILT_IN.get(name.lower().removeprefix("num_").removesuffix("s"), name)
-        if meant != name:
+        if meant := built_in_meant(name):
             raise entry.error(f"This would be a custom resource. Did you mean {meant!r}?")
         with entry.blamed():
             if not name:

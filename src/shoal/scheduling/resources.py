@@ -15,6 +15,7 @@ CPU = "CPU"
 GPU = "GPU"
 STORE = "object_store_memory"
 LARGEST_AMOUNT = 9e14  # In units, this still fits a 64-bit integer.
+_BUILT_IN = {name.lower(): name for name in (CPU, GPU, "memory", STORE)}
 
 Shape = tuple[tuple[str, int], ...]
 """What one piece of work needs: names and positive amounts, sorted by name."""
@@ -39,6 +40,12 @@ def to_units(label: str, amount: object) -> int:
     if 0 < value < 1 / UNIT:
         raise ValueError(f"{label} is {amount!r}, but the precision of an amount is 0.0001")
     return int(value) * UNIT + round(value % 1 * UNIT)
+
+
+def built_in_meant(name: str) -> str | None:
+    """The built-in resource of which a name, such as `num_cpus`, is a misspelling."""
+    meant = _BUILT_IN.get(name.lower().removeprefix("num_").removesuffix("s"))
+    return None if meant == name else meant
 
 
 def make_shape(units: Mapping[str, int]) -> Shape:

@@ -13,7 +13,7 @@ from shoal.scaling.config import Limits, read_limits
 from shoal.scheduling.bundles import STRATEGIES
 from shoal.scheduling.labels import Selector, check_labels, parse_selector
 from shoal.scheduling.request import Entitlement, Request
-from shoal.scheduling.resources import CPU, GPU, UNIT, Shape, make_shape, to_units
+from shoal.scheduling.resources import CPU, GPU, UNIT, Shape, built_in_meant, make_shape, to_units
 from shoal.spelling import suggestion
 from shoal.wire.messages import Layout
 from shoal.yamlfiles import Entry
@@ -236,10 +236,8 @@ def _submitters(entry: Entry, nodes: dict[str, list[NodeSpec]]) -> list[str]:
 def _shape(entry: Entry) -> Shape:
     amounts = {}
     for name, amount in entry.mapping().items():
-        meant = name.lower().removeprefix("num_").removesuffix("s")
-        for known in CPU, GPU, "memory":
-            if name != known and meant == known.lower():
-                raise amount.error(f"This would be a custom resource. Did you mean {known!r}?")
+        if meant := built_in_meant(name):
+            raise amount.error(f"This would be a custom resource. Did you mean {meant!r}?")
         with amount.blamed():
             amounts[name] = to_units("The amount", amount.number())
     with entry.blamed():
