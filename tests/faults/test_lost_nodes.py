@@ -54,6 +54,19 @@ def test_a_lost_result_is_made_once_more(lose, tmp_path):
     assert runs(tmp_path / "log") == [7, 7]
 
 
+def test_a_reference_that_was_made_later_than_its_user_is_part_of_the_lineage(lose, tmp_path):
+    late = ray.remote(num_cpus=0, max_retries=0)(
+        lambda: eventually((tmp_path / "go").exists)
+    ).remote()
+    ref = ray.remote(lambda refs: bytes(MIB)).remote([late])
+    settle(ref)
+    (tmp_path / "go").touch()
+    ray.get(late, timeout=30)
+    del late
+    lose()
+    assert len(ray.get(ref, timeout=30)) == MIB
+
+
 def test_a_long_chain_is_rebuilt_although_its_links_were_freed(lose, tmp_path):
     ref = logged.remote(tmp_path / "log", 1)
     for _ in range(1200):  # Longer than Python's recursion limit.

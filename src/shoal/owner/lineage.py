@@ -61,6 +61,11 @@ class Recipe:
         values = [packed, *(item.value for item in kept if isinstance(item, Record))]
         self.size = _RECIPE_BYTES + _INGREDIENT_BYTES * len(kept) + sum(map(_size_of, values))
         lineage.size += self.size
+        for position, record in enumerate(packed.contained):
+            if record.task is not None:  # What there is to keep of it shows only once it is made.
+                note = partial(_note_ingredient, weakref.ref(self), position)
+                record.waiters = record.waiters or []
+                record.waiters.append(note)
 
     def drop(self) -> None:
         self.__del__()
@@ -207,6 +212,15 @@ def _ingredient(record: Record, by_value: bool = False) -> _Ingredient:
     if value is not None and by_value:  # A copy, which holds no loan.
         return Record(record.origin, record.number, record.index, value)
     return record if value is not None and record.farewell is None else _Memory(record)
+
+
+def _note_ingredient(of: "weakref.ref[Recipe]", position: int, record: Record) -> None:
+    recipe = of()
+    if recipe is not None and recipe.data is not None:
+        ingredient = recipe.mentioned[position] = _ingredient(record)
+        size = _size_of(record.value) if ingredient is record else 0
+        recipe.size += size
+        recipe.lineage.size += size
 
 
 def _size_of(value: Value | None) -> int:
