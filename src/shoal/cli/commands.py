@@ -1,6 +1,6 @@
 """The commands and their flags."""
 
-import importlib.util
+import importlib
 from typing import Any
 
 import click
@@ -28,10 +28,10 @@ _HOME_OF = {name: home for home, names in _ELSEWHERE.items() for name in names.s
 
 class _Group(click.Group):
     def list_commands(self, context: click.Context) -> list[str]:
-        return sorted([*self.commands, *filter(_exists, _HOME_OF)])
+        return sorted([*self.commands, *_HOME_OF])
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        if name not in _HOME_OF or not _exists(name):
+        if name not in _HOME_OF:
             return self.commands.get(name)
         module = importlib.import_module(f"shoal.{_HOME_OF[name]}")
         command: click.Command = getattr(module, f"{name}_command")
@@ -52,10 +52,6 @@ class _Group(click.Group):
             if isinstance(error, RayError):
                 raise click.ClickException(str(error)) from None
             raise
-
-
-def _exists(name: str) -> bool:
-    return importlib.util.find_spec(f"shoal.{_HOME_OF[name]}") is not None
 
 
 @click.group(cls=_Group)
