@@ -140,7 +140,7 @@ def test_a_waiting_submitter_is_told_why_and_may_leave(client, tmp_path):
         (["--quota=CPU=1,CPU=2"], "given twice"),
         (['--quota={"CPU": "x"}'], "must be a number"),
         (["--time-limit=10 minutes"], "such as 90"),
-        (["--time-limit=5:30"], "such as 90"),
+        (["--time-limit=5:30"], "write 5m30s. For hours and minutes, write 5h30m"),
         (["--runtime-env-json={pip: []}"], "not valid JSON"),
         (["--runtime-env={}"], "--runtime-env-json"),
         (["--runtime-env=a", "--runtime-env-json={}"], "not both"),

@@ -1,6 +1,7 @@
 """Shows a worker's libraries only the accelerators that its work was given."""
 
 import os
+from collections.abc import Iterable
 
 from shoal._core.protocol.messages import Assignment
 from shoal._core.scheduling.accelerators import NEURON, NUMBERED_ACCELERATORS, TPU
@@ -37,6 +38,11 @@ class VisibleDevices:
             self.ids[resource] = ids
             if ids or hides_others:
                 os.environ.update(_variables_for(resource, [str(each) for each in ids]))
+
+
+def variables_that_hide(resources: Iterable[str]) -> dict[str, str]:
+    """The variables by which a program sees no device of these kinds."""
+    return {name: value for each in resources for name, value in _variables_for(each, []).items()}
 
 
 def _variables_for(resource: str, ids: list[str]) -> dict[str, str]:

@@ -46,7 +46,7 @@ def job_command() -> None:
 @click.option("--priority", type=int, help="Higher goes first, in the queue and for its tasks.")
 @click.option("--weight", type=float, help="Its share of a busy cluster. Default: 1.")
 @click.option("--quota", help="The most that the job may use at once: CPU=8,GPU=1, or JSON.")
-@click.option("--time-limit", help="How long it may run: 90 (seconds), 10m, 1h30m or 1:30:00.")
+@click.option("--time-limit", help="How long it may run: 90 (seconds), 10m, 1:30:00 or 2-00:00:00.")
 @click.option(
     "--max-kept-size",
     "max_kept_bytes",

@@ -1,0 +1,58 @@
+"""How much memory a set of processes holds, with what they share counted once."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+
+from shoal._runtime.linux.processes import stat_fields
+
+# Positions in the result of `stat_fields`.
+_PARENT = 1
+_VIRTUAL_SIZE = 20
+_RESIDENT_PAGES = 21
+
+_KIB = 1024
+_MAPPING = re.compile(
+    rb"^\w+-\w+ (?:\S+ ){4} *(?P<name>[^\n]*)\n"
+    rb"(?:[^\n]*\n)*?Pss: +(?P<share>\d+) kB\n"
+    rb"(?:[^\n]*\n)*?Anonymous: +(?P<anonymous>\d+) kB\n",
+    re.MULTILINE,
+)
+_SHARED_MEMORY = (b"/dev/shm/", b"/dev/zero", b"/memfd:", b"/SYSV", b"[anon_shmem:")
+_ARENA = b"/memfd:shoal-store"
+
+
+def resident_bytes(pids: Iterable[int]) -> dict[int, int]:
+    """Quick, and never too little: it counts mapped files, and shared pages for each process."""
+    stats = {}
+    for pid in pids:
+        with contextlib.suppress(OSError):  # It has ended.
+            stats[pid] = stat_fields(pid)
+    sizes = {pid: (stat[_VIRTUAL_SIZE], stat[_RESIDENT_PAGES]) for pid, stat in stats.items()}
+    page_size = os.sysconf("SC_PAGE_SIZE")
+    return {
+        pid: int(stat[_RESIDENT_PAGES]) * page_size
+        for pid, stat in stats.items()
+        # Between vfork and exec, a child shows its parent's memory as its own.
+        if sizes[pid] != sizes.get(int(stat[_PARENT]))
+    }
+
+
+def held_bytes(pid: int) -> int:
+    """A process's share of the pages that the kernel cannot drop. It is slow for a large process.
+
+    Mapped files do not count, nor does the object store, which is the node's.
+    """
+    try:
+        with open(f"/proc/{pid}/smaps", "rb") as file:
+            mappings = _MAPPING.findall(file.read())
+    except OSError:  # It has ended, or is another user's.
+        return 0
+    total = 0
+    for name, share, anonymous in mappings:
+        if name.startswith(_SHARED_MEMORY) and not name.startswith(_ARENA):
+            total += int(share)
+        else:
+            total += min(int(share), int(anonymous))
+    return total * _KIB

@@ -1,0 +1,53 @@
+"""The file that takes a job's whole log, and its name."""
+
+import errno
+import os
+
+import pytest
+
+from shoal._runtime.worker.job_output import OutputFile
+from shoal._support.output_patterns import expand, placeholders_in
+
+
+def _write(path, earlier_attempts, data):
+    output = OutputFile(str(path), earlier_attempts)
+    output.write(data)
+    return output.close()
+
+
+def test_only_the_first_attempt_empties_the_file(tmp_path):
+    path = tmp_path / "new" / "folder" / "out"
+    for earlier_attempts, data in (0, b"old"), (0, b"one"), (1, b"two"):
+        assert _write(path, earlier_attempts, data) == ""
+    assert path.read_bytes() == b"one\n[Attempt 2 begins]\ntwo"
+
+
+def test_a_disk_that_was_full_leaves_a_marked_gap(tmp_path, monkeypatch):
+    def refuse(fd, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    output = OutputFile(str(tmp_path / "out"), 0)
+    output.write(b"before")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", refuse)
+        output.write(b"abc")
+        output.write(b"de")
+    output.write(b"after")
+    assert output.close().endswith("lacks 5 B of its log: No space left on device.")
+    gap = "[5 bytes could not be written: No space left on device]"
+    assert (tmp_path / "out").read_text() == f"before\n{gap}\nafter"
+
+
+def test_a_pipe_without_a_reader_is_an_error_and_no_hang(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="No such device"):
+        OutputFile(str(tmp_path / "pipe"), 0)
+
+
+def test_placeholders():
+    assert placeholders_in("%%a/%A-%3a") == {"A", "a"}
+    assert expand("%%a/%A-%3a-%n", {"A": "../%a", "a": 7}) == "%a/.._%a-007-%n"
+    assert expand("logs/%A/out", {"A": ".."}) == "logs/__/out"
+    for pattern in "50%", "%x", "%3%":
+        with pytest.raises(ValueError, match="means nothing"):
+            placeholders_in(pattern)
