@@ -17,7 +17,8 @@ import pytest
 import shoal
 from shoal._formats import entry_points, pickles_1
 from shoal._formats.pickles_1 import upgrade_value
-from shoal._runtime.serialization.pickling import dumps_standalone, loads
+from shoal._runtime.serialization.layout import loads
+from shoal._runtime.serialization.pickling import dumps_standalone
 from shoal._support.pickle_names import ENTRY_POINTS, find
 from shoal.exceptions import ActorDiedError
 

@@ -146,6 +146,21 @@ def test_joblib_stops_its_calls_after_an_error_and_can_go_on(on_joblib, gate):
         assert parallel(delayed(abs)(n) for n in (-1, -2)) == [1, 2]
 
 
+@pytest.mark.parametrize("count", [0, 10, 2**15, 2**18])
+def test_joblibs_results_are_writable(on_joblib, count):
+    array = numpy.zeros(count)
+    made, passed = Parallel()([delayed(numpy.zeros)(count), delayed(numpy.asarray)(array)])
+    made += 1
+    passed += 2
+    assert (made.sum(), passed.sum(), array.sum()) == (count, 2 * count, 0)
+
+
+def test_joblibs_small_arguments_are_writable_copies(on_joblib):
+    array = numpy.array([2, 1])
+    Parallel()(delayed(numpy.ndarray.sort)(array) for _ in range(2))
+    assert array.tolist() == [2, 1]
+
+
 def test_joblib_stores_a_large_argument_once_for_each_call(on_joblib, monkeypatch):
     stored = []
     put = shoal.put

@@ -19,6 +19,10 @@ def __getattr__(name: str) -> object:
             from shoal._runtime.serialization.pickling import _apply_deserializer as found
         case "make_cached_function":
             from shoal._runtime.serialization.pickling import _make_cached_function as found
+        case "load_tensor_table":
+            from shoal._runtime.serialization.tensors.table import _load_table as found
+        case "rebuild_tensor":
+            from shoal._runtime.serialization.tensors.table import _rebuild_tensor as found
         case "find_class":
             from shoal._runtime.serialization.classes import _find_class as found
         case "load_classes":

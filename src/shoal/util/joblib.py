@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import shoal
 from shoal._support.extras import require
+from shoal._support.writable import Writable
 from shoal.util.executor import Executor
 
 require("joblib", "joblib")
@@ -65,7 +66,7 @@ class RayBackend(joblib_parallel.AutoBatchingMixin, joblib_parallel.ParallelBack
     ) -> concurrent.futures.Future[Any]:
         assert self._executor is not None
         func.items = _with_arguments(func.items, self._share)
-        future = self._executor.submit(joblib_batch, func)
+        future = self._executor.submit(joblib_batch, Writable(func))
         if callback is not None:
             future.add_done_callback(callback)
         return future
@@ -133,11 +134,13 @@ def _with_arguments(calls: list[Any], change: Callable[[Any], Any]) -> list[Any]
     ]
 
 
-def joblib_batch(batch: Any) -> list[Any]:
-    """The task that runs a batch. Its name is what users see in lists of tasks."""
+def joblib_batch(batch: Any) -> Writable:
+    """The task that runs a batch. Its name is what users see in lists of tasks.
+
+    As with joblib's own processes, only the large arguments that calls share are read-only.
+    """
     batch.items = _with_arguments(batch.items, _fetch)
-    results: list[Any] = batch()
-    return results
+    return Writable(batch())
 
 
 def _fetch(argument: Any) -> Any:

@@ -16,7 +16,8 @@ import cloudpickle
 import pytest
 
 from shoal._runtime.serialization import classes
-from shoal._runtime.serialization.pickling import dumps, loads
+from shoal._runtime.serialization.layout import loads
+from shoal._runtime.serialization.pickling import dumps
 
 SCRIPT = """
 import abc, collections, dataclasses, enum, functools, typing

@@ -7,7 +7,8 @@ import pytest
 from stock import echo
 
 import shoal as ray
-from shoal._runtime.serialization.pickling import dumps, loads
+from shoal._runtime.serialization.layout import loads
+from shoal._runtime.serialization.pickling import dumps
 
 pytestmark = pytest.mark.usefixtures("runtime")
 

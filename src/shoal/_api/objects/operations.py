@@ -10,7 +10,8 @@ from shoal._api.remote.handles import ActorHandle
 from shoal._core.owner.records import ObjectRecord
 from shoal._core.protocol.messages import SYSTEM_CONCURRENCY_GROUP
 from shoal._runtime.serialization.inspection import pickling_error
-from shoal._runtime.serialization.pickling import Pickled, dumps
+from shoal._runtime.serialization.layout import Pickled
+from shoal._runtime.serialization.pickling import dumps
 
 T = TypeVar("T")
 W = TypeVar("W", bound=ObjectRef[Any] | ObjectRefGenerator[Any])

@@ -12,7 +12,8 @@ from shoal._runtime.client.holders import ActorTarget
 from shoal._runtime.client.streams import ResultStream
 from shoal._runtime.serialization import import_path
 from shoal._runtime.serialization.inspection import pickling_error
-from shoal._runtime.serialization.pickling import ATOMS, INLINE_LIMIT, Pickled, dumps
+from shoal._runtime.serialization.layout import Pickled
+from shoal._runtime.serialization.pickling import ATOMS, INLINE_LIMIT, dumps
 
 Inputs = list[tuple[int | str, ObjectRecord]]
 """The arguments that are references, each with its position or keyword."""

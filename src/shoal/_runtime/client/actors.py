@@ -12,7 +12,8 @@ from shoal._core.scheduling.request import Request
 from shoal._runtime.client import observer
 from shoal._runtime.client.definitions import PickledDefinition
 from shoal._runtime.client.shell import OwnerShell
-from shoal._runtime.serialization.pickling import INLINE_LIMIT, Pickled
+from shoal._runtime.serialization.layout import Pickled
+from shoal._runtime.serialization.pickling import INLINE_LIMIT
 
 _LARGEST_DETACHED_ARGUMENTS = 2**27
 

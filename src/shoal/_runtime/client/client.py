@@ -48,7 +48,8 @@ from shoal._runtime.client.subscriptions import (
 from shoal._runtime.client.values import load
 from shoal._runtime.client.waiting import Waiter
 from shoal._runtime.environments.resolver import EnvironmentResolver
-from shoal._runtime.serialization.pickling import INLINE_LIMIT, Pickled
+from shoal._runtime.serialization.layout import Pickled
+from shoal._runtime.serialization.pickling import INLINE_LIMIT
 from shoal.exceptions import (
     PendingCallsLimitExceeded,
     RayError,

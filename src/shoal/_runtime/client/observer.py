@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # So that a command can name the variable without loading the
     from shoal._core.owner.task_events import TaskEvent
     from shoal._core.owner.tasks import Task
     from shoal._core.scheduling.node_view import NodeView
-    from shoal._runtime.serialization.pickling import Pickled
+    from shoal._runtime.serialization.layout import Pickled
 
 OBSERVER_VARIABLE = "_SHOAL_OBSERVER"
 """Its value is `module:name`, for a callable that takes no arguments and returns an `Observer`."""

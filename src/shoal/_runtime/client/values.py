@@ -10,7 +10,7 @@ from collections.abc import Container
 from typing import TYPE_CHECKING, Any, Protocol
 
 from shoal._core.owner.owner import Owner
-from shoal._core.owner.records import ObjectRecord, PackedValue, Value
+from shoal._core.owner.records import ObjectRecord, PackedValue, Value, data_of
 from shoal._core.owner.wait_reports import Awaited
 from shoal._core.protocol.messages import (
     BlobLocation,
@@ -24,7 +24,8 @@ from shoal._runtime.limits import naming_limits
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.node_folder import Site
 from shoal._runtime.serialization import import_path, script_names
-from shoal._runtime.serialization.pickling import INLINE_LIMIT, Pickled, loads
+from shoal._runtime.serialization.layout import Buffer, MapPrivately, Pickled, StoredBytes, loads
+from shoal._runtime.serialization.pickling import INLINE_LIMIT
 from shoal.exceptions import (
     GetTimeoutError,
     ObjectLostError,
@@ -105,7 +106,7 @@ class ValueStore:
         Without them, the values are taken to be a call's arguments.
         """
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        views: dict[int, memoryview] = {}
+        views: dict[int, StoredBytes] = {}
         sources = None
         while blobs := _unread_blobs(values, views):
             if lost := self._read(blobs, views, deadline):
@@ -113,7 +114,7 @@ class ValueStore:
                     sources = dict(enumerate(records)) if records else self._sources(values, lost)
                 values = self._recover(values, sources, lost, deadline)
         return [
-            load(value if isinstance(value, bytes) else views.get(index) or value.data)  # type: ignore[arg-type]
+            load(*views[index]) if index in views else load(data_of(value))  # type: ignore[arg-type]
             for index, value in enumerate(values)
         ]
 
@@ -131,7 +132,7 @@ class ValueStore:
             mapped.close()
 
     def _read(
-        self, blobs: dict[int, BlobLocation], views: dict[int, memoryview], deadline: float | None
+        self, blobs: dict[int, BlobLocation], views: dict[int, StoredBytes], deadline: float | None
     ) -> dict[int, BlobLocation]:
         """Adds the blobs to `views`, and returns those that are lost."""
         read = self._store_client.begin_read(blobs)
@@ -223,7 +224,7 @@ def _time_left(deadline: float | None) -> float | None:
     return None if deadline is None else max(0.0, deadline - time.monotonic())
 
 
-def _unread_blobs(values: list[Value], views: dict[int, memoryview]) -> dict[int, BlobLocation]:
+def _unread_blobs(values: list[Value], views: dict[int, StoredBytes]) -> dict[int, BlobLocation]:
     """The blobs that have no view yet, by position. Raises the first value that is an error."""
     blobs = {}
     for index, value in enumerate(values):
@@ -244,10 +245,10 @@ def _first_error(values: list[Value], first: PackedValue) -> RayError:
     return error
 
 
-def load(data: bytes | memoryview) -> Any:
+def load(data: Buffer, map_privately: MapPrivately | None = None) -> Any:
     """Unpickles a value. A failure to do so is a `RaySystemError`, as in Ray."""
     try:
-        return loads(data)
+        return loads(data, map_privately)
     except RayError:
         raise
     except Exception as error:

@@ -1,20 +1,14 @@
-"""Turns values into bytes and back, with cloudpickle.
-
-A value without out-of-band buffers is a plain pickle. One with buffers, such as a NumPy array's, is
-laid out as the byte `B`, the number of buffers, the size of each part, and then the parts: the
-pickle and the buffers, each aligned to 64 bytes. Detached actors' arguments are stored this way.
-"""
+"""Turns values into bytes, with cloudpickle. `layout.py` has the form of those, and loads them."""
 
 import contextlib
 import copyreg
 import functools
 import io
 import pickle
-import struct
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 from cloudpickle.cloudpickle import _is_registered_pickle_by_value, _lookup_module_and_qualname
@@ -26,8 +20,13 @@ from shoal._runtime.serialization.annotations import (
     with_readable_annotations,
 )
 from shoal._runtime.serialization.class_state import travels_by_value
+from shoal._runtime.serialization.layout import ALIGNMENT, Pickled, ScatteredBuffer
 from shoal._support.pickle_names import entry_point, find, is_private, stable_path
 from shoal._support.tracked import Tracked
+from shoal._support.writable import Writable
+
+if TYPE_CHECKING:
+    from shoal._runtime.serialization.tensors.table import TensorTable
 
 INLINE_LIMIT = 100 * 1024
 """Larger values go to the object store."""
@@ -35,53 +34,13 @@ INLINE_LIMIT = 100 * 1024
 ATOMS = frozenset({int, float, bool, type(None), complex})
 """Types that plain `pickle`, which is faster, writes just as this module would."""
 
-Buffer = bytes | memoryview
-
-_ALIGNMENT = 64
 _ARROW_SLACK = 1.25
-_PICKLE_MARK = pickle.PROTO[0]
 _REUSE_LIMIT = 8192  # A pickler's memo never shrinks, and clearing a large one is slow.
 _CACHED_FUNCTION = type(functools.cache(print))
 _CLOUDPICKLE_REDUCERS = cloudpickle.Pickler.dispatch_table.maps[0]
 
 # For each class, the serializer and deserializer that the program has registered.
 _custom_serializers: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {}
-
-
-class Pickled:
-    """A serialized value that is large, has buffers, or mentions tracked objects.
-
-    Its parts are not joined, so that they can be copied straight into the object store.
-    """
-
-    __slots__ = ("parts", "size", "contained")
-
-    def __init__(self, chunks: list[Buffer], buffers: list[memoryview], contained: list[Any]):
-        self.contained = contained
-        self.parts: list[tuple[int, Buffer]] = []  # Each with its offset.
-        self.size = 0
-        if buffers:
-            sizes = [sum(map(len, chunks)), *map(len, buffers)]
-            self._add(struct.pack(f"<cI{len(sizes)}Q", b"B", len(buffers), *sizes), aligned=False)
-        for number, chunk in enumerate(chunks):
-            self._add(chunk, aligned=number == 0)
-        for buffer in buffers:
-            self._add(buffer, aligned=True)
-
-    def _add(self, part: Buffer, aligned: bool) -> None:
-        offset = _align(self.size) if aligned else self.size
-        self.parts.append((offset, part))
-        self.size = offset + len(part)
-
-    def to_bytes(self) -> bytes:
-        pieces: list[Buffer] = []
-        end = 0
-        for offset, part in self.parts:
-            if offset > end:
-                pieces.append(bytes(offset - end))
-            pieces.append(part)
-            end = offset + len(part)
-        return b"".join(pieces)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -95,6 +54,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.contained: list[Tracked] = []
         self.left_out: list[type] | None = None  # If a list, it collects the script's classes.
         self.overwrites_originals = False
+        self.tensors: TensorTable | None = None  # Made for the first tensor.
+        self.is_writable = False  # Whether the value is marked as `Writable`.
+        self._is_out_of_band = buffers is not None
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -113,7 +75,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_code(obj)
         if kind in _CLOUDPICKLE_REDUCERS or kind in copyreg.dispatch_table:
             return NotImplemented
-        if kind.__module__ == "pyarrow.lib":
+        if kind is Writable:
+            self.is_writable = True
+        elif type(kind) is not type and self._is_out_of_band and _is_tensor_class(kind):
+            return self._reduce_tensor(obj)
+        elif self.is_writable and _is_read_only_array(obj):
+            obj = obj.copy("A")  # Pickle would keep it read-only.
+        elif kind.__module__ == "pyarrow.lib":
             obj = _trim_arrow(obj)
         elif kind.__module__ == "annotationlib" and kind.__name__ == "ForwardRef":
             return reduce_forward_reference(obj)
@@ -127,6 +95,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         modules = slots["_cloudpickle_submodules"]
         modules[:] = [module for module in modules if not is_private(module.__name__)]
         return reduction
+
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        if self.tensors is None:
+            # Imported late, because it imports PyTorch.
+            from shoal._runtime.serialization.tensors.table import TensorTable
+
+            self.tensors = TensorTable()
+        return self.tensors.reduce(tensor)
 
     def _reduce_class(self, cls: type) -> Any:
         if not travels_by_value(cls):
@@ -159,6 +135,22 @@ class _ReusablePickler:
         self.pickler = _Pickler(types.SimpleNamespace(write=self.write), self.buffers)
         self.pickler.left_out = []
 
+    def take_result(self) -> Pickled:
+        buffers: list[memoryview | ScatteredBuffer] = [buffer.raw() for buffer in self.buffers]
+        writable = range(0)
+        pickler, tensors = self.pickler, self.pickler.tensors
+        if tensors is not None and tensors.placeholder in self.buffers:
+            position = self.buffers.index(tensors.placeholder)
+            buffers[position] = tensors.pack()
+            writable = range(position, position + 1)
+        if pickler.is_writable:
+            writable = range(len(buffers))
+        result = Pickled(self.chunks, buffers, pickler.contained, writable)
+        pickler.contained = []
+        pickler.tensors = None
+        self.buffers.clear()
+        return result
+
 
 _idle_picklers: list[_ReusablePickler] = []
 
@@ -187,33 +179,16 @@ def dumps(value: object, preamble: bytes = b"") -> bytes | Pickled:
         chunks[0] = preamble + chunks[0]
     result: bytes | Pickled
     if reusable.buffers or pickler.contained or len(chunks) > 1 or len(chunks[0]) > INLINE_LIMIT:
-        buffers = [buffer.raw() for buffer in reusable.buffers]
-        result = Pickled(chunks, buffers, pickler.contained)
-        pickler.contained = []
-        reusable.buffers.clear()
+        result = reusable.take_result()
     else:
         result = chunks[0]
     if is_reusable:
         chunks.clear()
+        pickler.is_writable = False
         pickler.clear_memo()
         pickler.globals_ref.clear()
         _idle_picklers.append(reusable)
     return result
-
-
-def loads(data: Buffer) -> Any:
-    """Buffers in the result are views of `data`."""
-    if data[0] == _PICKLE_MARK:
-        return pickle.loads(data)
-    view = memoryview(data)
-    (count,) = struct.unpack_from("<I", view, 1)
-    offset = 5 + 8 * (count + 1)
-    parts = []
-    for size in struct.unpack_from(f"<{count + 1}Q", view, 5):
-        offset = _align(offset)
-        parts.append(view[offset : offset + size])
-        offset += size
-    return pickle.loads(parts[0], buffers=parts[1:])
 
 
 def dumps_standalone(value: object) -> tuple[bytes, list[Any]]:
@@ -315,13 +290,23 @@ def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
     )
 
 
+def _is_tensor_class(kind: type) -> bool:
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+    return isinstance(tensor_class, type) and issubclass(kind, tensor_class)
+
+
+def _is_read_only_array(value: Any) -> bool:
+    array_class = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return type(value) is array_class and not value.flags.writeable
+
+
 def _trim_arrow(value: Any) -> Any:
     """A slice of Arrow data pickles the whole of its buffers, so a small one is copied first."""
     arrow = sys.modules["pyarrow"]
     # Tables and chunked arrays pickle as the arrays within them.
     if isinstance(value, arrow.Array):
         with contextlib.suppress(arrow.ArrowException):  # A few layouts cannot be measured.
-            if value.get_total_buffer_size() > value.nbytes * _ARROW_SLACK + _ALIGNMENT:
+            if value.get_total_buffer_size() > value.nbytes * _ARROW_SLACK + ALIGNMENT:
                 return arrow.concat_arrays([value])
     return value
 
@@ -329,7 +314,3 @@ def _trim_arrow(value: Any) -> Any:
 @entry_point("apply_deserializer")
 def _apply_deserializer(function: Callable[[Any], Any], argument: object) -> Any:
     return function(argument)
-
-
-def _align(offset: int) -> int:
-    return offset + -offset % _ALIGNMENT

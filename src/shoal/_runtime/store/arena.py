@@ -12,13 +12,12 @@ import os
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 from shoal._core.protocol.messages import Block
 from shoal._runtime.limits import naming_limits
 from shoal._runtime.linux import mappings
 from shoal._runtime.linux.portable import memfd_create
-from shoal._runtime.serialization.pickling import Buffer
+from shoal._runtime.serialization.layout import Buffer, StoredBytes
 from shoal.exceptions import OutOfDiskError
 
 _PARALLEL_COPY_BYTES = 2**24
@@ -41,8 +40,7 @@ class Arena:
         self._map = mmap.mmap(fd, size)
         self._memory = memoryview(self._map)
         self._is_region_mapped = bytearray(size // _REGION_BYTES + 1)
-        # Before Python 3.12, only a ctypes object can both export a buffer and hold an attribute.
-        self._window_type: Any = type("Window", (ctypes.c_char * size,), {})
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
 
     def __del__(self) -> None:
         self._file.close()
@@ -62,16 +60,17 @@ class Arena:
         self._map_pages(block.offset, size)
         return self._memory[block.offset : block.offset + size]
 
-    def read(self, block: Block, size: int, pin: object) -> memoryview:
-        """A read-only view. `pin` lives until the last buffer made from the view is gone."""
+    def read(self, block: Block, size: int, pin: object) -> StoredBytes:
+        """`pin` lives until the last buffer made from the result is gone."""
         if block.path:
-            window = _map_file(block.path, size)
-            start = 0
-        else:
-            window = self._window_type.from_buffer(self._map)
-            start = block.offset
-        window.pin = pin
-        return memoryview(window).cast("B")[start : start + size].toreadonly()
+            private = _map_file(block.path, size, pin)
+            return StoredBytes(private.toreadonly(), lambda start, count: private[start:][:count])
+        shared = mappings.view_memory(self._address + block.offset, size, (self._map, pin))
+
+        def map_privately(start: int, count: int) -> memoryview:
+            return mappings.map_privately(self._file.fileno(), block.offset + start, count, pin)
+
+        return StoredBytes(shared.toreadonly(), map_privately)
 
     def discard_pages(self, start: int, end: int) -> None:
         if end > start:
@@ -149,5 +148,6 @@ def _write_file(path: str, size: int, parts: Sequence[tuple[int, Buffer]]) -> No
 
 
 @naming_limits("read an object from disk")
-def _map_file(path: str, size: int) -> Any:
-    return mappings.map_file(path, size)
+def _map_file(path: str, size: int, pin: object) -> memoryview:
+    with open(path, "rb", buffering=0) as file:
+        return mappings.map_privately(file.fileno(), 0, size, pin)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shoal._core.protocol.messages import Block
 from shoal._core.store.client import PinnedBlob
 from shoal._core.store.storage import presence_byte
-from shoal._runtime.serialization.pickling import Buffer
+from shoal._runtime.serialization.layout import Buffer, StoredBytes
 from shoal._runtime.store.arena import Arena
 from shoal._runtime.store.arena_socket import receive_arena
 from shoal._runtime.store.views import Views
@@ -24,7 +24,7 @@ class MappedStore:
         self._arena.write(block, size, parts)
         del view  # It had to live until now.
 
-    def read(self, blob: PinnedBlob) -> memoryview:
+    def read(self, blob: PinnedBlob) -> StoredBytes:
         """The blob stays pinned until the last buffer made from the result is gone."""
         block, size, pin = blob
         holder = pin if block.path else self._views.add(block.offset, size, pin)

@@ -61,7 +61,7 @@ class BlobSender:
             sock.sendall(_MISSING)
             return
         try:
-            view = self._arena.read(block, size, None)
+            view = self._arena.read(block, size, None).data
             sock.sendall(_FOUND)
             for start in range(0, size, _CHUNK_BYTES):
                 sock.sendall(view[start : start + _CHUNK_BYTES])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from shoal._core.owner.records import ObjectRecord
 from shoal._core.owner.tasks import Task
 from shoal._runtime.client.observer import ClientState
-from shoal._runtime.serialization.pickling import Pickled
+from shoal._runtime.serialization.layout import Pickled
 from shoal._tools.advice.run.calls import Submissions, finished_calls
 from shoal._tools.advice.run.payloads import Definitions, RepeatedArguments
 from shoal._tools.advice.run.waits import LargeGets, WaitTimer

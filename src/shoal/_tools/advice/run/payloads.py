@@ -9,7 +9,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from shoal._runtime.serialization.pickling import INLINE_LIMIT, Buffer, Pickled
+from shoal._runtime.serialization.layout import Buffer, Pickled
+from shoal._runtime.serialization.pickling import INLINE_LIMIT
 from shoal._tools.advice.run.kinds import CAPTURED, DEFINED, REPEATED, Captured, Defined, Repeated
 from shoal._tools.advice.run.stacks import CallSites, caller
 from shoal._tools.advice.run.tallies import Figures, open_tally

@@ -6,6 +6,7 @@ from typing import Any
 import cloudpickle
 
 from shoal._runtime.serialization import pickling
+from shoal._runtime.serialization.layout import Pickled
 
 __all__ = ["StandaloneSerializationContext"]
 
@@ -16,7 +17,7 @@ _REDUCERS = cloudpickle.Pickler.dispatch_table.maps[0]
 class SerializedObject:
     """A value as Shoal would store it."""
 
-    def __init__(self, pickled: bytes | pickling.Pickled) -> None:
+    def __init__(self, pickled: bytes | Pickled) -> None:
         self._pickled = pickled
 
     @property
