@@ -110,6 +110,7 @@ def init(
     namespace: str | None = None,
     runtime_env: Mapping[str, Any] | None = None,
     object_spilling_directory: str | None = None,
+    account: str | None = None,
     priority: int | None = None,
     weight: float | None = None,
     quota: Mapping[str, float] | None = None,
@@ -125,7 +126,7 @@ def init(
 
     `address` is "local" for a new runtime, "auto" for the one running here, or "host:port". Without
     it, SHOAL_ADDRESS is used, then a cluster from `shoal start`, and otherwise a new runtime.
-    `priority`, `weight` and `quota` say how this program shares a cluster with others.
+    `account`, `priority`, `weight` and `quota` say how this program shares a cluster with others.
     """
     global _driver
     system_config = dict(others.get("_system_config") or {})
@@ -166,7 +167,7 @@ def init(
         job_config = job_config or JobConfig()
         job = _describe_job(job_config, namespace, log_to_driver, logging_config)
         priority = effective_priority(priority)
-        job = replace(job, job_policy=effective_policy(job.job_id, weight, quota))
+        job = replace(job, job_policy=effective_policy(job.job_id, account, weight, quota))
         environment = check_runtime_env("runtime_env", runtime_env or job_config.runtime_env or {})
         warn_of_variables(environment.get("env_vars", {}))
         sizes_given = [name for name, value in sizes.items() if value not in (None, {})]

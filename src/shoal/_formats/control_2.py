@@ -35,9 +35,12 @@ LabelSelector = list[LabelConstraint]
 class Policy(Struct):
     """The share of the cluster that a job gets."""
 
-    account: str = ""
+    account: str = ""  # The id of the job, despite its name.
     weight: float = 1.0
     quota: Resources = field(default_factory=dict)
+    account_name: str = ""
+    user: str = ""
+    parent_jobs: list[str] = field(default_factory=list)
 
 
 class Cluster(Struct):
@@ -214,6 +217,9 @@ class Requirements(Struct):
     priority: int = 0
     preemption_grace_s: float | None = None
     priority_ceiling: int | None = None
+    time_limit_s: float | None = None
+    is_command: bool = False
+    awaited_by: list[str] = field(default_factory=list)
 
 
 class Blob(Struct):
@@ -310,6 +316,9 @@ class GroupDefinition(Struct):
     policy: Policy = field(default_factory=Policy)
     priority_ceiling: int | None = None
     preferred_node_id: str = ""
+    time_limit_s: float | None = None
+    is_command: bool = False
+    awaited_by: list[str] = field(default_factory=list)
 
 
 class Group(Struct):

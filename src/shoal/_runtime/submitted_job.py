@@ -2,6 +2,7 @@
 
 import json
 import os
+import pwd
 import sys
 
 from shoal._core.protocol.messages import Submission, SubmissionSpec
@@ -12,6 +13,9 @@ JOB_VARIABLE = "SHOAL_JOB_ID"
 PRIORITY_VARIABLE = "SHOAL_JOB_PRIORITY"
 WEIGHT_VARIABLE = "SHOAL_JOB_WEIGHT"
 QUOTA_VARIABLE = "SHOAL_JOB_QUOTA"
+ACCOUNT_VARIABLE = "SHOAL_JOB_ACCOUNT"
+USER_VARIABLE = "SHOAL_JOB_USER"
+PARENTS_VARIABLE = "_SHOAL_JOB_PARENTS"  # `JobPolicy.parent_jobs`, as JSON.
 
 _CLUSTER_VARIABLE = "_SHOAL_JOB_CLUSTER"
 _KEY_VARIABLE = "_SHOAL_JOB_KEY"
@@ -44,6 +48,28 @@ def find_submitted_job(site: Site) -> tuple[Submission | None, str]:
         return None, ""
     submission = Submission(os.environ.get(JOB_VARIABLE, ""), os.environ[_KEY_VARIABLE])
     return submission, os.environ.get(_ENVIRONMENT_VARIABLE, "")
+
+
+def enclosing_jobs() -> tuple[str, ...]:
+    """The ids of the submitted jobs within which this program runs, the outermost first."""
+    job = os.environ.get(JOB_VARIABLE)
+    return (*json.loads(os.environ.get(PARENTS_VARIABLE, "[]")), job) if job else ()
+
+
+def current_user() -> str:
+    """Who submitted the job that this program is part of, or else who runs the program."""
+    for variable in (USER_VARIABLE, "LOGNAME", "USER"):
+        if name := os.environ.get(variable):
+            return name
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # A container may run as a user who has no name.
+        return str(os.getuid())
+
+
+def default_account() -> str:
+    """That of the job that this program is part of, or else the user's name."""
+    return os.environ.get(ACCOUNT_VARIABLE) or current_user()
 
 
 def uncaught_exception_name() -> str | None:

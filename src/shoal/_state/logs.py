@@ -108,7 +108,7 @@ def parse_task_id(text: str) -> TaskId:
 def _job_ids(cluster: StateReader, text: str) -> list[str]:
     """The text may also be a submitted job's id, which its programs use as their account."""
     jobs = cluster.jobs_by_driver.values()
-    return [j.job_id for j in jobs if j.job_id.startswith(text) or j.job_policy.account == text]
+    return [j.job_id for j in jobs if j.job_id.startswith(text) or j.job_policy.job == text]
 
 
 def find_node(cluster: StateReader, text: str) -> str:

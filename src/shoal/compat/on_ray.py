@@ -35,7 +35,7 @@ _RAYS_MODULES = (
 _OURS_IN_UTIL = ("shoal.util", "shoal.util.executor", "shoal.util._dispatch")
 
 WORK_OPTIONS = ("priority", "preemptible", "preemption_grace_s", "timeout_s", "schedule_timeout_s")
-INIT_OPTIONS = ("priority", "weight", "quota")
+INIT_OPTIONS = ("account", "priority", "weight", "quota")
 GROUP_OPTIONS = (*WORK_OPTIONS, "fallback_strategy")
 
 _NEW_RUNTIME_OPTIONS = ("num_cpus", "num_gpus", "resources", "labels", "object_store_memory")

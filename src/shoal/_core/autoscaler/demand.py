@@ -27,11 +27,10 @@ def demand_of(snapshot: ClusterSnapshot) -> Demand:
     policies = {each for _, each in waiting} | {group.spec.job_policy for group in groups}
     return Demand(
         requests=[
-            RequestDemand(request, count, each.account)
-            for (request, each), count in waiting.items()
+            RequestDemand(request, count, each.job) for (request, each), count in waiting.items()
         ],
         groups=[group_demand(group) for group in groups],
-        quota_left={each.account: _quota_left(snapshot, each) for each in policies if each.quota},
+        quota_left={each.job: _quota_left(snapshot, each) for each in policies if each.quota},
         requested=[
             RequestDemand(Request(bundles.shape, (bundles.selector,)), bundles.copies)
             for bundles in snapshot.autoscaler.requested
@@ -48,7 +47,7 @@ def group_demand(group: GroupRecord) -> GroupDemand:
         strategy=spec.strategy,
         domain_label=spec.domain_label,
         survivors=tuple(dict.fromkeys(node_id for node_id in group.bundle_nodes if node_id)),
-        account=spec.job_policy.account if is_new else "",  # Otherwise it has its quota already.
+        account=spec.job_policy.job if is_new else "",  # Otherwise it has its quota already.
         priority=spec.priority,
     )
 

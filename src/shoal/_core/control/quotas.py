@@ -174,7 +174,7 @@ class QuotaManager:
         return account
 
     def _account_of(self, job_policy: JobPolicy) -> _Account:
-        return self._accounts.setdefault(job_policy.account, _Account())
+        return self._accounts.setdefault(job_policy.job, _Account())
 
     def node_died(self, node: NodeView) -> None:
         for account in self._accounts.values():

@@ -40,10 +40,7 @@ def quota_holders(
     leases = [each.lease for each in snapshot.leases_under_quota(job_policy)]
     holders = _lease_holders(snapshot, leases)
     for group in snapshot.groups.values():
-        if (
-            group.state is GroupState.CREATED
-            and group.spec.job_policy.account == job_policy.account
-        ):
+        if group.state is GroupState.CREATED and group.spec.job_policy.job == job_policy.job:
             holders.append(_group_holder(group, sum_of(group.spec.layouts[group.layout].shapes)))
     return tuple(holder for holder in holders if amount_in(holder.held, resource))
 
@@ -67,7 +64,7 @@ def _lease_holders(snapshot: ClusterSnapshot, leases: list[LeaseRecord]) -> list
             kind="actor" if lease.request.for_actor else "task",
             name=lease.actor_title if lease.request.for_actor else running.get(lease.worker, ""),
             held=lease.held,
-            job=lease.job_policy.account if snapshot.has_several_jobs else "",
+            job=lease.job_policy.job if snapshot.has_several_jobs else "",
             is_stopping=lease.is_stopping,
         )
         for lease in leases

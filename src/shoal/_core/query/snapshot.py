@@ -102,8 +102,8 @@ class ClusterSnapshot:
 
     @cached_property
     def has_several_jobs(self) -> bool:
-        holding = {each.lease.job_policy.account for each in self.leases}
-        waiting = {request.job_policy.account for request in self.lease_requests}
+        holding = {each.lease.job_policy.job for each in self.leases}
+        waiting = {request.job_policy.job for request in self.lease_requests}
         return len(holding | waiting) > 1
 
     @cached_property
@@ -132,7 +132,7 @@ class ClusterSnapshot:
         return [
             each
             for each in self.leases
-            if each.lease.job_policy.account == job_policy.account
+            if each.lease.job_policy.job == job_policy.job
             and counts_against_quota(each.lease.request, job_policy)
         ]
 
@@ -140,7 +140,7 @@ class ClusterSnapshot:
         shapes = [each.lease.held for each in self.leases_under_quota(job_policy)]
         for group in self.groups.values():
             is_placed = group.state in (GroupState.CREATED, GroupState.RESCHEDULING)
-            if is_placed and group.spec.job_policy.account == job_policy.account:
+            if is_placed and group.spec.job_policy.job == job_policy.job:
                 shapes += group.spec.layouts[group.layout].shapes
         return Counter(dict(sum_of(shapes)))
 

@@ -108,6 +108,15 @@ class AccountUsage(Struct, array_like=True):
     lowest_priority: int
 
 
+class Ending(Struct, frozen=True, array_like=True):
+    """What a command, or a task with a time limit, holds of a node, and until when at most."""
+
+    held: Shape
+    devices: Devices
+    ends_by: float | None  # A Unix time. None for a command that has no time limit.
+    command_of: str = ""  # The job, if it is a command.
+
+
 class NodeView(Struct, array_like=True):
     """A node as it last described itself. Everyone but its own agent may hold a stale view."""
 
@@ -125,6 +134,7 @@ class NodeView(Struct, array_like=True):
     waiting: int = 0  # The number of lease requests in its agent's queue.
     lowest_waiting: int = 0  # The lowest priority among those.
     drain_deadline: float = 0.0  # The Unix time at which a draining node ends its work, if known.
+    endings: list[Ending] = []
 
     def copy(self) -> "NodeView":
         bundles = {

@@ -42,6 +42,9 @@ class Request(Struct, frozen=True, array_like=True, cache_hash=True):
     priority: int = 0  # Higher goes first.
     grace_s: float | None = None  # Set if it may be preempted: how long it gets to stop.
     priority_ceiling: int | None = None  # The lowest priority among its preemptible ancestors.
+    time_limit_s: float | None = None  # Each task or command ends within this, killed if need be.
+    is_command: bool = False  # It runs a submitted job's command, which is counted on to end.
+    awaited_by: tuple[str, ...] = ()  # The submitted jobs whose commands may be waiting for it.
 
     @property
     def preemption_priority(self) -> int:
@@ -55,8 +58,18 @@ class Request(Struct, frozen=True, array_like=True, cache_hash=True):
 
 
 class JobPolicy(Struct, frozen=True, array_like=True, cache_hash=True):
-    """A job's weight and quota. All programs of one submitted job are charged to one account."""
+    """Whose work it is, and the job's own weight and quota, which hold within its account.
 
-    account: str = ""
+    The account's weight and quota are not here, because they may change while the work waits.
+    """
+
+    job: str = ""  # The id of a submitted job, for its command and all its programs, or a driver's.
     weight: float = 1.0
     quota: Shape = ()
+    account: str = ""
+    user: str = ""
+    parent_jobs: tuple[str, ...] = ()  # The submitted jobs from within which it was submitted.
+
+    @property
+    def job_and_parents(self) -> tuple[str, ...]:
+        return (*self.parent_jobs, self.job)

@@ -19,6 +19,7 @@ from shoal._support.spelling import unknown
 from shoal._support.value_checks import check_integer, check_nonempty_text
 
 _HIGHEST_PRIORITY = 10**9
+_LONGEST_ACCOUNT = 128
 
 
 def check_priority(name: str, value: Any) -> int:
@@ -45,6 +46,17 @@ def check_resources(name: str, value: Any) -> dict[str, int]:
             units -= 1  # It is rounded down, so that six shares of 1/6 fit on one node.
         amounts[key] = units
     return amounts
+
+
+def check_account(name: Any) -> str:
+    """The default account is named after its user, so this allows what a user's name may be."""
+    text = check_nonempty_text("account", name)
+    if len(text) > _LONGEST_ACCOUNT or not text.isprintable() or text != text.strip():
+        raise ValueError(
+            f"An account's name has up to {_LONGEST_ACCOUNT} printable characters, with no space "
+            f"at either end, unlike {text!r:.200}"
+        )
+    return text
 
 
 def check_weight(weight: object) -> float:

@@ -135,6 +135,9 @@ def store_group(group: GroupRecord) -> control_2.Group:
         policy=store_policy(spec.job_policy),
         priority_ceiling=spec.priority_ceiling,
         preferred_node_id=spec.preferred_node,
+        time_limit_s=spec.time_limit_s,
+        is_command=spec.is_command,
+        awaited_by=list(spec.awaited_by),
     )
     return control_2.Group(
         definition=definition,
@@ -159,6 +162,9 @@ def restore_group(stored: control_2.Group) -> GroupRecord:
         job_policy=restore_policy(definition.policy),
         priority_ceiling=definition.priority_ceiling,
         preferred_node=definition.preferred_node_id,
+        time_limit_s=definition.time_limit_s,
+        is_command=definition.is_command,
+        awaited_by=tuple(definition.awaited_by),
     )
     return GroupRecord(
         spec=spec,

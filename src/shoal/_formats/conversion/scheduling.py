@@ -33,12 +33,24 @@ def restore_selector(stored: control_2.LabelSelector) -> Selector:
 
 
 def store_policy(policy: JobPolicy) -> control_2.Policy:
-    return control_2.Policy(account=policy.account, weight=policy.weight, quota=dict(policy.quota))
+    return control_2.Policy(
+        account=policy.job,
+        weight=policy.weight,
+        quota=dict(policy.quota),
+        account_name=policy.account,
+        user=policy.user,
+        parent_jobs=list(policy.parent_jobs),
+    )
 
 
 def restore_policy(stored: control_2.Policy) -> JobPolicy:
     return JobPolicy(
-        account=stored.account, weight=stored.weight, quota=restore_shape(stored.quota)
+        job=stored.account,
+        weight=stored.weight,
+        quota=restore_shape(stored.quota),
+        account=stored.account_name,
+        user=stored.user,
+        parent_jobs=tuple(stored.parent_jobs),
     )
 
 
@@ -57,6 +69,9 @@ def store_request(request: Request) -> control_2.Requirements:
         priority=request.priority,
         preemption_grace_s=request.grace_s,
         priority_ceiling=request.priority_ceiling,
+        time_limit_s=request.time_limit_s,
+        is_command=request.is_command,
+        awaited_by=list(request.awaited_by),
     )
 
 
@@ -75,6 +90,9 @@ def restore_request(stored: control_2.Requirements) -> Request:
         priority=stored.priority,
         grace_s=stored.preemption_grace_s,
         priority_ceiling=stored.priority_ceiling,
+        time_limit_s=stored.time_limit_s,
+        is_command=stored.is_command,
+        awaited_by=tuple(stored.awaited_by),
     )
 
 

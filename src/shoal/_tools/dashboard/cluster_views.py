@@ -116,11 +116,11 @@ def _shares(snapshot: ClusterSnapshot) -> list[Row]:
     totals: Counter[str] = Counter()
     for node in snapshot.members.values():
         totals.update(node.resource_pool.total.amounts)
-    waiting = {each.job_policy.account for each in snapshot.lease_requests if each.count}
+    waiting = {each.job_policy.job for each in snapshot.lease_requests if each.count}
     shapes: defaultdict[str, list[Shape]] = defaultdict(list)
     for _, lease in snapshot.leases:
-        shapes[lease.job_policy.account].append(lease.held)
-    by_account = {job.job_policy.account: job for job in snapshot.running_jobs}
+        shapes[lease.job_policy.job].append(lease.held)
+    by_account = {job.job_policy.job: job for job in snapshot.running_jobs}
     held = {account: sum_of(shapes[account]) for account in by_account}
     active = [account for account in by_account if held[account] or account in waiting]
     total_weight = sum(by_account[account].job_policy.weight for account in active)

@@ -62,7 +62,7 @@ class NodeSpec(NamedTuple):
 class Batch:
     """Tasks, actors or groups that are alike."""
 
-    job_policy: JobPolicy  # Its account is the name of the job.
+    job_policy: JobPolicy  # Its `job` is the name that the scenario gives.
     name: str
     kind: str
     count: int
@@ -76,7 +76,7 @@ class Batch:
 
     @property
     def job(self) -> str:
-        return self.job_policy.account
+        return self.job_policy.job
 
 
 @dataclasses.dataclass
@@ -107,9 +107,9 @@ def read_scenario(root: Entry) -> Scenario:
     for number, entry in enumerate(_non_empty_list(fields["jobs"]), 1):
         job = entry.fields(["work"], ["name", "priority", "weight", "quota"])
         job_policy = _job_policy(job, _name(job, f"job-{number}"))
-        if job_policy.account in jobs:
-            raise entry.error(f"Another job is named {job_policy.account!r}.")
-        jobs.add(job_policy.account)
+        if job_policy.job in jobs:
+            raise entry.error(f"Another job is named {job_policy.job!r}.")
+        jobs.add(job_policy.job)
         for work in _non_empty_list(job["work"]):
             scenario.batches.append(_batch(work, job_policy, _priority(job, 0), named, nodes[0]))
             total += scenario.batches[-1].count

@@ -17,11 +17,11 @@ def job_rows(cluster: StateReader) -> list[Row]:
         {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
         for job in submitted
     ]
-    # The programs that a submitted job runs use its id as their account, and get no rows.
+    # The programs that a submitted job runs have its id in their policy, and get no rows.
     submission_ids = {job.submission_id for job in submitted}
     job_ids = {job.job_id for job in submitted}
     for job in cluster.jobs_by_driver.values():
-        if job.job_id not in job_ids and job.job_policy.account not in submission_ids:
+        if job.job_id not in job_ids and job.job_policy.job not in submission_ids:
             rows.append(_driver_row(cluster, job))
     return sorted(rows, key=lambda row: -(row["start_time"] or 0))
 

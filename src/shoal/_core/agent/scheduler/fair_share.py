@@ -74,7 +74,7 @@ class FairShare:
         return _TURNS_REMEMBERED * max(self._turn_s, TIME_SLICE_S)
 
     def lease_holding_changed(self, lease: Lease, before: Shape) -> None:
-        account = self._account(lease.job_policy.account)
+        account = self._account(lease.job_policy.job)
         account.change_held(before, -1)
         account.change_held(lease.held, +1)
         _add(account.held_here, before, -1)
@@ -112,7 +112,7 @@ class FairShare:
         lowest_priority = min([0, self.lowest_group_priority, *self._priorities_elsewhere])
         if lease_request.request.priority > lowest_priority:
             return True
-        own = lease_request.job.job_policy.account
+        own = lease_request.job.job_policy.job
         return any(account.held for name, account in self._accounts.items() if name != own)
 
     def share_for(self, lease_request: LeaseRequest) -> Share:
@@ -124,12 +124,12 @@ class FairShare:
         return self._share(lease.job_policy, lease.request.shape, freed=lease.held)
 
     def recent_share(self, job_policy: JobPolicy) -> float:
-        averages = self._account(job_policy.account).averages()
+        averages = self._account(job_policy.job).averages()
         shares = (amount / self._total(name) for name, amount in averages)
         return max(shares, default=0.0) / job_policy.weight
 
     def _share(self, job_policy: JobPolicy, asked: Shape, freed: Shape) -> Share:
-        account = self._account(job_policy.account)
+        account = self._account(job_policy.job)
         smoothed = 0.0
         current = 0.0
         for name in account.held.keys() | dict(asked):

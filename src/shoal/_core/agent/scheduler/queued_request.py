@@ -44,4 +44,4 @@ class QueuedRequest:
 
     @property
     def account(self) -> str:
-        return self.lease_request.job.job_policy.account
+        return self.lease_request.job.job_policy.job

@@ -131,7 +131,7 @@ class QuotaClient:
         if not lease.counts_against_quota:
             return
         for asked in self._open.values():
-            if asked.is_granted is False and asked.entry.account == lease.job_policy.account:
+            if asked.is_granted is False and asked.entry.account == lease.job_policy.job:
                 asked.is_granted = None
                 asked.asked_at = self._clock.now()
                 self._clock.after(_ANSWER_WAIT_S, self._schedule_soon)
@@ -184,7 +184,7 @@ class QuotaClient:
         }
 
         def report_of(job_policy: JobPolicy) -> QuotaUsage:
-            return reports.setdefault(job_policy.account, QuotaUsage(job_policy, [], []))
+            return reports.setdefault(job_policy.job, QuotaUsage(job_policy, [], []))
 
         for lease in self._leases:
             if lease.counts_against_quota:

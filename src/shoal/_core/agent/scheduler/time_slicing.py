@@ -49,7 +49,7 @@ class TimeSlicer:
             if lease.request.priority < priority:
                 self._end_turn(lease, at_once=lease.has_begun_a_task or _is_older(lease, entry))
             elif lease.request.priority == priority:
-                if lease.job_policy.account == entry.account:
+                if lease.job_policy.job == entry.account:
                     self._balance_within_job(entry, lease)
                 else:
                     self._balance_between_jobs(entry, lease)

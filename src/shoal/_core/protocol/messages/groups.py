@@ -31,6 +31,10 @@ class GroupSpec(Part):
     job_policy: JobPolicy = JobPolicy()
     priority_ceiling: int | None = None
     preferred_node: str = ""  # A STRICT_PACK group goes to the node with this id, if it has room.
+    # These three mean what they do in a `Request`. The first two are for the gang of a command.
+    time_limit_s: float | None = None
+    is_command: bool = False
+    awaited_by: tuple[str, ...] = ()
 
     @property
     def preemption_priority(self) -> int:

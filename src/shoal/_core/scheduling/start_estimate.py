@@ -1,0 +1,106 @@
+"""Works out from time limits when waiting work will start.
+
+The estimate supposes that all work runs until its limit, and that nothing more urgent arrives.
+Work without a limit might never end, so whatever must wait for that has no estimate.
+"""
+
+import heapq
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from shoal._core.scheduling.fit import can_ever_run
+from shoal._core.scheduling.node_view import Ending, NodeView
+from shoal._core.scheduling.request import Request
+from shoal._core.scheduling.resources import ResourceSet, Shape, amount_in
+
+_MOST_STEPS = 20_000  # Runs ahead times nodes. Beyond that, an estimate would take too long.
+
+
+class WaitingRuns(NamedTuple):
+    """Some equal runs that wait. Each needs the request's resources on `nodes` nodes at once."""
+
+    request: Request
+    runs: int = 1
+    nodes: int = 1
+
+
+def time_of_room(
+    shapes: list[Shape], free: ResourceSet, endings: Iterable[Ending], now: float
+) -> float | None:
+    """By when one node has room for all the shapes, if nothing else starts. None if unknown."""
+    free = free.copy()
+    if free.holds_all(shapes):
+        return now
+    timed = [(each.ends_by, each.held, each.devices) for each in endings if each.ends_by]
+    for ends_by, held, devices in sorted(timed):
+        free.give(held, devices)
+        if free.holds_all(shapes):
+            return max(now, ends_by)
+    return None
+
+
+def estimate_start(
+    wanted: WaitingRuns, ahead: Sequence[WaitingRuns], views: Iterable[NodeView], now: float
+) -> float | None:
+    """The Unix time at which the first of the wanted runs starts, or None if that is unknown.
+
+    `ahead` has the work that goes first, in order. Quotas are not looked at.
+    """
+    nodes = list(views)
+    suitable = [node for node in nodes if can_ever_run(wanted.request, node)]
+    rivals = [each for each in ahead if _competes(each, wanted.request, suitable, nodes)]
+    if sum(each.runs for each in rivals) * len(nodes) > _MOST_STEPS:
+        return None
+    plan = _Plan(nodes, now)
+    if all(plan.start(each) for each in [*rivals, wanted._replace(runs=1)]):
+        return plan.time
+    return None
+
+
+def _competes(
+    other: WaitingRuns, request: Request, suitable: list[NodeView], nodes: list[NodeView]
+) -> bool:
+    return (
+        any(amount_in(other.request.shape, name) for name, _ in request.shape)
+        and any(can_ever_run(other.request, node) for node in suitable)
+        and sum(can_ever_run(other.request, node) for node in nodes) >= other.nodes
+    )
+
+
+class _Plan:
+    """The cluster's free resources as time passes, and as waiting runs start one after another."""
+
+    def __init__(self, nodes: list[NodeView], now: float) -> None:
+        self.time = now
+        self._nodes = [(node, node.resource_pool.free.copy()) for node in nodes]
+        self._ends: list[tuple[float, int, ResourceSet, Ending]] = []  # A heap.
+        self._order = itertools.count()
+        for node, free in self._nodes:
+            for ending in node.endings:
+                self._expect(ending, free)
+
+    def start(self, waiting: WaitingRuns) -> bool:
+        """Lets time pass until all have started. Returns False if the known ends are not enough."""
+        shape, limit_s = waiting.request.shape, waiting.request.time_limit_s
+        suitable = [free for node, free in self._nodes if can_ever_run(waiting.request, node)]
+        for _ in range(waiting.runs):
+            while len(with_room := [f for f in suitable if not f.lacks(shape)]) < waiting.nodes:
+                if not self._ends:
+                    return False
+                self._end_next()
+            for free in with_room[: waiting.nodes]:
+                devices = free.devices_for(shape)
+                free.take(shape, devices)
+                ends_by = None if limit_s is None else self.time + limit_s
+                self._expect(Ending(shape, devices, ends_by), free)
+        return True
+
+    def _expect(self, ending: Ending, free: ResourceSet) -> None:
+        if ending.ends_by is not None:
+            heapq.heappush(self._ends, (ending.ends_by, next(self._order), free, ending))
+
+    def _end_next(self) -> None:
+        ends_by, _, free, ending = heapq.heappop(self._ends)
+        free.give(ending.held, ending.devices)
+        self.time = max(self.time, ends_by)
