@@ -4,6 +4,8 @@ import os
 import random
 import re
 import signal
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -15,8 +17,6 @@ import shoal
 from shoal._core.protocol.messages import DrainNode
 from shoal._runtime.net.client import ask_control
 from shoal._runtime.net.node_folder import running_nodes
-from shoal._runtime.node.runtime_envs import unsent
-from shoal._runtime.node.runtime_envs.working_copy import WorkingCopy
 from shoal.cluster_utils import AutoscalingCluster, Cluster
 from shoal.job_submission import JobErrorType, JobSubmissionClient
 
@@ -369,18 +369,6 @@ def test_a_node_that_was_given_up_leaves_a_jobs_files_where_the_status_says(app,
         cluster.shutdown()
 
 
-def test_unsent_files_are_bounded(tmp_path):
-    for number in range(6):
-        unsent.make_unsent_folder(f"{tmp_path}/shoal-{number}")
-        os.utime(f"{tmp_path}/shoal-{number}.unsent", (number, number))
-    assert sorted(os.listdir(tmp_path)) == [f"shoal-{number}.unsent" for number in range(2, 6)]
-    copy = WorkingCopy(f"{tmp_path}/copy", "")
-    for size in 1, 2, 9:
-        (tmp_path / f"copy/{size}").write_bytes(bytes(size))
-    assert copy.move_changes(f"{tmp_path}/left", 10) == 3
-    assert sorted(os.listdir(tmp_path / "left")) == ["1", "2"]
-
-
 def test_a_driver_is_told_of_the_files_that_its_tasks_wrote(cluster, app):
     cluster.add_node(num_cpus=0, resources={"stays": 1})
     node = cluster.add_node(num_cpus=0, resources={"leaves": 1})
@@ -394,5 +382,24 @@ def test_a_driver_is_told_of_the_files_that_its_tasks_wrote(cluster, app):
             time.sleep(0.02)
     """
     said = run_python(program, cluster.address, app, node.pid).stderr
-    assert "deleted when it has ended: stays on node" in said
+    left = Path(re.search(r"a day: stays in (\S+) on node", said)[1])
     assert os.listdir(re.search(r"there: leaves. They are left in (\S+)\.", said)[1]) == ["leaves"]
+    cluster.shutdown()
+    assert os.listdir(left) == ["stays"]
+
+
+@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"])
+def test_what_tasks_wrote_outlasts_the_programs_own_runtime(app, tmp_path, monkeypatch, ending):
+    monkeypatch.setenv("SHOAL_TMPDIR", str(tmp_path / "tmp"))
+    program = f"""if True:
+        import os, shoal as ray
+        ray.init("local", num_cpus=1, runtime_env={{"working_dir": "{app}"}})
+        line = "mkdir out; printf 5 > out/model; ln -s $PWD/out/model latest; chmod -w out"
+        ray.get(ray.remote(lambda: os.system(line)).remote())
+        {ending}
+    """
+    subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
+    (folder,) = (tmp_path / "tmp").iterdir()
+    eventually(lambda: os.listdir(folder) == ["files"])
+    (left,) = (folder / "files").iterdir()
+    assert sorted(os.listdir(left)) == ["latest", "out"] and (left / "latest").read_text() == "5"

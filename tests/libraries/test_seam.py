@@ -1,6 +1,7 @@
 """Ray's libraries come from its package, and Shoal is the core beneath them."""
 
 import importlib
+import os
 import sys
 
 import pytest
@@ -74,13 +75,20 @@ def test_rays_tune_names_the_import_for_an_experiment_of_shoals(shared_cluster, 
     run_config = shoal.tune.RunConfig(name="ours", storage_path=str(tmp_path), verbose=0)
     shoal.tune.Tuner(objective, run_config=run_config).fit()
     folder = str(tmp_path / "ours")
+    place = {"name": "ours", "storage_path": str(tmp_path)}
+    files = sorted(os.listdir(folder))
     for attempt in (
         lambda: tune.Tuner.restore(folder, objective),
         lambda: tune.Tuner.can_restore(path=tmp_path / "ours"),
         lambda: tune.ExperimentAnalysis(folder),
+        lambda: tune.run(objective, **place, resume=True),
+        lambda: tune.run(objective, **place, resume="AUTO+ERRORED"),
+        lambda: tune.run_experiments(tune.Experiment(run=objective, **place), resume=True),
+        lambda: tune.Tuner(objective, run_config=tune.RunConfig(**place)).fit(),
     ):
         with pytest.raises(ValueError, match="from shoal import tune"):
             attempt()
+    assert sorted(os.listdir(folder)) == files
     assert not tune.Tuner.can_restore(tmp_path)
     assert shoal.tune.Tuner.restore(folder, objective).get_results()[0].metrics["score"] == 1
 

@@ -127,3 +127,20 @@ def test_shoals_tune_works_in_the_same_program(tmp_path):
         run_config=shoal.tune.RunConfig(storage_path=tmp_path, verbose=0),
     ).fit()
     assert sorted(each.metrics["square"] for each in results) == [4, 9]
+
+
+def test_what_a_trial_wrote_in_its_working_folder_outlasts_the_node(run_program, tmp_path):
+    program = """
+        import os, ray
+        from ray import tune
+
+        def objective(config):
+            with open("model", "w") as file:
+                file.write("weights")
+            return {"path": os.path.abspath("model")}
+
+        ray.init("local", num_cpus=1)
+        settings = tune.RunConfig(storage_path=os.getcwd(), verbose=0)
+        print(tune.Tuner(objective, run_config=settings).fit()[0].metrics["path"])
+    """
+    assert Path(run_program(program).stdout.splitlines()[-1]).read_text() == "weights"

@@ -1,7 +1,7 @@
-"""Warns an exiting driver of the files that its workers wrote, which are about to be lost."""
+"""Tells an exiting driver where the files that its workers wrote will be."""
 
 from shoal._core.ids import short_id
-from shoal._core.protocol.messages import DescribeWrittenFiles, OmittedFiles
+from shoal._core.protocol.messages import DescribeWrittenFiles, WrittenFiles
 from shoal._core.protocol.questions import ask_all
 from shoal._runtime import logs
 from shoal._runtime.client.shell import OwnerShell
@@ -17,7 +17,7 @@ def warn_of_written_files(shell: OwnerShell) -> None:
     if not nodes:
         return
     asked = {agent: DescribeWrittenFiles() for agent in nodes}
-    results: list[dict[str, list[OmittedFiles]]] = []
+    results: list[dict[str, list[WrittenFiles]]] = []
     shell.reactor.step(
         ask_all,
         shell.owner.questions,
@@ -29,7 +29,7 @@ def warn_of_written_files(shell: OwnerShell) -> None:
     if not shell.reactor.wait_until(lambda: bool(results), 2 * _TIMEOUT_S):
         return
     places = [
-        f"{written.names} on node {short_id(nodes[agent].node_id)}"
+        f"{written.names} in {written.folder} on node {short_id(nodes[agent].node_id)}"
         for agent, answer in results[0].items()
         for written in answer
     ]
@@ -37,8 +37,7 @@ def warn_of_written_files(shell: OwnerShell) -> None:
         places[_NODES_NAMED:] = ["others on more nodes"]
     if places:
         logs.logger.warning(
-            "This program's workers wrote files in their copies of its working_dir, which are "
-            "deleted when it has ended: %s. To keep such files, write them elsewhere, or use "
-            "`shoal job submit`.",
+            "This program's workers wrote files in their copies of its working_dir. Once it has "
+            "ended, they are kept for at least a day: %s.",
             "; ".join(places),
         )

@@ -17,7 +17,8 @@ from shoal._runtime.linux.processes import network_namespace
 PREFIX = "shoal-"
 _ALIAS_PORTS_FILE = "alias-ports"
 DASHBOARD_FILE = "dashboard"  # The file that holds the host:port of the node's dashboard.
-_NODE_FILE = "node.json"
+NODE_FILE = "node.json"
+_ID_BYTES = 6
 _LONGEST_SOCKET_PATH = 100
 
 
@@ -75,10 +76,16 @@ def temp_root() -> str:
 def make_folder(root: str | None = None) -> str:
     root = os.path.abspath(root) if root else temp_root()
     os.makedirs(root, exist_ok=True)
-    folder = os.path.join(root, PREFIX + os.urandom(6).hex())
+    folder = os.path.join(root, PREFIX + os.urandom(_ID_BYTES).hex())
     os.mkdir(folder, 0o700)
     keep_folder(folder)
     return folder
+
+
+def is_folder_name(name: str) -> bool:
+    """Whether `make_folder` gives such names. A user's own folder may have the same prefix."""
+    digits = name.removeprefix(PREFIX)
+    return digits != name and len(digits) == 2 * _ID_BYTES and not digits.strip("0123456789abcdef")
 
 
 def listed_folder(folder: str) -> str:
@@ -87,9 +94,17 @@ def listed_folder(folder: str) -> str:
 
 
 def remove_folder(folder: str) -> None:
+    """Removes a folder, even if a program has made parts of it read-only."""
     import shutil
 
     shutil.rmtree(folder, ignore_errors=True)
+    if os.path.exists(folder):
+        for parent, names, _ in os.walk(folder):
+            for path in (os.path.join(parent, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if not os.path.islink(path):
+                        os.chmod(path, 0o700)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def can_enter(folder: str) -> bool:
@@ -115,7 +130,7 @@ def log_to(path: str) -> None:
 def publish_node_file(node_file: NodeFile) -> Iterator[None]:
     """Lets the user's other programs find a node, also one whose folder is somewhere else."""
     folder = node_file.site.folder
-    path = os.path.join(folder, _NODE_FILE)
+    path = os.path.join(folder, NODE_FILE)
     with open(path + ".new", "wb") as file:
         file.write(msgspec.json.encode(node_file))
     os.rename(path + ".new", path)
@@ -126,7 +141,7 @@ def publish_node_file(node_file: NodeFile) -> Iterator[None]:
             os.mkdir(listed := listed_folder(folder), 0o700)
             undo.callback(remove_folder, listed)
             undo.callback(os.close, keep_folder(listed))
-            for name in AGENT, _NODE_FILE:
+            for name in AGENT, NODE_FILE:
                 os.symlink(os.path.join(folder, name), os.path.join(listed, name))
         yield
 
@@ -141,7 +156,7 @@ def read_node_file(folder: str) -> NodeFile | None:
     try:
         if os.stat(folder).st_uid != os.geteuid():
             return None
-        with open(os.path.join(folder, _NODE_FILE), "rb") as file:
+        with open(os.path.join(folder, NODE_FILE), "rb") as file:
             node_file = msgspec.json.decode(file.read(), type=NodeFile)
         connect_local(folder, AGENT).close()
     except (OSError, msgspec.DecodeError):
@@ -179,9 +194,7 @@ def running_nodes(root: str | None = None, also_rejoining: bool = False) -> list
         for entry in entries:
             if entry.name.startswith(PREFIX) and (node_file := read_node_file(entry.path)):
                 with contextlib.suppress(OSError):
-                    found.append(
-                        (os.stat(os.path.join(entry.path, _NODE_FILE)).st_mtime, node_file)
-                    )
+                    found.append((os.stat(os.path.join(entry.path, NODE_FILE)).st_mtime, node_file))
     found.sort(key=lambda pair: pair[0])
     return [node_file for _, node_file in found if also_rejoining or not node_file.is_rejoining]
 

@@ -40,7 +40,6 @@ from shoal._runtime.net.node_folder import (
     make_folder,
     network_identity,
     publish_node_file,
-    remove_folder,
 )
 from shoal._runtime.net.tokens import read_token, write_token
 from shoal._runtime.node.config import (
@@ -52,6 +51,7 @@ from shoal._runtime.node.config import (
     NodeStarted,
 )
 from shoal._runtime.node.launch import Daemon
+from shoal._runtime.node.left_files import clear_node_folder
 from shoal._runtime.node.wiring import RunningAgent, start_private_control_service
 from shoal.exceptions import AuthenticationError, RayError
 
@@ -137,7 +137,7 @@ class _Node:
         if self._is_rejoining:
             keep_folder(config.folder)  # Its lock was lost when this process executed itself.
         folder = config.folder or make_folder(config.temp_dir)
-        self._cleanup.callback(remove_folder, folder)
+        self._cleanup.callback(clear_node_folder, folder)
         log_file = os.path.join(folder, _LOG) if config.outlives_launcher else ""
         if log_file:  # Whoever reads the launcher's output must not be kept waiting by the node.
             log_to(log_file)

@@ -15,8 +15,9 @@ import msgspec
 from shoal._core.protocol.messages import EXIT_GRACE_S
 from shoal._runtime.limits import naming_limits
 from shoal._runtime.linux.portable import spawn_in_new_session
-from shoal._runtime.net.node_folder import NodeFile, remove_folder
+from shoal._runtime.net.node_folder import NodeFile
 from shoal._runtime.node.config import MAX_SETUP_BYTES, NodeConfig, NodeNotStarted, NodeStarted
+from shoal._runtime.node.left_files import clear_node_folder
 from shoal.exceptions import RaySystemError
 
 _START_TIMEOUT_S = 120.0
@@ -142,7 +143,7 @@ class NodeProcess:
                 self.ask_to_stop(gracefully=False)
             time.sleep(0.001)
         if self._status and self._folder:
-            remove_folder(self._folder)
+            clear_node_folder(self._folder)
 
 
 _launched: set[NodeProcess] = set()

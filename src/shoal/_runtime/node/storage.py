@@ -70,4 +70,5 @@ class NodeStorage:
             self._loop.post(then, problem)
 
     def close(self) -> None:
-        remove_folder(self.overflow)
+        if self.overflow != self._endpoint.site.folder:
+            remove_folder(self.overflow)

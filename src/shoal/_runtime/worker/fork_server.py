@@ -21,7 +21,7 @@ from shoal._core.protocol.messages import ExitReason, ExitStatus, WorkerExit
 from shoal._runtime.limits import SHORTAGES, shortage_in
 from shoal._runtime.linux.processes import children, initial_variable
 from shoal._runtime.linux.this_process import adopt_orphans, die_with_parent, volunteer_for_oom_kill
-from shoal._runtime.net.node_folder import log_to, remove_folder
+from shoal._runtime.net.node_folder import log_to
 from shoal._runtime.node.config import (
     MAX_SETUP_BYTES,
     SHORTAGE_STATUS,
@@ -32,6 +32,7 @@ from shoal._runtime.node.config import (
     WorkerForked,
     WorkerSetup,
 )
+from shoal._runtime.node.left_files import clear_node_folder
 from shoal._runtime.worker.main import run_worker
 
 _WORKER_VARIABLE = "SHOAL_WORKER"  # Tells whose a process is after it has left its group.
@@ -171,7 +172,7 @@ class ForkServer:
             for pid in left:
                 os.waitpid(pid, 0)
         for folder in self._setup.folders_to_remove:
-            remove_folder(folder)
+            clear_node_folder(folder)
 
 
 def _keep_freed_pages() -> None:

@@ -13,7 +13,7 @@ from shoal._core.scheduling.phrases import counted
 from shoal._runtime.linux.processes import is_running
 from shoal._runtime.net import discovery
 from shoal._runtime.net.node_folder import NodeFile, listed_folder, remove_folder
-from shoal._runtime.node.runtime_envs.unsent import unsent_folder
+from shoal._runtime.node.left_files import clear_node_folder, has_files_of_programs
 
 _TIMEOUT_S = EXIT_GRACE_S + 15.0
 
@@ -54,13 +54,11 @@ def _stop(nodes: list[NodeFile], force: bool, grace_s: float) -> None:
         [node_file for node_file in nodes if is_running(node_file.pid)], signal.SIGKILL, _TIMEOUT_S
     )
     for node_file in nodes:
-        remove_folder(node_file.site.folder)
+        clear_node_folder(node_file.site.folder)
         remove_folder(listed_folder(node_file.site.folder))
     for control, count in Counter(node_file.site.control for node_file in nodes).items():
         click.echo(f"Stopped {counted(count, 'node')} of the cluster at {control}.")
-    for folder in filter(
-        os.path.isdir, (unsent_folder(node_file.site.folder) for node_file in nodes)
-    ):
+    for folder in filter(has_files_of_programs, (node_file.site.folder for node_file in nodes)):
         click.echo(f"Files that programs wrote, and that the head does not have, are in {folder}.")
 
 

@@ -1,15 +1,22 @@
-"""Checks put in front of a few functions of Ray's package. `table.GUARDED` says where each goes."""
+"""Checks put in front of a few functions of Ray's package. `table.GUARDED` says where each goes.
+
+Ray's Tune opens its folders without calling the core, so only a check in front of it can keep it
+out of an experiment of `shoal.tune`. Such a check raises, or else lets the call through unchanged.
+"""
 
 import functools
+import glob
 import inspect
 import os
 import types
 from collections.abc import Callable
 from typing import Any
 
+_RAYS_STATE_FILES = "experiment_state-*.json"
+
 
 def ask_no_metadata_server(module: types.ModuleType) -> None:
-    """Ray's TPU helpers then go by the environment alone, as they do outside Google's cloud."""
+    """The TPU helpers of Ray's core then go by the environment, as outside Google's cloud."""
     vars(module)["_get_tpu_metadata"] = lambda key: None
 
 
@@ -21,20 +28,34 @@ def refuse_to_restore_shoals_experiments(module: types.ModuleType) -> None:
 
 
 def refuse_to_read_shoals_experiments(module: types.ModuleType) -> None:
-    """For `ExperimentAnalysis` and `run(resume=...)`."""
-    name = "_find_newest_experiment_checkpoint"
-    vars(module)[name] = _refusing_shoals_folder(vars(module)[name], "experiment_path")
+    analysis = module.ExperimentAnalysis
+    analysis.__init__ = _refusing_shoals_folder(analysis.__init__, "experiment_checkpoint_path")
 
 
-def _refusing_shoals_folder(function: Callable[..., Any], parameter: str) -> Callable[..., Any]:
+def refuse_to_write_in_shoals_experiments(module: types.ModuleType) -> None:
+    """Every run begins with a `StorageContext`.
+
+    A later error would not stop `run(resume=True)`, which starts over if it cannot restore.
+    """
+    context = module.StorageContext
+    context.__init__ = _refusing_shoals_folder(
+        context.__init__, "storage_path", "experiment_dir_name"
+    )
+
+
+def _refusing_shoals_folder(function: Callable[..., Any], *parameters: str) -> Callable[..., Any]:
+    """The arguments for `parameters` are the parts of the folder's path."""
+
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        path = inspect.signature(function).bind(*args, **kwargs).arguments[parameter]
-        folder = os.path.expanduser(os.fspath(path).removeprefix("file://"))
+        arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+        path = os.path.join(*(str(arguments[name]) for name in parameters))
+        folder = os.path.expanduser(path.removeprefix("file://"))
         if _holds_only_shoals_experiment(folder):
             raise ValueError(
                 f"The experiment in {folder} was made by Shoal's Tune, but `ray.tune` is Ray's "
-                "Tune now that Ray is installed. To go on with it, write `from shoal import tune`."
+                "Tune now that Ray is installed. To go on with it, write `from shoal import tune`. "
+                "To start a new one, give that another name."
             )
         return function(*args, **kwargs)
 
@@ -44,4 +65,4 @@ def _refusing_shoals_folder(function: Callable[..., Any], parameter: str) -> Cal
 def _holds_only_shoals_experiment(folder: str) -> bool:
     from shoal.tune._database import has_experiment  # Slow to import.
 
-    return has_experiment(folder) and not os.path.exists(os.path.join(folder, "tuner.pkl"))
+    return has_experiment(folder) and not glob.glob(_RAYS_STATE_FILES, root_dir=folder)

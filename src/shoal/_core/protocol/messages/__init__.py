@@ -262,6 +262,7 @@ from shoal._core.protocol.messages.submissions import (
     SubmissionStatus,
     SubmitJob,
     WriteArchive,
+    WrittenFiles,
 )
 from shoal._core.protocol.messages.values import (
     BlobLocation,

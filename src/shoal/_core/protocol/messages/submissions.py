@@ -283,8 +283,15 @@ class CloseSubmissionFolder(Question[bool], tag=125):
     problem: str = ""  # Why nothing is kept.
 
 
-class DescribeWrittenFiles(Question[list[OmittedFiles]], tag=126):
-    """A driver asks an agent what it has written in its copies there, which will not be kept."""
+class WrittenFiles(Part):
+    """What a lone driver's workers wrote in one copy of its folder."""
+
+    names: str  # For people.
+    folder: str  # Where the node leaves them when the program has ended.
+
+
+class DescribeWrittenFiles(Question[list[WrittenFiles]], tag=126):
+    """A driver asks an agent what it has written in its copies there."""
 
 
 class ReadArchive(Question[bytes | Refusal], tag=127):

@@ -2,9 +2,10 @@
 
 import itertools
 import os
-import shutil
 import threading
 from collections.abc import Callable
+
+from shoal._runtime.net.node_folder import remove_folder
 
 
 class _Entry:
@@ -38,7 +39,7 @@ class FolderCache:
                 try:
                     make(entry.path)
                 except BaseException:
-                    remove_tree(entry.path)
+                    remove_folder(entry.path)
                     raise
         return entry.path
 
@@ -55,15 +56,4 @@ class FolderCache:
             excess = max(0, len(unused) - self._spare_count)
             evicted = [self._entries.pop(name) for name in unused[:excess]]
         for entry in evicted:
-            remove_tree(entry.path)
-
-
-def remove_tree(path: str) -> None:
-    """Removes a folder, even if a program has made parts of it read-only."""
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.exists(path):
-        for parent, names, _ in os.walk(path):
-            for folder in (os.path.join(parent, name) for name in names):
-                if not os.path.islink(folder) and os.lstat(folder).st_uid == os.geteuid():
-                    os.chmod(folder, 0o700)
-        shutil.rmtree(path, ignore_errors=True)
+            remove_folder(entry.path)

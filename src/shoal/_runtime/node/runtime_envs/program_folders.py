@@ -2,8 +2,8 @@
 
 A program is a submitted job with all its drivers, or a driver that connected by itself. Its folders
 last until it has ended and its last worker here has exited. Before that, and before the node
-leaves, what a submitted job wrote in them is sent to the control service. What cannot be sent is
-left on the disk, as `unsent` describes.
+leaves, what a submitted job wrote in them is sent to the control service. What cannot be sent, and
+what a lone driver wrote, is left on the disk, as `node.left_files` describes.
 """
 
 import itertools
@@ -19,17 +19,16 @@ from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import (
     AwaitSubmissionEnd,
     Job,
-    OmittedFiles,
     OpenSubmissionFolder,
     Question,
     ReplyT,
     SubmissionFolder,
+    WrittenFiles,
 )
 from shoal._core.protocol.questions import Questions
 from shoal._runtime.net.loop import EventLoop
-from shoal._runtime.net.node_folder import Site
-from shoal._runtime.node.runtime_envs import unsent
-from shoal._runtime.node.runtime_envs.cache import remove_tree
+from shoal._runtime.net.node_folder import Site, remove_folder
+from shoal._runtime.node.left_files import PROGRAMS_FILES, delete_old_files
 from shoal._runtime.node.runtime_envs.working_copy import WorkingCopy
 
 _EXIT_TIMEOUT_S = 5.0  # For the workers of a job that has ended. Detached actors never exit.
@@ -81,8 +80,7 @@ class ProgramFolders:
         self._by_worker: dict[str, ProgramOnNode] = {}
         self._numbers = itertools.count()
         self._is_leaving = False
-        self._at_risk: set[WorkingCopy] = set()  # Jobs' copies whose files the head lacks.
-        self._unsent_bytes = 0
+        self._at_risk: set[WorkingCopy] = set()  # The copies whose files are nowhere else.
         self._leaving_files = threading.Lock()
 
     def add_worker(self, name: str, job: Job) -> ProgramOnNode:
@@ -126,10 +124,10 @@ class ProgramFolders:
         return not any(job.supervisors or job.unsent or job.threads for job in jobs)
 
     def close(self) -> None:
-        """Rescues what has not been sent, since the node's folder is about to be deleted."""
-        self._leave_unsent(list(self._at_risk))
+        """Rescues what has not been sent, since the copies are about to be deleted."""
+        self._leave_files(list(self._at_risk))
 
-    def describe_written(self, driver: str, then: Callable[[list[OmittedFiles]], None]) -> None:
+    def describe_written(self, driver: str, then: Callable[[list[WrittenFiles]], None]) -> None:
         program = self._programs.get(driver)
         if program is None:
             then([])
@@ -137,7 +135,7 @@ class ProgramFolders:
         copies = list(program.copies.values())
 
         def describe() -> None:
-            self._loop.post(then, list(filter(None, map(WorkingCopy.describe_changes, copies))))
+            self._loop.post(then, list(filter(None, map(self._written_in, copies))))
 
         try:
             self.in_thread(program, describe)
@@ -167,13 +165,14 @@ class ProgramFolders:
                 path = os.path.join(program.folder, f"copy-{upload[:12] or 'empty'}")
                 copy = program.copies[upload] = WorkingCopy(path, source)
                 folder = SubmissionFolder(
-                    self._site.node_id, upload, unsent_path=self._unsent_path(copy)
+                    self._site.node_id, upload, unsent_path=self._left_path(copy)
                 )
                 is_wanted = (
                     self.ask(OpenSubmissionFolder(program.key, folder)) if program.key else False
                 )
-                if is_wanted:
+                if is_wanted or not program.key:
                     self._at_risk.add(copy)
+                if is_wanted:
                     self._loop.post(program.unsent.__setitem__, folder.name, copy)
             return program.copies[upload].path
 
@@ -184,8 +183,8 @@ class ProgramFolders:
             self._warn(
                 program.driver,
                 f"Node {short_id(self._site.node_id)} at {self._site.ip} lacks {folder}, so this "
-                "program's workers there run in an empty folder, which is deleted when the "
-                "program ends. runtime_env={'working_dir': '.'} uploads a folder.",
+                "program's workers there run in an empty folder. "
+                "runtime_env={'working_dir': '.'} uploads a folder.",
             )
 
     def ask(self, question: Question[ReplyT]) -> ReplyT | None:
@@ -237,16 +236,20 @@ class ProgramFolders:
             if copy.send_changes(self.ask, key, name, is_in_use):
                 self._at_risk.discard(copy)
 
-    def _unsent_path(self, copy: WorkingCopy) -> str:
+    def _left_path(self, copy: WorkingCopy) -> str:
         name = "-".join(copy.path.split(os.sep)[-2:])
-        return os.path.join(unsent.unsent_folder(self._site.folder), name)
+        return os.path.join(self._site.folder, PROGRAMS_FILES, name)
 
-    def _leave_unsent(self, copies: list[WorkingCopy]) -> None:
-        """Moves files that did not reach the head to the unsent folder. It is thread-safe."""
+    def _written_in(self, copy: WorkingCopy) -> WrittenFiles | None:
+        changes = copy.describe_changes()
+        return WrittenFiles(changes.names, self._left_path(copy)) if changes else None
+
+    def _leave_files(self, copies: list[WorkingCopy]) -> None:
+        """Moves the files that are nowhere else out of the copies. It is thread-safe."""
         with self._leaving_files:
             for copy in copies:
-                if copy in self._at_risk and (line := self._leave_on_disk(copy)):
-                    _log.warning("A job's files could not be sent to the head: %s", line)
+                if copy in self._at_risk:
+                    self._leave_on_disk(copy)
                 self._at_risk.discard(copy)
 
     def _leave_drivers_files(self, program: ProgramOnNode) -> None:
@@ -256,20 +259,19 @@ class ProgramFolders:
                 self._warn(program.driver, f"{node} is leaving. This program wrote there: {line}")
 
     def _leave_on_disk(self, copy: WorkingCopy) -> str:
-        """Returns the files' names and what became of them, if there are any."""
-        written = copy.describe_changes()
+        """Returns the files' names and where they are now, if there are any."""
+        written = self._written_in(copy)
         if written is None:
             return ""
+        delete_old_files(os.path.dirname(self._site.folder))
         try:
-            unsent.make_unsent_folder(self._site.folder)
+            copy.move_changes(written.folder)
         except OSError as error:
-            return f"{written.names}. They are lost: {error}"
-        path = self._unsent_path(copy)
-        size = copy.move_changes(path, unsent.MOST_BYTES - self._unsent_bytes)
-        self._unsent_bytes += size
-        return f"{written.names}. {'They' if size >= written.size else 'Some'} are left in {path}."
+            _log.warning("Files that a program wrote are lost: %s", error)
+            return f"{written.names}. Some are lost ({error}). Any others are in {written.folder}."
+        return f"{written.names}. They are left in {written.folder}."
 
     def _remove(self, program: ProgramOnNode) -> None:
-        self._leave_unsent(list(program.copies.values()))
+        self._leave_files(list(program.copies.values()))
         self._release(program)
-        remove_tree(program.folder)
+        remove_folder(program.folder)

@@ -86,18 +86,35 @@ class WorkingCopy:
         files = self._changes([])
         return _omission("", files) if files else None
 
-    def move_changes(self, target: str, room: int) -> int:
-        """Moves the smallest that fit to a folder on the same disk. Returns their size."""
-        size = 0
-        for file in self._changes([])[:MOST_FILES]:
-            if size + file.size > room:
-                break
+    def move_changes(self, target: str) -> None:
+        """Moves them to a folder on the same disk. Raises OSError, at the end, if any is left."""
+        failure: OSError | None = None
+        for file in self._changes([]):
             path = os.path.join(target, file.name)
-            with contextlib.suppress(OSError):
+            try:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-                os.rename(os.path.join(self.path, file.name), path)
-                size += file.size
-        return size
+                self._move(file, path)
+            except OSError as error:
+                failure = error
+        if failure is not None:
+            raise failure
+
+    def _move(self, file: _File, target: str) -> None:
+        path = os.path.join(self.path, file.name)
+        if stat.S_ISLNK(file.mode):
+            os.symlink(self._link_target(path), target)
+            os.unlink(path)
+            return
+        folder = os.path.dirname(path)
+        if not os.access(folder, os.W_OK):
+            os.chmod(folder, 0o700)
+        os.rename(path, target)
+
+    def _link_target(self, path: str) -> str:
+        """One within this copy is made relative, since the copy is about to be deleted."""
+        target = os.readlink(path)
+        is_inside = target.startswith(self.path + "/")
+        return os.path.relpath(target, os.path.dirname(path)) if is_inside else target
 
     def _changes(self, unreadable: list[_File]) -> list[_File]:
         """The new and changed files, smallest first."""
@@ -163,10 +180,7 @@ class WorkingCopy:
         member = make_member(file.name, file.mode, file.size, file.modified_ns)
         try:
             if stat.S_ISLNK(file.mode):
-                target = os.readlink(path)
-                if target.startswith(self.path + "/"):  # That path is about to be deleted.
-                    target = os.path.relpath(target, os.path.dirname(path))
-                archive.writestr(member, os.fsencode(target))
+                archive.writestr(member, os.fsencode(self._link_target(path)))
                 return True
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError:

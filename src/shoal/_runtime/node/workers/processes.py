@@ -23,10 +23,10 @@ from shoal._core.protocol.messages import (
     DescribeWrittenFiles,
     ExitReason,
     Job,
-    OmittedFiles,
     Output,
     Printed,
     WorkerExit,
+    WrittenFiles,
 )
 from shoal._core.protocol.questions import Questions
 from shoal._core.protocol.tickets import AgentGate
@@ -158,7 +158,7 @@ class WorkerProcesses:
         return self._environments is None or self._environments.folders.prepare_to_leave()
 
     def on_describe_written_files(self, peer: str, message: DescribeWrittenFiles) -> None:
-        def answer(written: list[OmittedFiles]) -> None:
+        def answer(written: list[WrittenFiles]) -> None:
             self._endpoint.outbox[peer].append(message.answer(written))
 
         if self._environments is None:

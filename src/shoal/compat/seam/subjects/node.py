@@ -6,13 +6,14 @@ from typing import Any
 from shoal._api.context import RuntimeContext
 from shoal._api.lifecycle import RayContext
 from shoal._runtime.client.client import Client
+from shoal._runtime.node.left_files import LIBRARY_LOGS
 
 _DEFAULT_MAX_BYTES = 512 * 2**20
 _DEFAULT_BACKUP_COUNT = 5
 
 
 class Node:
-    """The session folder is the node's own folder, which is removed when the node stops."""
+    """The session folder is the node's own folder, of which `left_files` keeps a part."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -39,6 +40,6 @@ class Node:
         return self._client.site.folder
 
     def get_logs_dir_path(self) -> str:
-        folder = os.path.join(self.get_session_dir_path(), "logs")
+        folder = os.path.join(self.get_session_dir_path(), LIBRARY_LOGS)
         os.makedirs(folder, exist_ok=True)
         return folder

@@ -1,0 +1,68 @@
+"""What stays of a stopped node's folder, and for how long."""
+
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+from shoal._runtime.net.node_folder import PREFIX
+from shoal._runtime.node.left_files import clear_node_folder, delete_old_files
+
+TRIAL = "artifacts/today/run/working_dirs/trial/model"
+STAGED = "artifacts/today/run/driver_artifacts/trial/result.json"
+
+
+def _node(root, *files, size=1, days_old=0):
+    folder = Path(root, PREFIX + os.urandom(6).hex())
+    for name in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("w") as file:
+            file.truncate(size)
+    _age(folder, days_old)
+    return folder
+
+
+def _age(path, days):
+    os.utime(path, (time.time() - days * 24 * 3600,) * 2)
+
+
+@pytest.mark.parametrize("name", [TRIAL, "files/copy/out", "logs/serve/replica.log"])
+def test_only_what_programs_and_libraries_wrote_stays(tmp_path, name):
+    folder = _node(tmp_path, name, "token", "node.json", "work/copy/input")
+    clear_node_folder(str(folder))
+    assert [path for path in folder.rglob("*") if path.is_file()] == [folder / name]
+
+
+def test_nothing_stays_if_nothing_was_written(tmp_path):
+    folder = _node(tmp_path, "logs/serve/replica.log", "token", size=0)
+    (folder / TRIAL).parent.mkdir(parents=True)
+    clear_node_folder(str(folder))
+    assert not os.listdir(tmp_path)
+
+
+def test_logs_give_way_to_newer_ones_but_files_of_programs_do_not(tmp_path):
+    files = [_node(tmp_path, TRIAL, "logs/a", days_old=2) for _ in range(12)]
+    logs = [_node(tmp_path, STAGED, "logs/a", days_old=number / 100) for number in range(12)]
+    delete_old_files(str(tmp_path))
+    assert set(tmp_path.iterdir()) == {*files, *logs[:10]}
+
+
+def test_files_go_by_age_and_size_but_never_on_their_first_day(tmp_path):
+    huge, large = 20 * 2**30, 6 * 2**30
+    ages_and_sizes = {0.9: huge, 2: large, 3: large, 29: 1, 31: 1}
+    folders = {
+        days: _node(tmp_path, TRIAL, size=size, days_old=days)
+        for days, size in ages_and_sizes.items()
+    }
+    delete_old_files(str(tmp_path))
+    assert [days for days, folder in folders.items() if folder.exists()] == [0.9, 2, 29]
+
+
+def test_a_running_node_loses_only_old_programs_files_and_a_users_folder_nothing(tmp_path):
+    running = _node(tmp_path, "node.json", TRIAL, "files/old/a", "files/new/a", days_old=40)
+    _age(running / "files/old", 40)
+    users = _node(tmp_path, "files/a", days_old=40).rename(tmp_path / "shoal-results")
+    delete_old_files(str(tmp_path))
+    assert os.listdir(running / "files") == ["new"] and (running / TRIAL).exists()
+    assert (users / "files/a").exists()
