@@ -341,6 +341,13 @@ class RequestedBundles(Struct):
 # Submitted jobs
 
 
+class JobArray(Struct):
+    """The runs of an array."""
+
+    ranges: list[list[int]]  # Each is a start, a stop that is left out, and a step.
+    throttle: int
+
+
 class SubmittedJob(Struct):
     """A job as it was submitted."""
 
@@ -358,6 +365,14 @@ class SubmittedJob(Struct):
     quota: Resources
     time_limit_s: float | None
     max_kept_bytes: int | None = None
+    user: str = ""
+    account: str = ""
+    array: JobArray | None = None
+    after: list[str] = field(default_factory=list)
+    retries: int = 0
+    gang_size: int = 0
+    output: str = ""
+    parent_jobs: list[str] = field(default_factory=list)
 
 
 class Outcome(Struct):
@@ -424,6 +439,11 @@ class SubmittedJobStatus(Struct):
     first_driver: FirstDriver | None
     archives: list[Archive] = field(default_factory=list)
     pending_outcome: Outcome | None = None  # Becomes the outcome when its files have come.
+    attempts: int = 0
+    retries_used: int = 0
+    reruns: int = 0
+    stopped_by: str = ""
+    gang_node_ids: list[str] = field(default_factory=list)
 
 
 RECORD_TYPES: dict[str, Any] = {

@@ -2,6 +2,7 @@
 
 from shoal._core.ids import ActorId
 from shoal._core.protocol.messages import (
+    ArraySpec,
     FolderState,
     OmittedFiles,
     SubmissionError,
@@ -31,6 +32,14 @@ def store_submission(spec: SubmissionSpec) -> control_2.SubmittedJob:
         quota=dict(spec.quota),
         time_limit_s=spec.time_limit_s,
         max_kept_bytes=spec.max_kept_bytes,
+        user=spec.user,
+        account=spec.account,
+        array=_store_array(spec.array),
+        after=spec.after,
+        retries=spec.retries,
+        gang_size=spec.nodes,
+        output=spec.output,
+        parent_jobs=list(spec.parent_jobs),
     )
 
 
@@ -50,7 +59,27 @@ def restore_submission(stored: control_2.SubmittedJob) -> SubmissionSpec:
         quota=restore_shape(stored.quota),
         time_limit_s=stored.time_limit_s,
         max_kept_bytes=stored.max_kept_bytes,
+        user=stored.user,
+        account=stored.account,
+        array=_restore_array(stored.array),
+        after=stored.after,
+        retries=stored.retries,
+        nodes=stored.gang_size,
+        output=stored.output,
+        parent_jobs=tuple(stored.parent_jobs),
     )
+
+
+def _store_array(array: ArraySpec | None) -> control_2.JobArray | None:
+    if array is None:
+        return None
+    return control_2.JobArray([list(each) for each in array.ranges], array.throttle)
+
+
+def _restore_array(stored: control_2.JobArray | None) -> ArraySpec | None:
+    if stored is None:
+        return None
+    return ArraySpec([(start, stop, step) for start, stop, step in stored.ranges], stored.throttle)
 
 
 def store_progress(progress: SubmissionProgress) -> control_2.SubmittedJobStatus:
@@ -66,6 +95,11 @@ def store_progress(progress: SubmissionProgress) -> control_2.SubmittedJobStatus
         first_driver=control_2.FirstDriver(*progress.driver) if progress.driver else None,
         archives=[_store_folder(folder) for folder in progress.folders],
         pending_outcome=_store_outcome(progress.pending_outcome),
+        attempts=progress.attempts,
+        retries_used=progress.retries_used,
+        reruns=progress.reruns,
+        stopped_by=progress.stopped_by,
+        gang_node_ids=progress.gang_node_ids,
     )
 
 
@@ -83,6 +117,11 @@ def restore_progress(stored: control_2.SubmittedJobStatus) -> SubmissionProgress
         driver=(driver.job_id, driver.pid) if driver else None,
         folders=[_restore_folder(archive) for archive in stored.archives],
         pending_outcome=_restore_outcome(stored.pending_outcome),
+        attempts=stored.attempts,
+        retries_used=stored.retries_used,
+        reruns=stored.reruns,
+        stopped_by=stored.stopped_by,
+        gang_node_ids=stored.gang_node_ids,
     )
 
 

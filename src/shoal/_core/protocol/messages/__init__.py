@@ -231,7 +231,9 @@ from shoal._core.protocol.messages.store import (
 from shoal._core.protocol.messages.submissions import (
     ARCHIVE_PIECE_BYTES,
     LOG_BYTES_PER_JOB,
+    MOST_RUNS_PER_ARRAY,
     ArchiveReservation,
+    ArraySpec,
     AskDurability,
     AwaitDrain,
     AwaitSubmissionEnd,
@@ -250,9 +252,13 @@ from shoal._core.protocol.messages.submissions import (
     OpenSubmissionFolder,
     ReadArchive,
     ReadSubmissionLog,
+    RerunSubmission,
     ReserveArchive,
+    RunAssignment,
+    StopMatchingSubmissions,
     StopSubmission,
     SubmissionError,
+    SubmissionFilter,
     SubmissionFolder,
     SubmissionOutcome,
     SubmissionPrinted,
@@ -263,6 +269,7 @@ from shoal._core.protocol.messages.submissions import (
     SubmitJob,
     WriteArchive,
     WrittenFiles,
+    run_name,
 )
 from shoal._core.protocol.messages.values import (
     BlobLocation,

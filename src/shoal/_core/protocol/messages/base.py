@@ -31,6 +31,9 @@ class RefusalReason(enum.IntEnum):
     FILES_DELETED = 7
     FILES_UNREADABLE = 8
     KEY_VALUE_STORE_FULL = 9
+    JOB_OF_ANOTHER_USER = 30
+    NOTHING_TO_RUN_AGAIN = 31
+    ARRAY_TOO_LARGE = 32
 
 
 class Refusal(Part):

@@ -1,7 +1,8 @@
 """Messages about submitted jobs: between the control service and clients, supervisors and agents.
 
 Clients name a job by its `submission_id`, which may be used again once the job is deleted. Agents
-name it by its `key`, and a supervisor by its own actor id.
+name it by its `key`. A run of an array has the id that `run_name` gives it, and can be asked about
+like any job.
 """
 
 import enum
@@ -15,6 +16,24 @@ LOG_BYTES_PER_JOB = 8 * 2**20
 """Of a longer log, the end is kept."""
 
 ARCHIVE_PIECE_BYTES = 2**21
+
+MOST_RUNS_PER_ARRAY = 1_000_000
+
+
+def run_name(submission_id: str, index: int | None) -> str:
+    """The id of a run of an array. Without an index, it is the job's own."""
+    return submission_id if index is None else f"{submission_id}_{index}"
+
+
+class ArraySpec(Part):
+    """The runs of an array."""
+
+    ranges: list[tuple[int, int, int]]  # As for `range`: start, stop, step. No index comes twice.
+    throttle: int = 0  # How many may run at once. 0 means any number.
+
+    @property
+    def size(self) -> int:
+        return sum(len(range(*each)) for each in self.ranges)
 
 
 class SubmissionSpec(Part):
@@ -34,6 +53,24 @@ class SubmissionSpec(Part):
     quota: Shape = ()
     time_limit_s: float | None = None
     max_kept_bytes: int | None = None
+    user: str = ""
+    account: str = ""
+    array: ArraySpec | None = None
+    after: list[str] = []  # The jobs that must succeed first.
+    retries: int = 0  # How often it is requeued when its node is lost or drained.
+    nodes: int = 0  # The size of its gang. 0 for a job that is no gang.
+    output: str = ""  # A pattern for the name of the file that gets its whole log.
+    parent_jobs: tuple[str, ...] = ()  # Those within which it was submitted, the outermost first.
+
+
+class RunAssignment(Part):
+    """What a supervisor is told of one run of a job's command."""
+
+    index: int | None = None  # In its array.
+    attempt: int = 0  # How often it has begun before, with retries and reruns.
+    rank: int | None = None  # In its gang.
+    peers: list[str] = []  # The IP address of each rank's node.
+    port: int = 0  # One that was free on the node of rank 0.
 
 
 class SubmissionStatus(enum.StrEnum):
@@ -54,6 +91,8 @@ class SubmissionError(enum.StrEnum):
     COMMAND_FAILED = "JOB_ENTRYPOINT_COMMAND_ERROR"
     TIME_LIMIT = "JOB_TIME_LIMIT_EXCEEDED"
     NODE_DRAINED = "JOB_NODE_DRAINED"
+    OUT_OF_MEMORY = "JOB_OUT_OF_MEMORY"
+    OUTPUT_FAILED = "JOB_OUTPUT_FAILED"
     SUPERVISOR_NOT_STARTED = "JOB_SUPERVISOR_ACTOR_START_FAILURE"
     SUPERVISOR_RAISED = "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE"
     SUPERVISOR_DIED = "JOB_SUPERVISOR_ACTOR_DIED"
@@ -134,6 +173,11 @@ class SubmissionProgress(Part):
     folders: list[SubmissionFolder] = []
     # How its command has ended. This becomes the outcome when the job's files have come.
     pending_outcome: SubmissionOutcome | None = None
+    attempts: int = 0  # How often its command has begun.
+    retries_used: int = 0
+    reruns: int = 0
+    stopped_by: str = ""  # The user who stopped it.
+    gang_node_ids: list[str] = []  # By rank.
 
 
 class SubmissionReport(Part):
@@ -144,6 +188,20 @@ class SubmissionReport(Part):
     status: SubmissionStatus
     message: str
     notice: str = ""  # What someone who follows its log should be told: why it waits, say.
+    number: int = 0  # Its position in a list, for `ListSubmissions.start`.
+    place: int | None = None  # While it is queued: from 1, by priority and then by arrival.
+    estimated_start: float | None = None
+    index: int | None = None  # Of a run of an array.
+    run_counts: dict[SubmissionStatus, int] = {}  # Of an array.
+
+
+class SubmissionFilter(Part):
+    """Which jobs are meant. A field that is left empty matches all."""
+
+    statuses: list[SubmissionStatus] = []
+    user: str = ""
+    account: str = ""
+    array: str = ""  # Means the runs of this array. Otherwise an array counts as one job.
 
 
 class LogPiece(Part):
@@ -165,13 +223,18 @@ class SubmitJob(Question[Refusal | None], tag=109):
 
 
 class DescribeSubmission(Question[SubmissionReport | Refusal], tag=110):
-    """Asks for the state of one job."""
+    """Asks for the state of one job. The answer waits for the job's end, for `wait_s` at most."""
 
     submission_id: str
+    wait_s: float = 0.0
 
 
 class ListSubmissions(Question[list[SubmissionReport]], tag=111):
-    """Asks for the state of every job, oldest first."""
+    """Asks for the state of jobs, oldest first. It does not work out why each one waits."""
+
+    wanted: SubmissionFilter | None = None
+    start: int = 0  # For the next page, one more than the `number` of the last report.
+    limit: int | None = None
 
 
 class ReadSubmissionLog(Question[LogPiece | Refusal], tag=112):
@@ -186,12 +249,36 @@ class StopSubmission(Question[bool | Refusal], tag=113):
     """Begins to stop a job. The reply is whether the job had yet to end."""
 
     submission_id: str
+    user: str = ""
+    force: bool = False  # Needed for another user's job.
+
+
+class StopMatchingSubmissions(Question[list[str] | Refusal], tag=300):
+    """Begins to stop all matching jobs that have yet to end, or none. The reply has their ids."""
+
+    wanted: SubmissionFilter
+    user: str = ""
+    force: bool = False
+
+
+class RerunSubmission(Question[int | Refusal], tag=301):
+    """Queues a job again that has failed or was stopped or, of an array, each such run.
+
+    The job or the array must have ended. The reply is the number of runs that were queued.
+    """
+
+    submission_id: str
+    reruns: int  # As last reported, so that a question that is sent twice acts once.
+    user: str = ""
+    force: bool = False
 
 
 class DeleteSubmission(Question[Refusal | None], tag=114):
     """Forgets a job that has ended, with its log and its files."""
 
     submission_id: str
+    user: str = ""
+    force: bool = False
 
 
 class BeginSubmission(Question[SubmissionSpec | None], tag=115):
