@@ -21,6 +21,7 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from shoal._core.owner.owner import Owner
+from shoal._runtime.client.busy_polling import BusyPoller
 from shoal._runtime.client.output import OutputPrinter
 from shoal._runtime.client.signals import Handler, defer_signals, resume_signals
 from shoal._runtime.net.endpoint import Endpoint
@@ -67,6 +68,8 @@ class Reactor:
         self._outbox = endpoint.outbox
         self._release_queue = owner.release_queue.queue
         self._timers = loop.clock.timers
+        self._pending = owner.tasks.pending
+        self._busy_poller = BusyPoller(loop.epoll, _EVENTS_PER_POLL)
         self._lock = threading.Lock()
         self._holder = 0  # The thread that is in a step.
         self._holds_outbox = False  # Whether this step leaves its messages for a later batch.
@@ -85,6 +88,11 @@ class Reactor:
     @property
     def is_mid_step(self) -> bool:
         return self._holder == get_ident()
+
+    @property
+    def has_leader(self) -> bool:
+        """Whether a waiting thread is reading the sockets."""
+        return bool(self._lead)
 
     def step(self, action: Callable[..., T], *args: Any) -> T:
         """Runs an action on the machines, then sends what they wrote."""
@@ -253,7 +261,10 @@ class Reactor:
             self._leader_wakes_at = wakes_at
             wait_s = -1 if wakes_at == _FOREVER else min(max(0.0, wakes_at - now), _LONGEST_WAIT_S)
             try:
-                events = self._loop.epoll.poll(wait_s, _EVENTS_PER_POLL)
+                # With several tasks under way, their workers have a better use for this core.
+                events = self._busy_poller.poll() if wait_s and len(self._pending) <= 1 else None
+                if not events:
+                    events = self._loop.epoll.poll(wait_s, _EVENTS_PER_POLL)
             except (ValueError, OSError):
                 if self.failure is None:
                     raise

@@ -1,5 +1,6 @@
 """The caller's end of a generator task."""
 
+import time
 from collections.abc import Generator
 from types import coroutine
 from typing import Any
@@ -9,6 +10,9 @@ from shoal._core.owner.streams import Stream
 from shoal._core.protocol.messages import CallOptions, StreamDropped
 from shoal._runtime.client.awaiting import suspend
 from shoal._runtime.client.shell import OwnerShell
+
+_QUICK_ITEM_S = 0.00005
+_NAP_S = 0.0002
 
 
 class ResultStream:
@@ -20,6 +24,7 @@ class ResultStream:
         self.end = end  # The object that is ready when the task has ended.
         self._shell = shell
         self._stream = stream
+        self._last_wait = (0.0, 0)  # When it began, and how many items had been received.
         self._has_own_limit = options.backpressure > 0
         self._has_actor_limit = options.actor_backpressure > 0
         self._release_message = ReleaseMessage(
@@ -64,8 +69,18 @@ class ResultStream:
 
     def wait(self, timeout_s: float | None) -> bool:
         """Waits for an item or the end, and returns whether that came in time."""
+        if timeout_s is None and self._is_flowing_quickly():
+            time.sleep(_NAP_S)  # Waking this thread for each item would slow the generator by half.
         return self._shell.block(self._stream.has_news, timeout_s, ((self.end,), True))
 
     @coroutine
     def wait_async(self) -> Generator[Any, None, None]:
         yield from suspend(self._shell, self._stream.listen, ((self.end,), True))
+
+    def _is_flowing_quickly(self) -> bool:
+        """Whether items came quickly since the last wait, from a generator that nothing limits."""
+        then, received_then = self._last_wait
+        now, received = self._last_wait = time.monotonic(), self._stream.received
+        if self._has_own_limit or self._has_actor_limit:
+            return False
+        return now - then < (received - received_then) * _QUICK_ITEM_S

@@ -6,7 +6,7 @@ import socket
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 from shoal._core.protocol.addresses import CONTROL, host_port_of, make_address, name_of, node_key_of
 from shoal._core.protocol.channels import ReliableChannels
@@ -102,8 +102,8 @@ class Endpoint:
         channel = self.channels.by_peer.get(peer)
         if channel is None:
             return 0
-        pipes = channel.pipes[:1]
-        return len(cast(Connection, pipes[0]).unsent) if pipes else channel.log_bytes
+        pipes: list[Connection] = channel.pipes[:1]  # type: ignore[assignment]
+        return len(pipes[0].unsent) if pipes else channel.log_bytes
 
     def accept_waiting(self) -> None:
         self._acceptor.accept_all()

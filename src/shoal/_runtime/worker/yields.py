@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from types import GeneratorType
 from typing import Any
 
+import msgspec
 
-class StreamingGeneratorStats:
+
+class StreamingGeneratorStats(msgspec.Struct, gc=False):
     """The value of a `yield` expression: how long it took to pickle and store what was yielded."""
 
-    __slots__ = ("object_creation_dur_s",)
-
-    def __init__(self, object_creation_dur_s: float) -> None:
-        self.object_creation_dur_s = object_creation_dur_s
+    object_creation_dur_s: float
 
 
 def resume(items: Iterator[Any], stats: StreamingGeneratorStats | None) -> Any:
