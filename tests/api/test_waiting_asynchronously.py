@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import gc
+import os
 import weakref
 
 import pytest
@@ -114,3 +115,40 @@ def test_waiting_until_an_object_is_ready_does_not_read_it():
     assert asyncio.run(open_and_wait()) is ref
     ref._on_ready(calls.append)
     eventually(lambda: calls == [None, None])
+
+
+def test_a_loop_that_has_awaited_and_is_now_blocked_holds_up_no_result():
+    gate = Gate.remote()
+
+    async def block_the_loop():
+        waiting = asyncio.ensure_future(gate.wait.remote())
+        await asyncio.sleep(0)
+        await asyncio.sleep(0)
+        future = echo.remote(echo.remote(1)).future()
+        eventually(future.done)
+        gate.open.remote()
+        await waiting
+
+    asyncio.run(block_the_loop())
+
+
+def test_loops_in_several_threads_and_a_blocking_get_share_the_sockets():
+    async def add_up():
+        return sum([await echo.remote(number) for number in range(200)])
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        sums = [pool.submit(asyncio.run, add_up()) for _ in range(3)]
+        assert sum(ray.get(echo.remote(number)) for number in range(200)) == 19900
+        assert [future.result(PATIENCE_S) for future in sums] == [19900] * 3
+
+
+def test_loops_that_have_ended_leave_no_descriptor_open():
+    def count_pollers():
+        links = [os.path.realpath(entry.path) for entry in os.scandir("/proc/self/fd")]
+        return sum("eventpoll" in link for link in links)
+
+    before = count_pollers()
+    for _ in range(5):
+        assert WAYS["await"]() == 1
+    gc.collect()
+    assert count_pollers() <= before

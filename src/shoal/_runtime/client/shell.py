@@ -38,6 +38,7 @@ from shoal._core.scheduling.node_view import NodeView
 from shoal._runtime.client import observer
 from shoal._runtime.client.context import RunningCall, WorkerRole, concurrent_call
 from shoal._runtime.client.garbage import GarbageCollector
+from shoal._runtime.client.loop_reader import LoopReaders
 from shoal._runtime.client.metrics import metric_buffer
 from shoal._runtime.client.output import OutputPrinter
 from shoal._runtime.client.reactor import Condition, Reactor
@@ -94,6 +95,7 @@ class OwnerShell:
         tick_s = _DRIVER_TICK_S if is_driver else _WORKER_TICK_S
         self.printer = OutputPrinter()
         self.reactor = Reactor(self.loop, self.endpoint, self.owner, self.printer, tick_s)
+        self.loop_readers = LoopReaders(self.reactor, self.loop.epoll)
         self.values = ValueStore(self)
         self.role: WorkerRole | None = None
         self._callbacks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

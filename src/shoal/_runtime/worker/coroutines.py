@@ -74,6 +74,7 @@ class CoroutineRunner:
         loop = self._main_loop
         self._loops.setdefault(SYSTEM_CONCURRENCY_GROUP, loop)
         self._arrived.setdefault(SYSTEM_CONCURRENCY_GROUP, deque())
+        self._shell.loop_readers.is_needed = False
         loop.add_reader(self._shell.loop.epoll.fileno(), self._read_sockets)
         self._tasks.add(loop.create_task(self._construct(creation)))
         self._run_loop(loop)
