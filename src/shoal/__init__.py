@@ -46,7 +46,8 @@ if TYPE_CHECKING:
     from shoal._api.objects.refs import ObjectID, ObjectRef
     from shoal._api.remote.actors import method
     from shoal._api.remote.decorator import remote
-    from shoal._api.remote.handles import get_actor, kill
+    from shoal._api.remote.handles import kill
+    from shoal._api.remote.named_actors import get_actor
     from shoal._core.explain.explanation import Explanation
     from shoal._core.protocol.public_ids import (
         ActorClassID,
@@ -75,7 +76,8 @@ _EXPORTS = {
     "shoal._api.explain": ("explain",),
     "shoal._core.explain.explanation": ("Explanation",),
     "shoal._api.objects.generators": ("DynamicObjectRefGenerator", "ObjectRefGenerator"),
-    "shoal._api.remote.handles": ("get_actor", "kill"),
+    "shoal._api.remote.handles": ("kill",),
+    "shoal._api.remote.named_actors": ("get_actor",),
     "shoal._api.language": ("Language",),
     "shoal._api.lifecycle": ("SCRIPT_MODE", "WORKER_MODE", "init", "is_initialized", "shutdown"),
     "shoal._api.logging_config": ("LoggingConfig",),

@@ -11,7 +11,7 @@ from shoal.util.placement_group import placement_group
 
 if TYPE_CHECKING:
     from shoal._api.cluster import get_node_ip_address
-    from shoal._api.remote.handles import list_named_actors
+    from shoal._api.remote.named_actors import list_named_actors
     from shoal.util import (
         accelerators,
         check_serialize,
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "shoal._api.cluster": ("get_node_ip_address",),
-    "shoal._api.remote.handles": ("list_named_actors",),
+    "shoal._api.remote.named_actors": ("list_named_actors",),
     "shoal.util.actor_pool": ("ActorPool",),
     "shoal.util.check_serialize": ("inspect_serializability",),
     "shoal.util.executor": ("Executor",),

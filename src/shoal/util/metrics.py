@@ -1,5 +1,6 @@
 """A program's own counters, gauges and histograms, which appear among the Prometheus metrics."""
 
+import functools
 import itertools
 import math
 import numbers
@@ -16,6 +17,7 @@ __all__ = ["Counter", "Gauge", "Histogram"]
 
 _NAME = re.compile("[a-zA-Z_:][a-zA-Z0-9_:]*")
 _TAG_KEY = re.compile("(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
+_MOST_SERIES_REMEMBERED = 1024
 
 Tags = Mapping[str, str]
 
@@ -53,6 +55,14 @@ class Metric:
         self._tag_keys = tag_keys or ()
         self._default_tags: dict[str, str] = {}
 
+    @functools.cached_property
+    def _series(self) -> dict[object, MetricSeries]:
+        """By tags that have passed the checks, which take longer than the recording does."""
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_series"}
+
     @property
     def info(self) -> dict[str, Any]:
         return {
@@ -65,6 +75,7 @@ class Metric:
     def set_default_tags(self, default_tags: Tags) -> Self:
         """These are used for the keys that a call gives no value for."""
         self._default_tags = self._checked(default_tags)
+        self._series.clear()
         return self
 
     def _checked(self, tags: Tags) -> dict[str, str]:
@@ -76,14 +87,23 @@ class Metric:
                 raise TypeError(f"Tag values must be str, and that of {key!r} is {value!r}")
         return {key: _encodable(value) for key, value in tags.items()}
 
-    def _record(self, value: float, tags: Tags | None) -> None:
+    def _make_series(self, tags: Tags | None) -> MetricSeries:
         given = self._default_tags
         if tags:
             given = given | self._checked(tags)
         if missing := [key for key in self._tag_keys if key not in given]:
             raise ValueError(f"Missing value for tag key(s) of {self._name}: {', '.join(missing)}.")
         pairs = tuple(sorted(given.items()))
-        series = MetricSeries(self._kind, self._name, self._description, pairs, self._boundaries)
+        return MetricSeries(self._kind, self._name, self._description, pairs, self._boundaries)
+
+    def _record(self, value: float, tags: Tags | None) -> None:
+        key = tuple(tags.items()) if tags else ()
+        try:
+            series = self._series[key]
+        except (KeyError, TypeError):  # A tag that cannot be hashed is refused by the checks.
+            if len(self._series) >= _MOST_SERIES_REMEMBERED:
+                self._series.clear()
+            series = self._series[key] = self._make_series(tags)
         is_first = metric_buffer.record(series, value)
         if is_first and (client := current.client) is not None:
             client.send_metrics_soon()

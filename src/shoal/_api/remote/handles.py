@@ -1,4 +1,4 @@
-"""Handles to actors, and the functions that find and kill an actor."""
+"""Handles to actors, and the function that kills an actor."""
 
 import functools
 import pickle
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 import msgspec
 
 from shoal._api.lifecycle import require_client
-from shoal._api.options.checks import ACTOR, METHOD, Options, option, written_num_returns
+from shoal._api.options.checks import METHOD, Options, option, written_num_returns
 from shoal._api.options.requests import make_task_spec
 from shoal._api.remote.signatures import Parameters, Signature
 from shoal._api.remote.submission import submit_call
@@ -18,9 +18,7 @@ from shoal._core.protocol.messages import (
     STREAMING,
     SYSTEM_CONCURRENCY_GROUP,
     ActorState,
-    FindActor,
     KillActor,
-    ListActors,
 )
 from shoal._core.protocol.public_ids import ActorID
 from shoal._runtime.client.client import Client
@@ -261,35 +259,6 @@ def make_handle(
     actor_id: ActorId, creator: str, interface: bytes, keepalive: ObjectRecord | None = None
 ) -> ActorHandle[Any]:
     return ActorHandle(_HandleTarget(actor_id, creator, interface, keepalive))
-
-
-def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
-    """A handle to a named actor. It does not keep the actor alive."""
-    if not isinstance(name, str) or not name:
-        raise ValueError(f"Please supply a non-empty value to get_actor, not {name!r}")
-    client = require_client()
-    namespace = ACTOR.check({"namespace": namespace})["namespace"] or client.job.namespace
-    found = client.ask(FindActor(name, namespace))
-    if found is not None:
-        return make_handle(found.actor_id, found.creator, found.interface)
-    named = client.ask(ListActors())
-    if elsewhere := [space for space, other in named if other == name]:
-        hint = f" There is one in the namespace {elsewhere[0]!r}."
-    else:
-        hint = suggestion(name, [other for space, other in named if space == namespace])
-    raise ValueError(
-        f"Failed to look up actor with name {name!r} in the namespace {namespace!r}: it was never "
-        f"created, or has died.{hint}"
-    )
-
-
-def list_named_actors(all_namespaces: bool = False) -> list[str] | list[dict[str, str]]:
-    """The names of the live actors in this namespace, or the name and namespace of each."""
-    client = require_client()
-    named = client.ask(ListActors())
-    if all_namespaces:
-        return [{"name": name, "namespace": namespace} for namespace, name in named]
-    return [name for namespace, name in named if namespace == client.job.namespace]
 
 
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
