@@ -27,6 +27,7 @@ _HEAD_TYPE = "ray.head.default"
 _NODE_ARGUMENTS = (
     "num_cpus",
     "num_gpus",
+    "gpu_memory",
     "memory",
     "resources",
     "labels",

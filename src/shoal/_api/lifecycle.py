@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec.structs import replace
@@ -94,6 +94,7 @@ def init(
     *,
     num_cpus: float | None = None,
     num_gpus: int | None = None,
+    gpu_memory: float | Sequence[float] | None = None,
     resources: Mapping[str, float] | None = None,
     labels: Mapping[str, str] | None = None,
     object_store_memory: float | None = None,
@@ -150,6 +151,7 @@ def init(
         sizes: dict[str, Any] = {
             "num_cpus": num_cpus,
             "num_gpus": num_gpus,
+            "gpu_memory": gpu_memory,
             "memory": _memory,
             "resources": resources,
             "labels": labels,

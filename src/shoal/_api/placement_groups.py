@@ -20,8 +20,12 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.public_ids import NodeID, PlacementGroupID
 from shoal._core.scheduling.bundles import STRATEGIES
+from shoal._core.scheduling.gpu_memory import check_gpu_memory
 from shoal._core.scheduling.labels import NODE_ID, check_key, parse_selector
 from shoal._core.scheduling.resources import (
+    GPU,
+    GPU_MEMORY,
+    UNIT,
     Shape,
     amount_in,
     is_implicit,
@@ -144,7 +148,13 @@ def _check_layouts(layouts: list[list[Shape]], shape: Shape, index: int, name: s
 
 
 def _fits(shape: Shape, bundle: Shape) -> bool:
-    return all(amount_in(bundle, resource) >= amount for resource, amount in shape)
+    """Whether GPU memory fits a share of a GPU, or the reverse, depends on the device."""
+    have = dict(bundle)
+    if GPU_MEMORY in have:
+        have[GPU] = UNIT - 1
+    elif GPU in have:
+        have[GPU_MEMORY] = amount_in(shape, GPU_MEMORY)
+    return all(have.get(resource, 0) >= amount for resource, amount in shape)
 
 
 def placement_group(
@@ -342,6 +352,7 @@ def _parse_bundle(bundle: object) -> Shape:
         )
     try:
         amounts = {key: to_units(f"A bundle's {key!r}", amount) for key, amount in bundle.items()}
+        check_gpu_memory("A bundle's 'gpu_memory'", bundle.get(GPU_MEMORY, 0))
         shape = make_shape(amounts)
     except TypeError as error:
         raise ValueError(str(error)) from None

@@ -77,6 +77,7 @@ class Node(Struct):
     cause_of_death: str
     began_at: float
     ended_at: float
+    gpu_bytes: list[int] = []  # The memory of each device, or 0 if unknown. Empty if all are.
 
 
 class Driver(Struct):

@@ -10,7 +10,7 @@ from typing import Any
 
 from shoal._support.sizes import SMALLEST_MEMORY, parse_size
 
-IN_BYTES = ("memory", "object_store_memory")
+IN_BYTES = ("memory", "object_store_memory", "gpu_memory")
 """The resources whose amounts may have a unit, as in 4G."""
 
 _SEPARATOR = re.compile(r",(?![^(]*\))")  # Not the commas of a selector's in(a,b).

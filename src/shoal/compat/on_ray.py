@@ -34,8 +34,15 @@ _RAYS_MODULES = (
 )
 _OURS_IN_UTIL = ("shoal.util", "shoal.util.executor", "shoal.util._dispatch")
 
-WORK_OPTIONS = ("priority", "preemptible", "preemption_grace_s", "timeout_s", "schedule_timeout_s")
-INIT_OPTIONS = ("account", "priority", "weight", "quota")
+WORK_OPTIONS = (
+    "gpu_memory",
+    "priority",
+    "preemptible",
+    "preemption_grace_s",
+    "timeout_s",
+    "schedule_timeout_s",
+)
+INIT_OPTIONS = ("gpu_memory", "account", "priority", "weight", "quota")
 GROUP_OPTIONS = (*WORK_OPTIONS, "fallback_strategy")
 
 _NEW_RUNTIME_OPTIONS = ("num_cpus", "num_gpus", "resources", "labels", "object_store_memory")
@@ -76,7 +83,9 @@ def ray() -> types.ModuleType:
     _guard("ray.remote_function", "RemoteFunction.options", WORK_OPTIONS)
     _guard("ray.actor", "ActorClass.options", WORK_OPTIONS)
     _guard("ray.actor", "ActorMethod.options", WORK_OPTIONS)
-    if guarded := _guard("ray.util.placement_group", "placement_group", GROUP_OPTIONS):
+    if guarded := _guard(
+        "ray.util.placement_group", "placement_group", GROUP_OPTIONS, _refuse_gpu_memory
+    ):
         module.util.placement_group = guarded
     return module
 
@@ -110,6 +119,14 @@ def _guard(
 
     setattr(holder, name, guarded)
     return guarded
+
+
+def _refuse_gpu_memory(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Ray would take it for a custom resource, and the group would wait for ever."""
+    bundles = args[0] if args else kwargs.get("bundles")
+    for bundle in bundles if isinstance(bundles, list | tuple) else ():
+        if isinstance(bundle, dict) and bundle.get("gpu_memory"):
+            raise ValueError(only_shoal_has("'gpu_memory' in a bundle"))
 
 
 def _send_shoal_along(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

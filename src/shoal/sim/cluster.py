@@ -1,8 +1,11 @@
 """A simulated cluster: its nodes, its control service, and what can be done to them."""
 
+from functools import partial
+
 from shoal._core.agent.membership.liveness import NodeExitReason
 from shoal._core.control.settings import ControlSettings
 from shoal._core.protocol.addresses import node_key_of
+from shoal._core.scheduling.resources import GpuSizes
 from shoal._formats.control_records import Rows
 from shoal.sim.engine.world import World
 from shoal.sim.processes.control import ControlProcess
@@ -43,6 +46,7 @@ class Cluster:
         labels: dict[str, str] | None = None,
         host: str = "",
         node_id: str = "",
+        gpu_sizes: GpuSizes = (),
     ) -> Node:
         host = host or self.world.random_hex(3)
         node_id = node_id or self.world.random_hex(28)
@@ -54,6 +58,7 @@ class Cluster:
             start_worker=WorkerProcess,
             when_ended=self._on_node_ended,
             labels=labels,
+            gpu_sizes=gpu_sizes,
         )
         self.nodes.append(node)
         return node
@@ -106,4 +111,6 @@ class Cluster:
         for observer in self.world.observers:
             observer.after_node_end(node, reason)
         delay_s = self.world.random.choice((0.0, 0.5))
-        self.world.after(delay_s, self.add_node, node.resources, node.labels)
+        self.world.after(
+            delay_s, partial(self.add_node, gpu_sizes=node.gpu_sizes), node.resources, node.labels
+        )

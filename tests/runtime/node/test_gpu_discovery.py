@@ -1,11 +1,13 @@
 """GPUs are found through NVML, for which a module of the same name stands in."""
 
 import os
+import sys
+import types
 
 import pytest
 
 import shoal as ray
-from shoal._runtime.node.accelerators import model_of
+from shoal._runtime.node.accelerators import find, model_of
 
 FAKE = """
 NAMES = {names!r}
@@ -28,6 +30,21 @@ def nvmlDeviceGetHandleByIndex(index):
 
 def nvmlDeviceGetName(handle):
     return handle
+
+def nvmlDeviceGetHandleByUUID(uuid):
+    if uuid != "GPU-last":
+        raise NVMLError("Not Found")
+    return NAMES[-1]
+
+def nvmlDeviceGetMemoryInfo(handle):
+    if "GB" not in str(handle):
+        raise NVMLError("Not Supported")
+    return type("Memory", (), dict(total=int(handle.split("GB")[0][-2:]) * 2**30))
+
+def nvmlDeviceGetMigMode(handle):
+    if "A100" not in handle:
+        raise NVMLError("Not Supported")
+    return [1, 1]
 """
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -68,6 +85,44 @@ def start_with(start, tmp_path, monkeypatch):
 )
 def test_what_a_node_offers(start_with, names, visible, num_gpus, offer):
     assert start_with(names, visible, num_gpus) == offer
+
+
+V100 = "Tesla V100-PCIE-16GB"
+
+
+@pytest.mark.parametrize(
+    ("names", "variables", "sizes"),
+    [
+        ([V100, H100], {}, (16, 80)),
+        ([H100, H100], {"CUDA_VISIBLE_DEVICES": "1"}, (80,)),
+        (
+            [V100, H100],
+            {"CUDA_VISIBLE_DEVICES": "1,0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
+            (80, 16),
+        ),
+        ([V100, H100], {"CUDA_VISIBLE_DEVICES": "1"}, (0,)),  # CUDA may mean either card.
+        ([V100, H100], {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}, (0, 0)),
+        ([V100, H100], {"CUDA_VISIBLE_DEVICES": "GPU-last,GPU-1c"}, (80, 0)),
+        (["NVIDIA Thor", H100], {}, (0, 80)),
+        (["NVIDIA A100-SXM4-40GB"], {}, (0,)),  # It is partitioned.
+    ],
+)
+def test_a_size_is_read_from_nvml_or_is_unknown(monkeypatch, names, variables, sizes):
+    nvml = types.ModuleType("pynvml")
+    exec(FAKE.format(names=names), vars(nvml))
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert find("GPU").sizes == tuple(size * 2**30 for size in sizes)
+
+
+def test_work_that_asks_for_memory_gets_a_card_that_nvml_says_is_large_enough(start_with):
+    start_with([V100, H100])
+    read = ray.remote(
+        lambda: [os.environ[f"CUDA_{x}"] for x in ("VISIBLE_DEVICES", "DEVICE_ORDER")]
+    )
+    assert ray.get(read.options(gpu_memory=20 * 2**30).remote()) == ["1", "PCI_BUS_ID"]
 
 
 def test_work_gets_the_devices_that_were_visible(start_with):

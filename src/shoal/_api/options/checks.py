@@ -14,6 +14,7 @@ from shoal._api.options.strategies import SchedulingStrategyT
 from shoal._api.placement_groups import PlacementGroup
 from shoal._core.protocol.messages import DYNAMIC, STREAMING
 from shoal._core.scheduling.accelerators import check_amount
+from shoal._core.scheduling.gpu_memory import check_gpu_memory
 from shoal._core.scheduling.labels import Selector, parse_selector
 from shoal._core.scheduling.resources import GPU, make_shape, to_units
 from shoal._core.scheduling.validation import check_fallbacks, check_priority, check_resources
@@ -53,6 +54,8 @@ class OptionTable(NamedTuple):
                 raise ValueError(self._describe_unknown(name))
             elif value is not None:
                 raise ValueError(f"Shoal does not support the option {name!r}")
+        if options.get("gpu_memory") and options.get("num_gpus"):
+            raise ValueError("Give num_gpus or gpu_memory, not both")
         return options
 
     def _describe_unknown(self, name: str) -> str:
@@ -186,6 +189,7 @@ def _warn_of_no_effect(name: str, value: Any) -> None:
 _PLACEMENT_CHECKS: dict[str, Check] = {
     "num_cpus": to_units,
     "num_gpus": _check_gpus,
+    "gpu_memory": check_gpu_memory,
     "memory": to_units,
     "resources": _check_requested_resources,
     "accelerator_type": check_nonempty_text,

@@ -14,7 +14,7 @@ from shoal._core.owner.tasks import TaskSpec
 from shoal._core.protocol.messages import DYNAMIC, STREAMING, CallOptions
 from shoal._core.scheduling.labels import Selector
 from shoal._core.scheduling.request import Membership, NodeAffinity, Request
-from shoal._core.scheduling.resources import CPU, GPU, UNIT, Shape, make_shape
+from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, UNIT, Shape, make_shape
 from shoal._runtime.client.client import Client
 
 PREEMPTION_GRACE_S = 5.0
@@ -32,6 +32,8 @@ def make_request(client: Client, options: Options, name: str, for_actor: bool) -
         amounts[f"accelerator_type:{accelerator}"] = _ACCELERATOR_TYPE_UNITS
     if options.get("num_gpus") is not None:
         amounts[GPU] = options["num_gpus"]
+    if options.get("gpu_memory"):
+        amounts[GPU_MEMORY] = options["gpu_memory"]
     is_default_actor = for_actor and not amounts and options.get("num_cpus") is None
     amounts[CPU] = option(options, "num_cpus", 0 if is_default_actor else UNIT)
     amounts["memory"] = option(options, "memory", 0)

@@ -34,6 +34,7 @@ from shoal._core.agent.scheduler.time_slicing import TimeSlicer
 from shoal._core.agent.scheduler.worker_limit import NO_WORKER_CAP, WorkerCap, WorkerLimit
 from shoal._core.agent.stuck_work import StuckWorkDetector
 from shoal._core.agent.workers.handle import WorkerHandle
+from shoal._core.agent.workers.idle_memory import IdleMemory
 from shoal._core.agent.workers.job_exit import JobExitWaiter
 from shoal._core.agent.workers.memory_pressure import MemoryPressure
 from shoal._core.agent.workers.pool import WorkerHost, WorkerPool
@@ -77,6 +78,7 @@ class Agent:
         end_node: Callable[[NodeExitReason], None],
         save_job_files: Callable[[], bool] = lambda: True,
         worker_cap: WorkerCap = NO_WORKER_CAP,
+        is_worker_large: Callable[[str], bool] = lambda name: False,
     ) -> None:
         self._info = info
         self._outbox = outbox
@@ -105,6 +107,7 @@ class Agent:
         )
         self.job_exit = JobExitWaiter(workers, leases, revoker, outbox, clock)
         self.memory_pressure = MemoryPressure(leases, revoker, workers, self.catalog, clock)
+        self.idle_memory = IdleMemory(workers, clock, questions, is_worker_large)
         self.worker_registry = WorkerRegistry(clock)
         self.reporter = NodeReporter(
             self.cluster,
@@ -179,7 +182,10 @@ class Agent:
             schedule_soon=schedule_soon,
             resources_changed=self.resources_changed,
         )
-        self.quotas = QuotaClient(leases, revoker, self.preemptor, outbox, clock, schedule_soon)
+        gpu_sizes = self.cluster.here.resource_pool.total.gpu_sizes
+        self.quotas = QuotaClient(
+            gpu_sizes, leases, revoker, self.preemptor, outbox, clock, schedule_soon
+        )
         self.worker_limit = WorkerLimit(
             worker_cap, self.workers, leases, self.granter, revoker, outbox, clock, schedule_soon
         )
@@ -286,6 +292,7 @@ class Agent:
         self._schedule_soon()
         self.cluster.report_soon()
         self.idle_shutdown.note_change()
+        self.idle_memory.check_soon()
 
     def lease_holding_changed(self, lease: Lease, before: Shape) -> None:
         self.fair_share.lease_holding_changed(lease, before)

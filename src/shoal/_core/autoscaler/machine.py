@@ -37,6 +37,7 @@ from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling.fit import can_ever_run
 from shoal._core.scheduling.labels import ACCELERATOR_TYPE, NODE_ID
 from shoal._core.scheduling.node_type import MARKET_TYPE, REGION, SPOT, ZONE, Limits, NodeType
+from shoal._core.scheduling.resources import GPU, UNIT
 
 # A burst of work is planned for as a whole: launches wait for as long as the demand grows.
 _BURST_CHECK_S = 0.08
@@ -255,7 +256,10 @@ class Autoscaler:
         resources = {
             "memory": node.resource_pool.total.amounts.get("memory", 0)
         } | node_type.resources
-        return replace(node_type, labels=labels, resources=resources)
+        gpu_sizes = node_type.gpu_sizes
+        if not gpu_sizes and len(node.resource_pool.total.gpus) * UNIT == resources.get(GPU):
+            gpu_sizes = node.resource_pool.total.gpu_sizes
+        return replace(node_type, labels=labels, resources=resources, gpu_sizes=gpu_sizes)
 
     def _publish_status(self) -> None:
         status = self._status()

@@ -25,7 +25,7 @@ from shoal._core.protocol.messages import (
     QuotaUsage,
 )
 from shoal._core.scheduling.node_view import NodeView
-from shoal._core.scheduling.quotas import over_quota
+from shoal._core.scheduling.quotas import group_charge, over_quota
 from shoal._core.scheduling.request import JobPolicy
 from shoal._core.scheduling.resources import Shape, amount_in, sum_of
 
@@ -117,32 +117,32 @@ class QuotaManager:
         if self._nodes.is_alive(peer):
             self._report(peer, message)
 
-    def claim(self, spec: GroupSpec, layout: int) -> bool:
+    def claim(self, spec: GroupSpec, layout: int, node_ids: list[str]) -> bool:
         """Counts a group against its quota if there is room, and otherwise puts it in line."""
         if not spec.job_policy.quota:
             return True
         request = QuotaRequest(
             number=layout,
             queue_key=(spec.group, 0),
-            shape=sum_of(spec.layouts[layout].shapes),
+            shape=self._charge(spec, layout, node_ids),
             priority=spec.priority,
             preemption_priority=spec.preemption_priority,
         )
         account = self._report(spec.group, QuotaUsage(spec.job_policy, [], [request]))
         self._settle(account)
         if account.is_granted(spec.group, request):
-            self.hold(spec, layout)
+            self.hold(spec, layout, node_ids)
             return True
         self._groups[spec.group] = account
         return False
 
-    def hold(self, spec: GroupSpec, layout: int) -> None:
+    def hold(self, spec: GroupSpec, layout: int, node_ids: list[str]) -> None:
         """Counts a group against its quota, whether or not there is room."""
         if spec.job_policy.quota:
             holding = QuotaHolding(
                 number=0,
                 queue_key=(spec.group, 0),
-                held=sum_of(spec.layouts[layout].shapes),
+                held=self._charge(spec, layout, node_ids),
                 priority=spec.priority,
             )
             self._report(spec.group, QuotaUsage(spec.job_policy, [holding], []))
@@ -152,9 +152,9 @@ class QuotaManager:
         if spec.job_policy.quota:
             self._report(spec.group, QuotaUsage(spec.job_policy, [], []))
 
-    def is_beyond(self, spec: GroupSpec, layout: int) -> bool:
+    def is_beyond(self, spec: GroupSpec, layout: int, node_ids: list[str]) -> bool:
         """Whether this layout alone is more than the quota."""
-        return bool(over_quota(sum_of(spec.layouts[layout].shapes), spec.job_policy.quota, {}))
+        return bool(over_quota(self._charge(spec, layout, node_ids), spec.job_policy.quota, {}))
 
     def is_refused(self, group: str) -> bool:
         return group in self._groups
@@ -165,6 +165,10 @@ class QuotaManager:
             usage = account.usages[group]
             if account.is_granted(group, usage.quota_requests[0]):
                 self._report(group, QuotaUsage(usage.job_policy, [], []))
+
+    def _charge(self, spec: GroupSpec, layout: int, node_ids: list[str]) -> Shape:
+        views = [record.view for record in self._nodes.alive.values()]
+        return group_charge(spec.layouts[layout].shapes, node_ids, views)
 
     def _report(self, reporter: str, usage: QuotaUsage) -> _Account:
         account = self._account_of(usage.job_policy)

@@ -29,7 +29,7 @@ from shoal._core.scheduling.feasibility import why_group_infeasible, why_over_qu
 from shoal._core.scheduling.fit import pools_for
 from shoal._core.scheduling.node_view import ResourcePool
 from shoal._core.scheduling.placement import candidates_for
-from shoal._core.scheduling.quotas import counts_against_quota, over_quota
+from shoal._core.scheduling.quotas import counts_against_quota, least_charge, over_quota
 from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import ResourceSet, Shape, amount_in, sum_of
 
@@ -170,7 +170,8 @@ class Deadlocks:
                 return group
         stuck = self._stuck_leases(request.preemption_priority)
         if counts_against_quota(request, job_policy):
-            if holders := self._quota_holders(request.shape, job_policy, stuck):
+            charge = least_charge(request.shape, self._snapshot.nodes.values())
+            if holders := self._quota_holders(charge, job_policy, stuck):
                 return holders
         holders = []
         for node in candidates_for(request, self._snapshot.members):

@@ -40,7 +40,7 @@ from shoal._core.scheduling.feasibility import (
 from shoal._core.scheduling.fit import Fit, best_fit, can_ever_run
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.placement import candidates_for
-from shoal._core.scheduling.quotas import counts_against_quota, over_quota
+from shoal._core.scheduling.quotas import counts_against_quota, least_charge, over_quota
 from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import Shape, amount_in, sum_of
 
@@ -121,7 +121,8 @@ def _request_blocker(
     if cause := why_hopeless(snapshot, request, job_policy):
         return cause
     if counts_against_quota(request, job_policy):
-        if quota := _quota_in_use(snapshot, request.shape, job_policy):
+        charge = least_charge(request.shape, snapshot.nodes.values())
+        if quota := _quota_in_use(snapshot, charge, job_policy):
             return quota
     reasons = {verdict.reason for verdict in nodes.values()}
     if "fits" in reasons:
@@ -142,7 +143,7 @@ def _group_blocker(
     survivors = [node for node in members if node.node_id in group.bundle_nodes]
     if cause := why_group_infeasible(layouts, spec.strategy, spec.domain_label, members, survivors):
         return cause
-    totals = [sum_of(bundle.shape for bundle in layout) for layout in layouts]
+    totals = [sum_of(least_charge(each.shape, members) for each in layout) for layout in layouts]
     if group.state is GroupState.PENDING:  # A group that has lost bundles has its quota already.
         if quota := _quota_of_every_layout(snapshot, totals, spec.job_policy):
             return quota

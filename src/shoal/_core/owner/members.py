@@ -26,7 +26,7 @@ class ClusterMembers:
 
     def update(self, message: MembersChanged) -> None:
         for node in message.joined:
-            resource_pool = ResourcePool.of(ResourceSet.of(node.resources))
+            resource_pool = ResourcePool.of(ResourceSet.of(node.resources, node.gpu_sizes))
             self.nodes[node.address] = NodeView(
                 node.node_id, node.address, node.labels, resource_pool, is_guest=not node.takes_work
             )

@@ -43,6 +43,7 @@ from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.messages import (
     Answer,
     CollectGarbage,
+    IsNeeded,
     Job,
     MembersChanged,
     Ping,
@@ -198,6 +199,9 @@ class Owner:
 
     def on_answer(self, peer: str, message: Answer) -> None:
         self.questions.on_answer(peer, message)
+
+    def on_is_needed(self, peer: str, message: IsNeeded) -> None:
+        self._outbox[peer].append(message.answer(self.is_needed))
 
     def on_collect_garbage(self, peer: str, message: CollectGarbage) -> None:
         self._hooks.collect_garbage()

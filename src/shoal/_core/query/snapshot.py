@@ -22,7 +22,7 @@ from shoal._core.protocol.messages import (
     WaitReport,
 )
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.quotas import counts_against_quota
+from shoal._core.scheduling.quotas import counts_against_quota, group_charge
 from shoal._core.scheduling.request import JobPolicy
 from shoal._core.scheduling.resources import sum_of
 
@@ -141,7 +141,8 @@ class ClusterSnapshot:
         for group in self.groups.values():
             is_placed = group.state in (GroupState.CREATED, GroupState.RESCHEDULING)
             if is_placed and group.spec.job_policy.job == job_policy.job:
-                shapes += group.spec.layouts[group.layout].shapes
+                bundles = group.spec.layouts[group.layout].shapes
+                shapes.append(group_charge(bundles, group.bundle_nodes, self.nodes.values()))
         return Counter(dict(sum_of(shapes)))
 
     def leases_for(self, subject: TaskInfo | ActorRecord) -> list[LeaseRecord]:

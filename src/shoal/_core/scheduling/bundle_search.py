@@ -8,7 +8,15 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shoal._core.scheduling.resources import GPU, UNIT, Devices, ResourceSet, Shape, amount_in
+from shoal._core.scheduling.resources import (
+    GPU,
+    GPU_MEMORY,
+    UNIT,
+    Devices,
+    ResourceSet,
+    Shape,
+    amount_in,
+)
 
 SEARCH_STEPS = 20_000
 _FULL_SEARCH_NODES = 10  # A step looks at every node, so more nodes get fewer steps.
@@ -176,12 +184,29 @@ class _Nodes:
     def _signature(self, node: int) -> tuple[object, ...]:
         free = self.free[node]
         amounts = [free.amounts.get(name, 0) for name in self._names]
-        return self._usable_by[node], *amounts, *sorted(free.gpus)
+        return self._usable_by[node], *amounts, *sorted(_device_states(free))
 
 
 def _device_choices(free: ResourceSet, shape: Shape) -> list[Devices]:
-    """Whole GPUs are all alike. A fraction may go on any device, and the fullest is tried first."""
+    """Part of a GPU may go on any device, and the fullest is tried first.
+
+    Whole GPUs are all alike, except that other bundles may need the memory of the larger ones.
+    """
     share = amount_in(shape, GPU)
-    if not 0 < share < UNIT:
-        return [free.devices_for(shape)]
-    return [(free.gpus.index(left),) for left in sorted(set(free.gpus)) if left >= share]
+    if not share:
+        return [()]
+    states = _device_states(free)
+    if share >= UNIT:
+        whole = [device for device, left in enumerate(free.gpus) if left == UNIT]
+        smallest = sorted(whole, key=states.__getitem__)[: share // UNIT]
+        return list(dict.fromkeys([free.devices_for(shape), tuple(sorted(smallest))]))
+    memory = amount_in(shape, GPU_MEMORY)
+    roomy = [state for state in sorted(set(states)) if state[1] >= share and state[0] >= memory]
+    if not memory:
+        roomy.sort(key=lambda state: state[1])
+    return [(states.index(state),) for state in roomy]
+
+
+def _device_states(free: ResourceSet) -> list[tuple[int, int]]:
+    """The free memory, as far as it is known, and the free share of each GPU."""
+    return list(zip(free.gpu_memory or [0] * len(free.gpus), free.gpus, strict=True))

@@ -3,6 +3,7 @@
 Counting comes first, and rules out most groups that cannot fit. A strategy that spreads then tries
 a bipartite matching of bundles to nodes, which is exact at any size. One that packs tries each node
 alone. Unless the strategy is strict, a search over all the nodes follows: see `bundle_search.py`.
+Last, bundles without GPUs move away from where they would take the CPUs that free GPUs need.
 """
 
 from collections import Counter
@@ -15,9 +16,9 @@ from shoal._core.scheduling.bundle_search import BundleChoice, BundleSearch, mat
 from shoal._core.scheduling.fit import Fit, fit
 from shoal._core.scheduling.labels import Selector
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.placement import utilisation
+from shoal._core.scheduling.placement import strands_gpus, utilisation
 from shoal._core.scheduling.request import Request
-from shoal._core.scheduling.resources import GPU, Devices, Shape, amount_in
+from shoal._core.scheduling.resources import GPU, Devices, Shape, amount_in, sum_of
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 _STRICT_FORM = {"PACK": "STRICT_PACK", "SPREAD": "STRICT_SPREAD"}
@@ -96,16 +97,56 @@ def _place_within(
     bundles: Sequence[Bundle], strategy: str, nodes: list[NodeView]
 ) -> list[BundlePlacement] | None:
     needs_gpus = any(amount_in(bundle.shape, GPU) for bundle in bundles)
+    has_gpu_nodes = any(node.resource_pool.total.gpus for node in nodes)
+    together = sum_of(bundle.shape for bundle in bundles) if has_gpu_nodes else ()
 
-    def preference(node: NodeView) -> tuple[bool, float]:
+    def preference(node: NodeView) -> tuple[bool, bool, float]:
         wastes_gpus = bool(node.resource_pool.total.gpus) and not needs_gpus
-        return wastes_gpus, utilisation(node)
+        is_stranding = strategy in _PACKING and strands_gpus(together, node.resource_pool.free)
+        return wastes_gpus, is_stranding, utilisation(node)
 
     nodes.sort(key=preference)
     choices = _choose_nodes(bundles, strategy, nodes)
     if choices is None:
         return None
+    if has_gpu_nodes and strategy != "STRICT_PACK":
+        _leave_cpus_for_gpus(bundles, strategy, nodes, choices)
     return [BundlePlacement(nodes[choice.node].node_id, choice.devices) for choice in choices]
+
+
+def _leave_cpus_for_gpus(
+    bundles: Sequence[Bundle], strategy: str, nodes: list[NodeView], choices: list[BundleChoice]
+) -> None:
+    """Changes the choice of each bundle that strands GPUs, if it would strand none elsewhere."""
+    left = [node.resource_pool.free.copy() for node in nodes]
+    for bundle, choice in zip(bundles, choices, strict=True):
+        left[choice.node].take(bundle.shape, choice.devices)
+    counts = Counter(choice.node for choice in choices)
+    immovable: set[tuple[Bundle, int]] = set()
+
+    def suits(bundle: Bundle, node: int, origin: int) -> bool:
+        if strategy not in _PACKING and counts[node] >= counts[origin]:  # It would spread less.
+            return False
+        if left[node].lacks(bundle.shape) or strands_gpus(bundle.shape, left[node]):
+            return False
+        return fit(Request(bundle.shape), nodes[node], bundle.selector).fit is Fit.NOW
+
+    for index in reversed(range(len(bundles))):  # Programs tend to want the first ones together.
+        bundle, origin = bundles[index], choices[index].node
+        if amount_in(bundle.shape, GPU) or (bundle, origin) in immovable:
+            continue
+        left[origin].give(bundle.shape, ())
+        targets = []
+        if strands_gpus(bundle.shape, left[origin]):
+            targets = [node for node in range(len(nodes)) if suits(bundle, node, origin)]
+        most_or_least = max if strategy in _PACKING else min
+        target = most_or_least(targets, key=counts.__getitem__, default=origin)
+        if target == origin:
+            immovable.add((bundle, origin))
+        left[target].take(bundle.shape, ())
+        counts[origin] -= 1
+        counts[target] += 1
+        choices[index] = BundleChoice(target, ())
 
 
 def _choose_nodes(

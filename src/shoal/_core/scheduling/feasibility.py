@@ -17,9 +17,9 @@ from shoal._core.scheduling.bundles import Bundle, place
 from shoal._core.scheduling.fit import can_ever_run
 from shoal._core.scheduling.labels import Constraint, Selector, failed_constraint
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.quotas import over_quota
+from shoal._core.scheduling.quotas import least_charge, over_quota
 from shoal._core.scheduling.request import Request
-from shoal._core.scheduling.resources import CPU, GPU, STORE, UNIT, Shape, amount_in
+from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, STORE, UNIT, Shape, amount_in
 
 
 class LabelMismatch(Struct, frozen=True):
@@ -37,6 +37,7 @@ class Shortfall(Struct, frozen=True):
     resource: str
     largest: int  # The most that any node with matching labels has.
     other_resources: tuple[str, ...] = ()  # If no node has one of this name: those they do have.
+    unknown_gpus: int = 0  # For GPU memory: how many devices of those nodes have no known size.
 
 
 class Infeasible(Struct, frozen=True):
@@ -97,7 +98,7 @@ def why_infeasible(
     if request.affinity is not None and not request.affinity.soft:
         nodes = [node for node in nodes if node.node_id == request.affinity.node_id]
     if any(can_ever_run(request, node) for node in nodes):
-        return why_over_quota(request.shape, quota)
+        return why_over_quota(least_charge(request.shape, nodes), quota)
     return _why_no_node(request, _accepting_work(nodes))
 
 
@@ -161,9 +162,20 @@ def _why_no_node(request: Request, nodes: list[NodeView]) -> Infeasible:
     shortfalls = []
     for resource, amount in request.shape or ((CPU, UNIT),):  # Even an idle actor needs a CPU node.
         largest = max((node.resource_pool.total.amount(resource) for node in matching), default=0)
-        if largest < amount:
+        if resource == GPU_MEMORY:
+            shortfalls += _gpu_memory_shortfall(amount, matching)
+        elif largest < amount:
             shortfalls.append(Shortfall(resource, largest, _resources_instead_of(resource, nodes)))
     return TooLarge(tuple(shortfalls), some_nodes_do_not_match=len(matching) < len(nodes))
+
+
+def _gpu_memory_shortfall(amount: int, nodes: list[NodeView]) -> list[Shortfall]:
+    """It is empty if some device is large enough, and if there is none at all."""
+    totals = [node.resource_pool.total for node in nodes]
+    sizes = [size for total in totals for size in total.gpu_sizes or [0] * len(total.gpus)]
+    if not sizes or max(sizes) * UNIT >= amount:
+        return []
+    return [Shortfall(GPU_MEMORY, max(sizes) * UNIT, unknown_gpus=sizes.count(0))]
 
 
 def _matching(selectors: Sequence[Selector], nodes: list[NodeView]) -> list[NodeView]:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from shoal._core.scheduling.labels import ACCELERATOR_TYPE, NODE_ID
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.resources import GPU, UNIT, ResourceSet
+from shoal._core.scheduling.resources import GPU, UNIT, GpuSizes, ResourceSet
 
 NODE_GROUP = "ray.io/node-group"
 ZONE = "ray.io/availability-zone"
@@ -27,6 +27,7 @@ class NodeType(Struct, frozen=True, array_like=True):
     max_workers: int = 0
     cost: float | None = None  # Per node and hour.
     idle_timeout_s: float = 300.0
+    gpu_sizes: GpuSizes = ()
 
     @property
     def has_gpus(self) -> bool:
@@ -47,7 +48,8 @@ class NodeType(Struct, frozen=True, array_like=True):
             labels.setdefault(ACCELERATOR_TYPE, "")
         if labels.get(ACCELERATOR_TYPE):
             amounts.setdefault(_ACCELERATOR + labels[ACCELERATOR_TYPE], UNIT)
-        return NodeView(node_id, "", labels, ResourcePool.of(ResourceSet.of(amounts)))
+        total = ResourceSet.of(amounts, self.gpu_sizes)
+        return NodeView(node_id, "", labels, ResourcePool.of(total))
 
 
 class Limits(NamedTuple):

@@ -9,7 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from shoal._core.scheduling.request import Request
-from shoal._core.scheduling.resources import GPU, UNIT, Devices, ResourceSet, Shape, amount_in
+from shoal._core.scheduling.resources import (
+    GPU,
+    GPU_MEMORY,
+    UNIT,
+    Devices,
+    ResourceSet,
+    Shape,
+    amount_in,
+)
 
 
 class Allocation(Struct, frozen=True, array_like=True):
@@ -49,6 +57,12 @@ class Reservation(Struct, frozen=True, array_like=True):
     def contested_resource(self, request: Request, free: ResourceSet) -> str | None:
         """A resource of which the request would leave less than is reserved, if there is one."""
         for name, amount in request.shape:
+            if name == GPU and amount_in(self.shape, GPU_MEMORY):  # It may need one certain device.
+                after = free.copy()
+                after.take(request.shape, free.devices_for(request.shape))
+                if not after.devices_for(self.shape):
+                    return name
+                continue
             if name == GPU:  # Only whole devices are of use to a large request.
                 left = (free.gpus.count(UNIT) - math.ceil(amount / UNIT)) * UNIT
             else:

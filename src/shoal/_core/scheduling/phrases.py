@@ -16,7 +16,7 @@ from shoal._core.scheduling.feasibility import (
 )
 from shoal._core.scheduling.labels import Constraint, Selector
 from shoal._core.scheduling.request import Request
-from shoal._core.scheduling.resources import UNIT, Shape
+from shoal._core.scheduling.resources import GPU_MEMORY, UNIT, Shape, as_written
 from shoal._support.sizes import format_size
 from shoal._support.spelling import suggestion
 
@@ -40,13 +40,16 @@ def counted(count: int, noun: str) -> str:
 def amount(resource: str, units: int) -> str:
     if resource == "memory":
         return f"{format_size(units / UNIT)} of memory"
+    if resource == GPU_MEMORY:
+        return f"{format_size(units / UNIT)} of GPU memory"
     return f"{units / UNIT:.12g} {resource}"
 
 
 def amounts(shape: Shape) -> str:
     if not shape:
         return "no resources"
-    return listing([amount(resource, units) for resource, units in shape], most=len(shape))
+    parts = [amount(resource, units) for resource, units in as_written(shape)]
+    return listing(parts, most=len(parts))
 
 
 def constraint_value(constraint: Constraint) -> str:
@@ -137,6 +140,8 @@ def remedy(cause: Infeasible) -> str:
             return "Add a larger node, ask for less, or use PACK."
         case GroupTooLarge():
             return "Ask for less, or add nodes."
+        case TooLarge() if any(shortfall.unknown_gpus for shortfall in cause.shortfalls):
+            return "State the size of a node's GPUs (--gpu-memory), or ask for num_gpus."
     return "Waiting will not help. Ask for less, or add a node that has it."
 
 
@@ -161,7 +166,19 @@ def _no_such_label(key: str, other_keys: Sequence[str]) -> str:
     return f"No node has the label {key!r}.{suggestion(key, other_keys)}"
 
 
+def _gpu_memory_shortfall(shortfall: Shortfall) -> str:
+    sentences = []
+    if shortfall.largest:
+        known = " of known size" if shortfall.unknown_gpus else ""
+        sentences.append(f"The largest GPU{known} has {format_size(shortfall.largest / UNIT)}.")
+    if shortfall.unknown_gpus:
+        sentences.append(f"The memory of {counted(shortfall.unknown_gpus, 'GPU')} is unknown.")
+    return " ".join(sentences)
+
+
 def _shortfall(shortfall: Shortfall, nodes: str) -> str:
+    if shortfall.resource == GPU_MEMORY:
+        return _gpu_memory_shortfall(shortfall)
     if shortfall.largest:
         return f"The largest {nodes} has {amount(shortfall.resource, shortfall.largest)}."
     hint = suggestion(shortfall.resource, shortfall.other_resources)

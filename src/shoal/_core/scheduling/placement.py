@@ -8,7 +8,7 @@ from shoal._core.scheduling.fit import Fit, FitResult, best_fit, can_ever_run, f
 from shoal._core.scheduling.labels import failed_constraint
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.request import Request
-from shoal._core.scheduling.resources import CPU, GPU, amount_in
+from shoal._core.scheduling.resources import CPU, GPU, ResourceSet, Shape, amount_in
 
 _SPREAD_THRESHOLD = 0.5  # Work stays on the caller's node while less than this of it is in use.
 _SAMPLE_SIZE = 32
@@ -104,6 +104,13 @@ def utilisation(node: NodeView) -> float:
     return max(shares, default=0.0)
 
 
+def strands_gpus(shape: Shape, free: ResourceSet) -> bool:
+    """Whether taking the shape would leave free GPUs without a CPU each, or more of them."""
+    cpus, gpus = amount_in(shape, CPU), amount_in(shape, GPU)
+    gpus_left = free.amounts.get(GPU, 0) - gpus
+    return cpus > gpus and gpus_left > 0 and free.amounts.get(CPU, 0) - cpus < gpus_left
+
+
 def _rank(
     request: Request, node: NodeView, here: NodeView, prefer_local: bool
 ) -> tuple[float, ...]:
@@ -119,4 +126,5 @@ def _rank(
         load = utilisation(node)
         if node is here and load < _SPREAD_THRESHOLD and not request.spread:
             load = -1
-    return (is_not_preferred, wastes_gpus, load, node is not here)
+    is_stranding = strands_gpus(request.shape, node.resource_pool.free)
+    return (is_not_preferred, wastes_gpus, is_stranding, load, node is not here)

@@ -38,7 +38,7 @@ def check_resources(name: str, value: Any) -> dict[str, int]:
             raise ValueError(
                 f"Use the 'num_cpus' and 'num_gpus' keyword instead of {key!r} in {name}"
             )
-        if key in ("memory", "object_store_memory"):
+        if key in ("memory", "object_store_memory", "gpu_memory"):
             raise ValueError(f"Use the {key!r} option, not {key!r} in {name}")
         units = to_units(f"{name}[{key!r}]", amount)
         check_nonempty_text("A resource's name", key)
@@ -75,6 +75,8 @@ def check_quota(quota: object) -> Shape:
             raise TypeError(f"A key of quota is the name of a resource, not {name!r}")
         if meant := built_in_meant(name):
             raise ValueError(f"quota names the resource {name!r}. Did you mean {meant!r}?")
+        if name == "gpu_memory":
+            raise ValueError("quota cannot limit gpu_memory: it counts as its share of a 'GPU'")
         if name == "object_store_memory":
             raise ValueError("quota cannot limit object_store_memory: work does not reserve it")
     limits = {name: to_units(f"quota[{name!r}]", amount) for name, amount in quota.items()}

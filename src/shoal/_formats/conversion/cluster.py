@@ -13,7 +13,7 @@ from shoal._core.protocol.messages import (
     Versions,
 )
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.resources import ResourceSet
+from shoal._core.scheduling.resources import UNIT, ResourceSet
 from shoal._formats import control_2
 from shoal._formats.conversion.scheduling import (
     restore_policy,
@@ -40,6 +40,7 @@ def store_node(node: NodeRecord) -> control_2.Node:
         labels=view.labels,
         resources=view.resource_pool.total.amounts,
         gpu_units=view.resource_pool.total.gpus,
+        gpu_bytes=list(view.resource_pool.total.gpu_sizes),
         report_number=view.version,
         is_guest=view.is_guest,
         is_draining=view.is_draining,
@@ -61,7 +62,12 @@ def restore_node(stored: control_2.Node) -> NodeRecord:
             address=stored.address,
             labels=stored.labels,
             resource_pool=ResourcePool.of(
-                ResourceSet(amounts=stored.resources, gpus=stored.gpu_units)
+                ResourceSet(
+                    amounts=stored.resources,
+                    gpus=stored.gpu_units,
+                    gpu_sizes=tuple(stored.gpu_bytes),
+                    gpu_memory=[size * UNIT for size in stored.gpu_bytes],
+                )
             ),
             version=stored.report_number,
             is_guest=stored.is_guest,

@@ -79,14 +79,26 @@ def memory_of_processes() -> Iterator[ProcessMemory]:
         yield ProcessMemory(pid, group, command, (resident - shared) * page_size)
 
 
+def private_memory_exceeds(pid: int, limit: int) -> bool:
+    """Whether a process has more bytes than this that no other shares, such as its fork server."""
+    resident = _read(f"/proc/{pid}/statm").split()[1:3]
+    if not resident or (int(resident[0]) - int(resident[1])) * os.sysconf("SC_PAGE_SIZE") <= limit:
+        return False  # The usual case. The next file takes milliseconds for each gigabyte.
+    fields = _fields(f"/proc/{pid}/smaps_rollup", skipped_lines=1)
+    # The first includes what only this process has touched of the store, and the second its part
+    # of the pages that it shares.
+    anonymous = fields.get(b"Pss_Anon:", fields.get(b"Anonymous:", 0))
+    return min(fields.get(b"Private_Dirty:", 0), anonymous) * _KIB > limit
+
+
 def oom_kill_count() -> int:
     """How many processes the kernel has killed to free memory since the machine started."""
     return _fields("/proc/vmstat").get(b"oom_kill", 0)
 
 
-def _fields(path: str) -> dict[bytes, int]:
+def _fields(path: str, skipped_lines: int = 0) -> dict[bytes, int]:
     """For a file with a name and a number on each line."""
-    lines = map(bytes.split, _read(path).splitlines())
+    lines = map(bytes.split, _read(path).splitlines()[skipped_lines:])
     return {words[0]: int(words[1]) for words in lines if len(words) > 1}
 
 

@@ -4,12 +4,15 @@ import contextlib
 import itertools
 import os
 import re
+from types import ModuleType
 from typing import NamedTuple
 
 from shoal._core.scheduling.accelerators import NEURON, TPU
-from shoal._core.scheduling.resources import GPU
+from shoal._core.scheduling.resources import GPU, GpuSizes
 
 CUDA_VARIABLE = "CUDA_VISIBLE_DEVICES"
+ORDER_VARIABLE = "CUDA_DEVICE_ORDER"
+PCI_ORDER = "PCI_BUS_ID"  # In which NVML and nvidia-smi number the GPUs.
 HIP_VARIABLE = "HIP_VISIBLE_DEVICES"
 TPU_VARIABLE = "TPU_VISIBLE_CHIPS"
 NEURON_VARIABLE = "NEURON_RT_VISIBLE_CORES"
@@ -47,6 +50,7 @@ class Devices(NamedTuple):
 
     number: int = 0
     model: str = ""
+    sizes: GpuSizes = ()
 
 
 def find(resource: str) -> Devices:
@@ -105,20 +109,50 @@ def _nvidia_gpus() -> Devices:
     try:
         count = pynvml.nvmlDeviceGetCount()
         visible = _listed(CUDA_VARIABLE)
-        first = 0
-        if visible is not None:
-            real = _existing(visible, count)
-            first = int(real[0]) if real and real[0].isdecimal() else 0
-            count = len(real) if count else 0
-        if not count:
+        real = list(map(str, range(count))) if visible is None else _existing(visible, count)
+        if not count or not real:
             return Devices()
+        first = int(real[0]) if real[0].isdecimal() else 0
         name = pynvml.nvmlDeviceGetName(pynvml.nvmlDeviceGetHandleByIndex(first))
-        return Devices(count, model_of(name.decode() if isinstance(name, bytes) else name))
+        model = model_of(name.decode() if isinstance(name, bytes) else name)
+        return Devices(len(real), model, _nvidia_sizes(pynvml, count, real))
     except pynvml.NVMLError:
         return Devices()
     finally:
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlShutdown()
+
+
+def _nvidia_sizes(nvml: ModuleType, count: int, devices: list[str]) -> GpuSizes:
+    """By default CUDA numbers the fastest card first, and so may mean another one than NVML.
+
+    Workers are told to use NVML's order, unless that would change the meaning of a preset list.
+    """
+    by_number = {str(number): _nvidia_size(nvml, str(number)) for number in range(count)}
+    default_order = "" if CUDA_VARIABLE in os.environ else PCI_ORDER
+    is_same_order = os.environ.get(ORDER_VARIABLE, default_order) == PCI_ORDER
+    if not is_same_order and len(set(by_number.values())) > 1:
+        by_number.clear()
+    return tuple(
+        by_number.get(device, 0) if device.isdecimal() else _nvidia_size(nvml, device)
+        for device in devices
+    )
+
+
+def _nvidia_size(nvml: ModuleType, device: str) -> int:
+    """Of the device with this number or UUID. It is 0 if NVML cannot tell."""
+    try:
+        if device.isdecimal():
+            handle = nvml.nvmlDeviceGetHandleByIndex(int(device))
+        else:
+            handle = nvml.nvmlDeviceGetHandleByUUID(device)
+        size = int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except nvml.NVMLError:
+        return 0
+    with contextlib.suppress(nvml.NVMLError):  # Most cards cannot be partitioned.
+        if not device.startswith("MIG-") and nvml.nvmlDeviceGetMigMode(handle)[0]:
+            return 0  # CUDA would use just one of its slices.
+    return size
 
 
 def model_of(name: str) -> str:

@@ -37,6 +37,7 @@ class NodeConfig(Struct):
     ip: str = ""
     name: str = ""
     resources: dict[str, int] = {}  # CPU, GPU and memory default to what the machine has.
+    gpu_memory: list[int] = []  # As stated: the bytes of each GPU, or one size for all.
     labels: dict[str, str] = {}
     store_bytes: int | None = None
     temp_dir: str | None = None

@@ -1,10 +1,11 @@
 """Checks what a user asks of a new node, from `init`, the command line or a test cluster."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from shoal._core.scheduling.accelerators import NUMBERED_ACCELERATORS
+from shoal._core.scheduling.gpu_memory import check_gpu_sizes
 from shoal._core.scheduling.labels import check_labels
 from shoal._core.scheduling.resources import CPU, GPU, UNIT, to_units
 from shoal._core.scheduling.validation import check_resources
@@ -40,6 +41,7 @@ def node_config(
     *,
     num_cpus: float | None = None,
     num_gpus: float | None = None,
+    gpu_memory: float | Sequence[float] | None = None,
     memory: float | None = None,
     resources: Mapping[str, float] | None = None,
     labels: Mapping[str, str] | None = None,
@@ -79,6 +81,10 @@ def node_config(
         temp_dir=os.path.abspath(temp_dir) if temp_dir else None,
         overflow_dir=os.path.abspath(spill_dir) if spill_dir else None,
     )
+    if gpu_memory is not None:  # If the GPUs are not counted yet, the node checks this again.
+        listed = len(gpu_memory) if isinstance(gpu_memory, list | tuple) else 1
+        count = amounts[GPU] // UNIT if GPU in amounts else listed
+        config.gpu_memory = list(check_gpu_sizes(gpu_memory, count))
     settings = {
         "node_timeout_s": node_timeout_s,
         "drain_deadline_s": drain_deadline_s,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from shoal._core.agent.agent import Agent
 from shoal._core.agent.membership.liveness import NodeExitReason
+from shoal._core.agent.workers.idle_memory import LARGEST_IDLE_WORKER
 from shoal._core.control.records import Records
 from shoal._core.control.service import ControlService
 from shoal._core.control.settings import ControlSettings
@@ -18,6 +19,7 @@ from shoal._core.protocol.messages import (
 from shoal._core.protocol.questions import Questions
 from shoal._core.protocol.versions import OWN_VERSIONS
 from shoal._core.scheduling.resources import STORE, UNIT
+from shoal._runtime.linux.memory import private_memory_exceeds
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import (
@@ -87,6 +89,7 @@ class RunningAgent:
             end_node=end_node,
             save_job_files=self._processes.prepare_to_leave,
             worker_cap=max_workers_for_file_limit(),
+            is_worker_large=self._is_worker_large,
         )
         self._memory_monitor: MemoryMonitor | None = None
         if config.memory_threshold < 1:
@@ -113,6 +116,13 @@ class RunningAgent:
 
     def explain_kill(self, name: str) -> bytes:
         return self._memory_monitor.explain_kill(name) if self._memory_monitor else b""
+
+    def _is_worker_large(self, name: str) -> bool:
+        pids = [pid for pid, worker in self._processes.pids().items() if worker == name]
+        try:
+            return any(private_memory_exceeds(pid, LARGEST_IDLE_WORKER) for pid in pids)
+        except OSError:  # Out of descriptors.
+            return False
 
 
 def start_private_control_service(config: NodeConfig, loop: EventLoop, site: Site) -> Endpoint:

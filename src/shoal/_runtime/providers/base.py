@@ -110,6 +110,7 @@ def node_settings(node_type: NodeType) -> dict[str, Any]:
     return {
         "num_cpus": amounts.pop(CPU, 0),
         "num_gpus": int(amounts.pop(GPU, 0)),
+        "gpu_memory": node_type.gpu_sizes or None,
         "memory": amounts.pop("memory", None),
         "object_store_memory": amounts.pop(STORE, None),
         "resources": amounts or None,
@@ -122,7 +123,10 @@ def start_flags(node_type: NodeType) -> list[str]:
     flags = []
     for name, value in node_settings(node_type).items():
         if value is not None:
-            text = json.dumps(value) if isinstance(value, dict) else f"{value:.16g}"
+            if isinstance(value, tuple):
+                text = ",".join(map(str, value))
+            else:
+                text = json.dumps(value) if isinstance(value, dict) else f"{value:.16g}"
             flags.append(f"--{name.replace('_', '-')}={text}")
     return flags
 

@@ -3,16 +3,33 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from shoal._core.scheduling.gpu_memory import check_gpu_sizes
 from shoal._core.scheduling.labels import check_labels, check_value
 from shoal._core.scheduling.node_type import Limits, NodeType
-from shoal._core.scheduling.resources import GPU, STORE, UNIT, built_in_meant, to_units
+from shoal._core.scheduling.resources import (
+    GPU,
+    GPU_MEMORY,
+    STORE,
+    UNIT,
+    GpuSizes,
+    built_in_meant,
+    to_units,
+)
 from shoal._support.pairs import parse_amount
-from shoal._support.sizes import SMALLEST_MEMORY
+from shoal._support.sizes import SMALLEST_MEMORY, parse_memory
 from shoal._support.yamlfiles import Entry
 
 MAX_WORKERS = 100_000
 MAX_TYPES = 200
-TYPE_KEYS = ("resources", "labels", "min_workers", "max_workers", "cost", "idle_timeout_s")
+TYPE_KEYS = (
+    "resources",
+    "labels",
+    "min_workers",
+    "max_workers",
+    "cost",
+    "idle_timeout_s",
+    GPU_MEMORY,
+)
 
 _DEFAULT_MAX_WORKERS = 2
 _DEFAULT_IDLE_MINUTES = 5
@@ -161,9 +178,11 @@ def _node_type(
         maximum = fields["max_workers"].integer(0, MAX_WORKERS)
         if minimum > maximum:
             raise fields["min_workers"].error(f"This is more than max_workers, which is {maximum}.")
+    resources = _resources(fields["resources"], least_memory) if "resources" in fields else {}
     return NodeType(
         name=name,
-        resources=_resources(fields["resources"], least_memory) if "resources" in fields else {},
+        resources=resources,
+        gpu_sizes=read_gpu_sizes(fields, resources.get(GPU, 0) // UNIT),
         labels=read_labels(fields["labels"]) if "labels" in fields else {},
         min_workers=minimum,
         max_workers=maximum,
@@ -188,6 +207,18 @@ def _resources(resources: Entry, least_memory: int) -> dict[str, int]:
         if name == STORE and amounts[name] < 2**20 * UNIT:
             raise entry.error("This is in bytes, and must be at least 1 MiB.")
     return amounts
+
+
+def read_gpu_sizes(fields: dict[str, Entry], count: int) -> GpuSizes:
+    """From the keys of a node or a node type that has so many GPUs."""
+    if "resources" in fields and (misplaced := fields["resources"].mapping().get(GPU_MEMORY)):
+        raise misplaced.error("The size of each GPU goes beside 'resources', not under it.")
+    stated = fields.get(GPU_MEMORY)
+    if stated is None:
+        return ()
+    texts = [each.text() for each in (stated.list() if stated.is_list else [stated])]
+    with stated.locating_errors():
+        return check_gpu_sizes(list(map(parse_memory, texts)), count)
 
 
 def read_labels(labels: Entry) -> dict[str, str]:

@@ -11,6 +11,8 @@ from shoal._runtime.node.accelerators import (
     CUDA_VARIABLE,
     HIP_VARIABLE,
     NEURON_VARIABLE,
+    ORDER_VARIABLE,
+    PCI_ORDER,
     TPU_VARIABLE,
 )
 
@@ -31,6 +33,8 @@ class VisibleDevices:
 
     def assign(self, assignment: Assignment) -> None:
         given = {GPU: assignment.devices, **dict(assignment.accelerators)}
+        if assignment.devices and self._allowed[GPU] is None:  # The node numbers GPUs as NVML does.
+            os.environ.setdefault(ORDER_VARIABLE, PCI_ORDER)
         hides_others = _is_on("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO")
         for resource, allowed in self._allowed.items():
             devices = given.get(resource, ())

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from shoal._tools.cli.flags import MEMORY, address_option
+from shoal._tools.cli.flags import MEMORY, Sizes, address_option
 
 
 @click.command("start")
@@ -19,6 +19,11 @@ from shoal._tools.cli.flags import MEMORY, address_option
     "--num-cpus", type=float, help="CPUs to offer. Default: all that this process may use."
 )
 @click.option("--num-gpus", type=int, help="GPUs to offer. Default: all that are found.")
+@click.option(
+    "--gpu-memory",
+    type=Sizes(),
+    help="The size of each GPU, such as 80G or 24G,80G. Default: what NVML reports.",
+)
 @click.option("--memory", type=MEMORY, help="Memory for tasks and actors, such as 16G.")
 @click.option(
     "--object-store-memory",

@@ -22,6 +22,17 @@ class Size(click.ParamType):  # type: ignore[type-arg]  # Older clicks take no a
             self.fail(str(error), param, ctx)
 
 
+class Sizes(click.ParamType):  # type: ignore[type-arg]
+    """Amounts of memory with commas between them, as in 24G,80G."""
+
+    name = "sizes"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> list[int]:
+        return [MEMORY.convert(each, param, ctx) for each in str(value).split(",")]
+
+
 MEMORY = Size(SMALLEST_MEMORY)
 
 address_option = click.option(

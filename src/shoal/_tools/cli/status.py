@@ -10,8 +10,7 @@ from shoal._core.ids import short_id
 from shoal._core.protocol.messages import NodeRecord
 from shoal._core.scheduling.labels import NODE_ID
 from shoal._core.scheduling.phrases import counted
-from shoal._core.scheduling.resources import STORE
-from shoal._support.pairs import split_pair
+from shoal._support.pairs import IN_BYTES, split_pair
 from shoal._support.sizes import format_size
 from shoal._tools.cli.scaling_status import scaling_status
 from shoal.util import placement_group_table
@@ -101,7 +100,7 @@ def _usage(total: dict[str, float], free: dict[str, float]) -> str:
     parts = []
     for name in sorted(total, key=lambda name: (name not in ("CPU", "GPU"), name)):
         used = round(total[name] - free.get(name, 0), 4)
-        if name in ("memory", STORE):
+        if name in IN_BYTES:
             parts.append(f"{name} {format_size(used)}/{format_size(total[name])}")
         elif not name.startswith("node:"):
             parts.append(f"{name} {used:.12g}/{total[name]:.12g}")

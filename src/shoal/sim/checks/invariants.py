@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from fractions import Fraction
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,7 +11,7 @@ from shoal._core.agent.membership.liveness import NodeExitReason
 from shoal._core.owner.records import ObjectRecord, PackedValue
 from shoal._core.protocol.messages import BlobLocation, GroupState
 from shoal._core.scheduling.request import JobPolicy
-from shoal._core.scheduling.resources import CPU, GPU, UNIT
+from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, UNIT, with_gpu_share
 from shoal.sim.cluster import Cluster
 from shoal.sim.engine.world import Process
 from shoal.sim.processes.control import ControlProcess
@@ -84,11 +86,14 @@ class InvariantChecker:
         used: Counter[object] = Counter()
         for process in node.local_processes.values():
             if isinstance(process, WorkerProcess) and process.assignment_in_use is not None:
-                shape = dict(process.assignment_in_use.request.shape)
+                shape: dict[str, Any] = dict(process.assignment_in_use.request.shape)
+                memory = shape.pop(GPU_MEMORY, 0)
+                for device in process.assignment_in_use.devices:
+                    if memory:
+                        assert node.gpu_sizes[device], "GPU memory was promised without a size"
+                        shape[GPU] = Fraction(memory, node.gpu_sizes[device])
+                    used[device] += min(shape[GPU], UNIT)
                 used.update({name: amount for name, amount in shape.items() if name != CPU})
-                used.update(
-                    {device: min(shape[GPU], UNIT) for device in process.assignment_in_use.devices}
-                )
         for name, amount in used.items():
             limit = node.resources[name] if isinstance(name, str) else 1
             assert amount <= limit * UNIT, f"{name!r} is oversubscribed on {node.address}"
@@ -104,7 +109,9 @@ class InvariantChecker:
             # Work on a node that was declared dead does not count.
             if process.assignment_in_use is None or not self._are_members(process):
                 continue
-            for name, amount in process.assignment_in_use.request.shape:
+            assignment, sizes = process.assignment_in_use, process.node.gpu_sizes
+            held_sizes = [sizes[device] for device in assignment.devices if sizes]
+            for name, amount in with_gpu_share(assignment.request.shape, held_sizes):
                 # A task that wakes from a wait takes its CPUs back without asking.
                 if name != CPU or not process.has_blocked:
                     used[name] += amount

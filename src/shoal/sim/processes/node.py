@@ -24,7 +24,7 @@ from shoal._core.protocol.questions import Questions
 from shoal._core.protocol.tickets import AgentGate, FetchAndAdd
 from shoal._core.scheduling.labels import NODE_ID
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.resources import UNIT, ResourceSet
+from shoal._core.scheduling.resources import UNIT, GpuSizes, ResourceSet
 from shoal._core.store.catalog import GONE
 from shoal._core.store.storage import WhenPulled
 from shoal.sim.engine.world import Process, World
@@ -58,19 +58,22 @@ class Node(Process):
         when_ended: Callable[["Node", NodeExitReason], None],
         labels: dict[str, str] | None = None,
         name: str = "",
+        gpu_sizes: GpuSizes = (),
     ) -> None:
         self.node_key = node_key_from_id(node_id)
         address = make_address(AGENT, self.node_key, f"{host}:1")
         super().__init__(world, address, host, outbox=RecordingOutbox(world.history, address))
         self.node_id = node_id
         self.resources = resources
+        self.gpu_sizes = gpu_sizes
         self.labels = labels or {}
         self.drained_by = math.inf  # Its deadline, once it is being drained.
         self.local_processes: dict[str, Process | None] = {}  # By name. None until it has started.
         self.memory: dict[int | str, _Blob] = {}  # By offset in the arena, or by overflow file.
         self._start_worker = start_worker
         self._when_ended = when_ended
-        total = ResourceSet.of({name: round(amount * UNIT) for name, amount in resources.items()})
+        units = {name: round(amount * UNIT) for name, amount in resources.items()}
+        total = ResourceSet.of(units, gpu_sizes)
         view = NodeView(
             node_id, self.address, {**self.labels, NODE_ID: node_id}, ResourcePool.of(total)
         )

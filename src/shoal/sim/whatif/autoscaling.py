@@ -64,7 +64,7 @@ class ScenarioAutoscaler:
         if name in self._launched:
             view = kind.view()
             resources = to_floats(view.resource_pool.total.amounts)
-            self._cluster.add_node(NodeSpec(name, resources, view.labels))
+            self._cluster.add_node(NodeSpec(name, resources, view.labels, gpu_sizes=kind.gpu_sizes))
 
     def _stop(self, name: str) -> None:
         self._launched.pop(name).ended = self._recorder.now

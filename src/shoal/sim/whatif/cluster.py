@@ -40,6 +40,7 @@ class ScenarioCluster:
             when_ended=lambda node, reason: self._recorder.note_node_left(lifetime),
             labels=spec.labels,
             name=spec.name,
+            gpu_sizes=spec.gpu_sizes,
         )
         node.agent.scheduler.spills_back = self._spills_back
 

@@ -14,14 +14,16 @@ from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import (
     CPU,
     GPU,
+    GPU_MEMORY,
     UNIT,
+    GpuSizes,
     Shape,
     built_in_meant,
     make_shape,
     to_units,
 )
 from shoal._core.scheduling.validation import check_priority, check_quota, check_weight
-from shoal._runtime.providers.cluster_file import read_limits
+from shoal._runtime.providers.cluster_file import read_gpu_sizes, read_limits
 from shoal._support.durations import parse_duration
 from shoal._support.pairs import parse_amount
 from shoal._support.spelling import suggestion
@@ -56,6 +58,7 @@ class NodeSpec(NamedTuple):
     joins_at: float = 0.0
     kind: str = ""  # The name of its entry in the file, which may stand for several nodes.
     cost: float | None = None
+    gpu_sizes: GpuSizes = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -146,11 +149,15 @@ def _nodes(listed: Entry) -> tuple[list[NodeSpec], dict[str, list[NodeSpec]]]:
     nodes: list[NodeSpec] = []
     named: dict[str, list[NodeSpec]] = {}
     for number, entry in enumerate(_non_empty_list(listed), 1):
-        fields = entry.fields(["resources"], ["name", "count", "labels", "joins_at", "cost"])
+        fields = entry.fields(
+            ["resources"], ["name", "count", "labels", "joins_at", "cost", GPU_MEMORY]
+        )
         name = _name(fields, f"node{number}")
         count = fields["count"].integer(1, MOST_NODES) if "count" in fields else 1
         if len(nodes) + count > MOST_NODES:
             raise entry.error(f"A scenario has at most {MOST_NODES:,} nodes.")
+        gpus = fields["resources"].mapping().get(GPU)
+        sizes = read_gpu_sizes(fields, int(min(_amount(GPU, gpus), _MOST_GPUS)) if gpus else 0)
         resources = {key: amount / UNIT for key, amount in _shape(fields["resources"])}
         if resources.get(GPU, 0) % 1 or resources.get(GPU, 0) > _MOST_GPUS:
             raise fields["resources"].error(f"A node has whole GPUs, and at most {_MOST_GPUS}.")
@@ -165,7 +172,7 @@ def _nodes(listed: Entry) -> tuple[list[NodeSpec], dict[str, list[NodeSpec]]]:
             )
         names = [f"{name}-{index}" for index in range(1, count + 1)] if count > 1 else [name]
         cost = fields["cost"].number(0, 1e12) if "cost" in fields else None
-        added = [NodeSpec(each, resources, labels, joins_at, name, cost) for each in names]
+        added = [NodeSpec(each, resources, labels, joins_at, name, cost, sizes) for each in names]
         if taken := named.keys() & {name, *names}:
             raise entry.error(f"Another node is named {min(taken)!r}.")
         named.update({node.name: [node] for node in added})

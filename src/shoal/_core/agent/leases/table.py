@@ -14,7 +14,7 @@ from shoal._core.agent.workers.pool import WorkerPool
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import ActorInfo, QueueKey
 from shoal._core.scheduling.node_view import Allocation, NodeView, ResourcePool
-from shoal._core.scheduling.resources import CPU, Shape
+from shoal._core.scheduling.resources import CPU, Shape, with_gpu_share
 
 
 class LeaseEvents(Protocol):
@@ -113,6 +113,8 @@ class LeaseTable:
     def set_held(self, lease: Lease, shape: Shape) -> None:
         """Changes how much a lease has taken from its pool."""
         before = lease.held
+        if lease.devices and (sizes := lease.pool.total.gpu_sizes):
+            shape = with_gpu_share(shape, [sizes[lease.devices[0]]])  # For quotas and shares.
         lease.pool.free.give(before, lease.devices)
         lease.pool.free.take(shape, lease.devices)
         lease.held = shape

@@ -211,5 +211,6 @@ def _as_member(node: NodeView) -> ClusterMember:
         address=node.address,
         labels=node.labels,
         resources=node.resource_pool.total.amounts,
+        gpu_sizes=node.resource_pool.total.gpu_sizes,
         takes_work=not (node.is_guest or node.is_draining),
     )

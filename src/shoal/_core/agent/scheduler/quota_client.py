@@ -25,6 +25,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.scheduling.quotas import counts_against_quota, over_quota
 from shoal._core.scheduling.request import JobPolicy
+from shoal._core.scheduling.resources import GpuSizes, with_gpu_share
 
 _ANSWER_WAIT_S = 0.25  # For so long, the resources that quota is asked for are kept from others.
 _GRANT_REMEMBERED_S = 1.0
@@ -45,6 +46,7 @@ class QuotaClient:
 
     def __init__(
         self,
+        gpu_sizes: GpuSizes,
         leases: LeaseTable,
         revoker: LeaseRevoker,
         preemptor: Preemptor,
@@ -52,6 +54,7 @@ class QuotaClient:
         clock: Clock,
         schedule_soon: Callable[[], None],
     ) -> None:
+        self._gpu_sizes = gpu_sizes
         self._leases = leases
         self._revoker = revoker
         self._preemptor = preemptor
@@ -166,7 +169,7 @@ class QuotaClient:
         message = QuotaRequest(
             number=next(self._numbers),
             queue_key=entry.queue_key,
-            shape=request.shape,
+            shape=with_gpu_share(request.shape, self._gpu_sizes),
             priority=request.priority,
             preemption_priority=request.preemption_priority,
             depth=request.depth,

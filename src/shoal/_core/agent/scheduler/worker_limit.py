@@ -157,4 +157,4 @@ def _will_end(lease: Lease) -> bool:
     """Whether it runs tasks that are not waiting for other work."""
     if lease.is_actor or lease.state is LeaseState.STARTING:
         return False
-    return not lease.is_stalled and lease.held == lease.request.shape
+    return not lease.is_stalled and len(lease.held) == len(lease.request.shape)

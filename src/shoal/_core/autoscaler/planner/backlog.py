@@ -148,7 +148,7 @@ class Backlog:
     def _buckets_for(self, node: NodeView) -> list[_Bucket]:
         labels = [node.labels.get(key) for key in self._label_keys]
         amounts = [node.resource_pool.total.amounts.get(name, 0) for name in self._resources]
-        key = (*labels, *amounts)
+        key = (*labels, *amounts, node.resource_pool.total.gpu_sizes)
         if key not in self._usable_buckets:
             self._usable_buckets[key] = [
                 bucket

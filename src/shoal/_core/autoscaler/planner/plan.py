@@ -23,6 +23,7 @@ from shoal._core.scheduling.bundles import Bundle
 from shoal._core.scheduling.feasibility import emptied
 from shoal._core.scheduling.fit import can_ever_run
 from shoal._core.scheduling.node_view import NodeView
+from shoal._core.scheduling.quotas import least_charge
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import Shape, sum_of
 
@@ -197,13 +198,13 @@ class _QuotaLeft:
 
     def charge(self, account: str, shape: Shape, copies: int) -> None:
         left = self._left.get(account, {})
-        for name, amount in shape:
+        for name, amount in least_charge(shape, self._possible_nodes):
             if name in left:
                 left[name] -= amount * copies
 
     def _copies_allowed(self, account: str, shape: Shape, wanted: int) -> int:
         left = self._left.get(account, {})
-        for name, amount in shape:
+        for name, amount in least_charge(shape, self._possible_nodes):
             if name in left:
                 wanted = min(wanted, max(0, left[name]) // amount)
         return wanted

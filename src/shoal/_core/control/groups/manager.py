@@ -151,7 +151,7 @@ class GroupManager:
             self.placer.place_soon()
             self._clock.after(_NEW_FOR_S, self._stop_being_new, group)
         if group.state is not GroupState.PENDING:
-            self._quotas.hold(spec, record.layout)
+            self._quotas.hold(spec, record.layout, record.bundle_nodes)
         return group
 
     def _remove(self, group: Group) -> None:

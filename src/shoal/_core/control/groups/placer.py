@@ -158,10 +158,11 @@ class GroupPlacer:
                 return False
             if not spots:
                 continue
-            if self._quotas.claim(spec, layout):
+            node_ids = [spot.node_id for spot in spots]
+            if self._quotas.claim(spec, layout, node_ids):
                 self._prepare(group, layout, dict(enumerate(spots)))
                 return True
-            if not self._quotas.is_beyond(spec, layout):
+            if not self._quotas.is_beyond(spec, layout, node_ids):
                 return False  # It waits for its quota, and does not fall back.
         self._quotas.release(spec)
         return False

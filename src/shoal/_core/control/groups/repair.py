@@ -51,6 +51,5 @@ def _without(view: NodeView, groups: set[str]) -> NodeView:
     free = view.resource_pool.free.copy()
     for group in groups & view.bundles.keys():
         for pool in view.bundles[group].values():
-            devices = tuple(device for device, share in enumerate(pool.total.gpus) if share)
-            free.give(tuple(pool.total.amounts.items()), devices)
+            free.give_part(pool.total)
     return replace(view, resource_pool=ResourcePool(view.resource_pool.total, free, free))

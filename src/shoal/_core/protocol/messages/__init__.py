@@ -312,6 +312,7 @@ from shoal._core.protocol.messages.workers import (
     EndWorkers,
     FollowMembers,
     InterruptTask,
+    IsNeeded,
     MaxCallsReached,
     MembersChanged,
     NotifyWhenIdle,

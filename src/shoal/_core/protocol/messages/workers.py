@@ -11,6 +11,7 @@ class ClusterMember(Part):
     labels: dict[str, str]
     resources: dict[str, int]
     takes_work: bool
+    gpu_sizes: tuple[int, ...] = ()
 
 
 class FollowMembers(Message, tag=43):
@@ -78,6 +79,10 @@ class WorkerIdle(Message, tag=54):
     """The reply to `NotifyWhenIdle`: every task up to this ticket has finished."""
 
     ticket: int
+
+
+class IsNeeded(Question[bool], tag=209):
+    """Asks a worker whether it would linger if it were retired now."""
 
 
 class Retire(Message, tag=55):

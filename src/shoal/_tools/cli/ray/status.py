@@ -11,8 +11,8 @@ from shoal._core.explain.autoscaler_text import list_demand
 from shoal._core.ids import short_id
 from shoal._core.protocol.messages import AutoscalerStatus, ListNodes, NodeRecord
 from shoal._core.query.collector import waiting_owners
-from shoal._core.scheduling.resources import STORE
 from shoal._state.reader import connect
+from shoal._support.pairs import IN_BYTES
 from shoal._tools.cli.ray.flags import address_option, refused, without_effect
 
 Amounts = dict[str, float]
@@ -109,7 +109,7 @@ def _used(total: Amounts, free: Amounts) -> Amounts:
 def _usage(total: Amounts, free: Amounts) -> list[str]:
     lines = []
     for name, used in sorted(_used(total, free).items()):
-        if name in ("memory", STORE):
+        if name in IN_BYTES:
             lines.append(f"{_format_bytes(used)}/{_format_bytes(total[name])} {name}")
         elif not name.startswith(_UNLISTED_RESOURCES):
             lines.append(f"{float(used)}/{float(total[name])} {name}")

@@ -31,7 +31,7 @@ export function duration(seconds) {
 
 export const lasted = (start, end) => (start ? duration(Math.max(0, (end || Date.now()) - start) / 1000) : "");
 
-const IN_BYTES = new Map([["memory", "Memory"], ["object_store_memory", "Object store"]]);
+const IN_BYTES = new Map([["memory", "Memory"], ["object_store_memory", "Object store"], ["gpu_memory", "GPU memory"]]);
 export const resourceName = (name) => IN_BYTES.get(name) ?? name;
 export const amount = (name, value) => (IN_BYTES.has(name) ? bytes(value) : number(value));
 export const shape = (amounts) =>
