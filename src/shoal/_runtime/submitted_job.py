@@ -5,7 +5,7 @@ import os
 import pwd
 import sys
 
-from shoal._core.protocol.messages import Submission, SubmissionSpec
+from shoal._core.protocol.messages import RunAssignment, Submission, SubmissionSpec, run_name
 from shoal._core.scheduling.resources import UNIT
 from shoal._runtime.net.node_folder import Site
 
@@ -15,6 +15,7 @@ WEIGHT_VARIABLE = "SHOAL_JOB_WEIGHT"
 QUOTA_VARIABLE = "SHOAL_JOB_QUOTA"
 ACCOUNT_VARIABLE = "SHOAL_JOB_ACCOUNT"
 USER_VARIABLE = "SHOAL_JOB_USER"
+RUN_VARIABLE = "_SHOAL_JOB_RUN"  # The job's id or, in an array, the run's.
 PARENTS_VARIABLE = "_SHOAL_JOB_PARENTS"  # `JobPolicy.parent_jobs`, as JSON.
 
 _CLUSTER_VARIABLE = "_SHOAL_JOB_CLUSTER"
@@ -22,24 +23,49 @@ _KEY_VARIABLE = "_SHOAL_JOB_KEY"
 _ENVIRONMENT_VARIABLE = "_SHOAL_JOB_RUNTIME_ENV"
 
 
-def variables_for(order: SubmissionSpec, site: Site) -> dict[str, str]:
+def variables_for(spec: SubmissionSpec, run: RunAssignment, site: Site) -> dict[str, str]:
     """All the variables of a job's command. Call it in the process of the job's supervisor."""
-    quota = {name: amount / UNIT for name, amount in order.quota}
-    policy = {
-        PRIORITY_VARIABLE: order.priority,
-        WEIGHT_VARIABLE: order.weight,
-        QUOTA_VARIABLE: quota or None,
-    }
-    return {
-        **{name: value for name, value in os.environ.items() if name not in policy},
-        **{name: json.dumps(value) for name, value in policy.items() if value is not None},
-        JOB_VARIABLE: order.submission_id,
+    quota = {name: amount / UNIT for name, amount in spec.quota}
+    is_gang = run.rank is not None
+    # What is None is taken away, since a node that was started within a job has that job's.
+    own = {
+        PRIORITY_VARIABLE: spec.priority,
+        WEIGHT_VARIABLE: spec.weight,
+        QUOTA_VARIABLE: json.dumps(quota) if quota else None,
+        ACCOUNT_VARIABLE: spec.account or None,
+        USER_VARIABLE: spec.user or None,
+        PARENTS_VARIABLE: json.dumps(spec.parent_jobs),
+        JOB_VARIABLE: spec.submission_id,
+        RUN_VARIABLE: run_name(spec.submission_id, run.index),
+        "SHOAL_ARRAY_INDEX": run.index,
+        "SHOAL_JOB_ATTEMPT": run.attempt,
+        "SHOAL_NODE_RANK": run.rank,
+        "SHOAL_NUM_NODES": len(run.peers) if is_gang else None,
+        "SHOAL_NODE_IPS": ",".join(run.peers) if is_gang else None,
         "SHOAL_ADDRESS": site.folder,  # This very node, if the machine has several.
         "RAY_ADDRESS": site.cluster_address,
         _CLUSTER_VARIABLE: site.cluster_id,
-        _KEY_VARIABLE: order.key,
-        _ENVIRONMENT_VARIABLE: order.environment,
+        _KEY_VARIABLE: spec.key,
+        _ENVIRONMENT_VARIABLE: spec.environment,
     }
+    variables = {**os.environ, **(_torch_variables(spec, run) if is_gang else {}), **own}
+    return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def _torch_variables(spec: SubmissionSpec, run: RunAssignment) -> dict[str, object]:
+    """Where a gang's ranks meet, unless its `env_vars` say. torchrun reads those with PET_."""
+    chosen = json.loads(spec.environment or "{}").get("env_vars", {})
+    address = os.environ["MASTER_ADDR"] if "MASTER_ADDR" in chosen else run.peers[0]
+    port = os.environ["MASTER_PORT"] if "MASTER_PORT" in chosen else run.port
+    variables = {
+        "MASTER_ADDR": address,
+        "MASTER_PORT": port,
+        "PET_MASTER_ADDR": address,
+        "PET_MASTER_PORT": port,
+        "PET_NNODES": len(run.peers),
+        "PET_NODE_RANK": run.rank,
+    }
+    return {name: value for name, value in variables.items() if name not in chosen}
 
 
 def find_submitted_job(site: Site) -> tuple[Submission | None, str]:

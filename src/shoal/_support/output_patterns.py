@@ -1,4 +1,7 @@
-"""Names of output files with placeholders, such as logs/%A-%a.out, as Slurm has them."""
+"""How the runs of a job are told apart in its output: in names of files, and on lines of a log.
+
+A file's name has placeholders, as in Slurm: logs/%A-%a.out.
+"""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +10,7 @@ PLACEHOLDERS = {
     "A": "the job's id",
     "a": "the index in its array",
     "n": "the rank in its gang",
-    "j": "the run's id, which has all three",
+    "j": "all three, as in ID_7.0",
     "N": "the node's host name",
     "u": "the user",
 }
@@ -30,6 +33,17 @@ def placeholders_in(pattern: str) -> set[str]:
     return letters
 
 
+def values_for_run(
+    job_id: str, user: str, index: int | None, rank: int | None
+) -> dict[str, str | int]:
+    """What the placeholders stand for, apart from the host name."""
+    whole_id = (
+        job_id + ("" if index is None else f"_{index}") + ("" if rank is None else f".{rank}")
+    )
+    values = {"A": job_id, "a": index, "n": rank, "j": whole_id, "u": user}
+    return {letter: value for letter, value in values.items() if value is not None}
+
+
 def expand(pattern: str, values: Mapping[str, str | int]) -> str:
     """Fills in the placeholders that have values. A width, as in %4a, pads a number with zeros."""
 
@@ -46,3 +60,8 @@ def expand(pattern: str, values: Mapping[str, str | int]) -> str:
         return value.replace("/", "_") if value.strip(".") else "_" * len(value)
 
     return _PLACEHOLDER.sub(fill, pattern)
+
+
+def rank_label(rank: int) -> bytes:
+    """What each line that a rank prints begins with, in its gang's log."""
+    return f"[rank {rank}] ".encode()

@@ -1,11 +1,10 @@
 """Shows a worker's libraries only the accelerators that its work was given."""
 
 import os
-from collections.abc import Iterable
 
 from shoal._core.protocol.messages import Assignment
 from shoal._core.scheduling.accelerators import NEURON, NUMBERED_ACCELERATORS, TPU
-from shoal._core.scheduling.resources import GPU
+from shoal._core.scheduling.resources import GPU, Shape, amount_in
 from shoal._runtime.node import accelerators
 from shoal._runtime.node.accelerators import (
     CUDA_VARIABLE,
@@ -44,9 +43,13 @@ class VisibleDevices:
                 os.environ.update(_variables_for(resource, [str(each) for each in ids]))
 
 
-def variables_that_hide(resources: Iterable[str]) -> dict[str, str]:
-    """The variables by which a program sees no device of these kinds."""
-    return {name: value for each in resources for name, value in _variables_for(each, []).items()}
+def variables_that_hide_devices(asked: Shape) -> dict[str, str]:
+    """The variables by which a program sees no device of a kind that it did not ask for."""
+    variables: dict[str, str] = {}
+    for resource in GPU, *NUMBERED_ACCELERATORS:
+        if not amount_in(asked, resource):
+            variables |= _variables_for(resource, [])
+    return variables
 
 
 def _variables_for(resource: str, ids: list[str]) -> dict[str, str]:

@@ -1,8 +1,30 @@
-"""The file that takes a command's whole log, for a job that was submitted with `--output`."""
+"""Where a command's output goes: whole into the `--output` file, and labelled into a gang's log."""
 
 import os
+from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from shoal._core.protocol.machine import Clock
+from shoal._core.protocol.messages import (
+    RunAssignment,
+    SubmissionError,
+    SubmissionOutcome,
+    SubmissionSpec,
+    SubmissionStatus,
+)
+from shoal._support.output_patterns import expand, rank_label, values_for_run
 from shoal._support.sizes import format_size
+
+_LINE_TIMEOUT_S = 1.0
+_LONGEST_LINE = 2**20
+
+
+def output_path(spec: SubmissionSpec, run: RunAssignment) -> str:
+    """A relative path begins in the submitter's folder or, on a node without that, in the job's."""
+    values = values_for_run(spec.submission_id, spec.user, run.index, run.rank)
+    name = expand(spec.output, {"n": 0, **values, "N": os.uname().nodename.partition(".")[0]})
+    return os.path.join(spec.folder if os.path.isdir(spec.folder) else os.getcwd(), name)
 
 
 class OutputFile:
@@ -13,7 +35,7 @@ class OutputFile:
 
     def __init__(self, path: str, earlier_attempts: int) -> None:
         """The first attempt empties the file, and later ones add to it. May raise `OSError`."""
-        self.path = path
+        self._path = path
         self._lost_bytes = 0
         self._unmarked_bytes = 0  # Lost since the last successful write.
         self._cause = ""
@@ -37,20 +59,54 @@ class OutputFile:
             self._unmarked_bytes += len(left)
             self._cause = error.strerror or str(error)
 
-    def close(self) -> str:
-        """Returns a sentence on what the file lacks, or nothing if it has the whole log."""
+    def close(self, outcome: SubmissionOutcome) -> SubmissionOutcome:
+        """Adds to the run's outcome what the file lacks. A run with a gap has not succeeded."""
         self.write(b"")
+        lost = format_size(self._lost_bytes)
+        problem = f"lacks {lost} of its log: {self._cause}" if self._lost_bytes else ""
         try:
             os.close(self._fd)  # NFS may report a full disk or an exceeded quota only now.
         except OSError as error:
-            return f"Its output file, {self.path}, may be incomplete: {error.strerror}."
-        if not self._lost_bytes:
-            return ""
-        lost = format_size(self._lost_bytes)
-        return f"Its output file, {self.path}, lacks {lost} of its log: {self._cause}."
+            problem = f"may be incomplete: {error.strerror}"
+        if not problem:
+            return outcome
+        if outcome.status is SubmissionStatus.SUCCEEDED:
+            kind = SubmissionError.OUTPUT_FAILED
+            outcome = replace(outcome, status=SubmissionStatus.FAILED, error_type=kind)
+        return replace(outcome, message=f"{outcome.message}\nThe file {self._path} {problem}.")
 
     def _mark_gap(self) -> None:
         if self._unmarked_bytes:
             note = f"\n[{self._unmarked_bytes:,} bytes could not be written: {self._cause}]\n"
             os.write(self._fd, note.encode())
             self._unmarked_bytes = 0
+
+
+class RankLabels:
+    """Passes on whole lines that begin with a rank's label, since all ranks share one log."""
+
+    def __init__(self, rank: int, clock: Clock, printed: Callable[[bytes], None]) -> None:
+        self._label = rank_label(rank)
+        self._clock = clock
+        self._printed = printed
+        self._partial = b""  # A line that has yet to end.
+        self._partial_since: float | None = None
+
+    def write(self, data: bytes) -> None:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        if lines:
+            self._partial_since = None
+            self._printed(b"".join(self._label + line + b"\n" for line in lines))
+        if len(self._partial) > _LONGEST_LINE:
+            self.flush()
+        elif self._partial and self._partial_since is None:  # A progress bar, say.
+            self._partial_since = self._clock.now()
+            self._clock.after(_LINE_TIMEOUT_S, self._flush_if_still, self._partial_since)
+
+    def flush(self) -> None:
+        if self._partial:
+            self.write(b"\n")
+
+    def _flush_if_still(self, partial_since: float) -> None:
+        if self._partial_since == partial_since:
+            self.flush()
