@@ -1,6 +1,7 @@
 """Whole Serve programs: how they end, and the `serve` command."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -83,10 +84,12 @@ def test_an_application_outlives_the_commands_that_manage_it(shoal_run, world, t
 
     deployment = {"name": "Greeter", "user_config": {"greeting": "welcome"}}
     application = {"import_path": "greeter:app", "deployments": [deployment]}
+    archive = shutil.make_archive(f"{world['SHOAL_TMPDIR']}/code", "zip", tmp_path)
+    application["runtime_env"] = {"working_dir": f"file://{archive}"}
     (tmp_path / "config.yaml").write_text(yaml.dump({"applications": [application]}))
     shoal("start", "--head", "--port=0", "--num-cpus=2")
     try:
-        serve("run", "--non-blocking", "greeter:app")
+        serve("run", "--non-blocking", "--working-dir=.", "greeter:app")
         assert greeting() == "hello"
         assert yaml.safe_load(serve("status"))["applications"]["default"]["status"] == "RUNNING"
         serve("deploy", "config.yaml")

@@ -151,7 +151,7 @@ WITHOUT_EFFECT = (
             "RAY_RUNTIME_ENV_HTTP_USER_AGENT",
             "RAY_ENABLE_UV_RUN_RUNTIME_ENV",
         ),
-        reason="Runtime environments have no hooks, plugins or downloads.",
+        reason="Runtime environments have no hooks or plugins, and downloads have no settings.",
         quiet_values=_OFF,
     ),
     NoEffect(

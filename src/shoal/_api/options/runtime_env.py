@@ -13,16 +13,17 @@ from typing import Any
 
 from shoal._runtime.environments.description import (
     IMPORT_ROOT,
-    PACKAGE_SCHEME,
     PICKLED_HOOK_PREFIX,
     describe,
     encode_setup_hook,
 )
+from shoal._support.package_uris import DOWNLOAD_SCHEMES, LOCAL_SCHEME, is_upload
 from shoal._support.redaction import HIDDEN
 from shoal._support.spelling import unknown
 
 _log = logging.getLogger("shoal")
 _UNSUPPORTED = ("container", "image_uri", "java_jars", "nsight")
+_ARCHIVES = (".zip", ".tar.gz", ".tgz", ".tar.xz")
 _EXCLUSIVE = (
     ("pip", "uv"),
     ("pip", "conda"),
@@ -128,10 +129,8 @@ def _check_path(key: str, value: object) -> str:
     path = os.fsdecode(value)
     if not path:
         raise ValueError(f"runtime_env[{key!r}] has an empty path. The current folder is '.'")
-    if path.startswith(PACKAGE_SCHEME):
-        return path
     if "://" in path:
-        raise ValueError(f"runtime_env[{key!r}] takes a local path; download {path} first")
+        return _check_uri(key, path)
     path = os.path.abspath(os.path.expanduser(path))
     files = (".zip",) if key == "working_dir" else (".zip", ".whl", ".py")
     if not os.path.exists(path):
@@ -141,6 +140,27 @@ def _check_path(key: str, value: object) -> str:
             f"runtime_env[{key!r}] takes a folder or a {' or '.join(files)}, not {path}"
         )
     return path
+
+
+def _check_uri(key: str, uri: str) -> str:
+    """What it names is looked for only on the nodes. Errors omit it, since it may be a secret."""
+    if is_upload(uri):
+        return uri
+    if uri.startswith(LOCAL_SCHEME):
+        folder = uri.removeprefix(LOCAL_SCHEME)
+        if not os.path.isabs(folder):
+            raise ValueError(f"runtime_env[{key!r}] needs an absolute path, as in local:///srv/app")
+        return LOCAL_SCHEME + os.path.normpath(folder)
+    if not uri.startswith(DOWNLOAD_SCHEMES):
+        raise ValueError(
+            f"runtime_env[{key!r}] takes a local path, or a URL that begins with "
+            f"{', '.join(DOWNLOAD_SCHEMES)} or {LOCAL_SCHEME}, not {uri.partition('://')[0]}://. "
+            "For an archive in a bucket, give its signed https:// URL."
+        )
+    archives = _ARCHIVES if key == "working_dir" else (*_ARCHIVES, ".whl")
+    if not uri.partition("?")[0].endswith(archives):
+        raise ValueError(f"A URL in runtime_env[{key!r}] must name a {', '.join(archives)} file")
+    return uri
 
 
 def _check_modules(key: str, value: object) -> list[str]:

@@ -1,7 +1,7 @@
 """The description of a runtime environment: the form in which it travels with a request.
 
 It is canonical JSON, so that equal environments have equal descriptions. In it, a local folder has
-become a `shoal://` URI that names its content, and a setup hook has become text.
+become a URI that names its content, and a setup hook has become text.
 """
 
 import base64
@@ -14,7 +14,7 @@ from typing import Any
 from shoal._runtime.serialization.pickling import dumps_standalone
 
 LARGEST_DESCRIPTION = 64 * 1024
-PACKAGE_SCHEME = "shoal://"
+COPY_PREFIX = "copy-"  # Begins the name of the folder that is a program's copy of a working_dir.
 PICKLED_HOOK_PREFIX = "pickled:"
 IMPORT_ROOT = "/./"
 """In the path of a module, this marks where the name that it is imported by begins."""

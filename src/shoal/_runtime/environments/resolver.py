@@ -1,11 +1,13 @@
 """Turns a checked runtime environment into its description, uploading the local code in it."""
 
 import json
+import os
 from collections.abc import Callable
 from typing import Any
 
 from shoal._core.protocol.messages import PutPackage
-from shoal._runtime.environments.description import PACKAGE_SCHEME, describe
+from shoal._runtime.environments.description import describe
+from shoal._support.package_uris import UPLOAD_SCHEME
 
 # The fields that choose a worker's Python, and the inherited ones that each of them replaces.
 _EVERY_CHOICE = ("pip", "uv", "conda", "py_executable")
@@ -52,7 +54,7 @@ class EnvironmentResolver:
 
     def _upload(self, path: str, excludes: tuple[str, ...], as_module: bool) -> str:
         """Returns the package's URI."""
-        if path.startswith(PACKAGE_SCHEME):
+        if not os.path.isabs(path):  # A checked path is absolute, so this is a URI.
             return path
         key = (path, excludes, as_module)
         if key not in self._uris:
@@ -65,5 +67,5 @@ class EnvironmentResolver:
             is_there_already = self._ask_control(PutPackage(digest, None))
             if not is_there_already:
                 self._ask_control(PutPackage(digest, data))
-            self._uris[key] = PACKAGE_SCHEME + digest
+            self._uris[key] = UPLOAD_SCHEME + digest
         return self._uris[key]

@@ -18,7 +18,7 @@ from shoal._runtime.client.client import Client
 from shoal._runtime.client.context import InheritedOptions
 from shoal._runtime.client.process_report import ProcessReporter
 from shoal._runtime.client.shell import OwnerShell
-from shoal._runtime.environments.description import run_setup_hook
+from shoal._runtime.environments.description import COPY_PREFIX, run_setup_hook
 from shoal._runtime.limits import shortage_in
 from shoal._runtime.linux.shared_word import shared_word
 from shoal._runtime.node.config import SHORTAGE_STATUS, ForkServerSetup, WorkerSetup
@@ -97,5 +97,6 @@ def _import_path(setup: WorkerSetup, server: ForkServerSetup) -> list[str]:
 
 def _in_this_copy(path: str, working_dir: str) -> str:
     """A job's driver runs in a copy of the upload, which has the same name on every node."""
-    _, found, rest = path.partition("/" + os.path.basename(working_dir))
-    return working_dir + rest if working_dir and found else path
+    name = os.path.basename(working_dir)
+    _, found, rest = path.partition(f"/{name}")
+    return working_dir + rest if found and name.startswith(COPY_PREFIX) else path

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import shutil
 import socket
 import sys
 import zipfile
@@ -93,6 +94,15 @@ def test_a_wheel_in_the_working_dir(tmp_path):
     (tmp_path / "requirements.txt").write_text("./minnow-4.0-py3-none-any.whl")
     listed = ["-r ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/requirements.txt"]
     assert run(minnow, working_dir=tmp_path, pip=listed) == "4.0"
+
+
+@pytest.mark.parametrize("uri", ["file://{}.zip", "local://{}"])
+def test_a_wheel_in_a_working_dir_that_is_not_uploaded(tmp_path, uri):
+    (folder := tmp_path / "app").mkdir()
+    make_wheel(folder, "minnow", "5.0")
+    shutil.make_archive(folder, "zip", folder)
+    listed = ["./minnow-5.0-py3-none-any.whl"]
+    assert run(minnow, working_dir=uri.format(folder), uv=listed) == "5.0"
 
 
 @pytest.mark.parametrize("field", ["pip", "uv"])

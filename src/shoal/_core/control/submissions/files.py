@@ -9,6 +9,7 @@ from shoal._core.protocol.messages import (
     SubmissionProgress,
     SubmissionSpec,
 )
+from shoal._support.package_uris import package_name
 
 KEPT_BYTES_PER_JOB = 2**30
 KEPT_BYTES_IN_ALL = 10 * 2**30
@@ -56,10 +57,10 @@ def archive_name(spec: SubmissionSpec, folder: SubmissionFolder) -> str:
 
 
 def uploads_of(spec: SubmissionSpec) -> list[str]:
-    """The digest of its working_dir, which may be empty, and then those of its py_modules."""
+    """The package name of its working_dir, which may be empty, and then those of its py_modules."""
     environment = json.loads(spec.environment or "{}")
     uris = [environment.get("working_dir", ""), *environment.get("py_modules", ())]
-    return [uri.rpartition("/")[2] for uri in uris]
+    return [package_name(uri) for uri in uris]
 
 
 def bytes_held(folders: Iterable[SubmissionFolder]) -> int:

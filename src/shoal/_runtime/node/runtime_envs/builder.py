@@ -6,18 +6,15 @@ modules and installed packages, but each has its own copy of a working_dir.
 
 import contextlib
 import hashlib
-import io
 import json
 import os
 import re
 import signal
-import stat
-import zipfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from shoal._core.protocol.messages import GetPackage, Job
+from shoal._core.protocol.messages import Job
 from shoal._core.protocol.questions import Questions
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Site, can_enter
@@ -27,14 +24,14 @@ from shoal._runtime.node.runtime_envs.commands import CommandRunner
 from shoal._runtime.node.runtime_envs.environment import BuildFailed, Environment
 from shoal._runtime.node.runtime_envs.existing_python import ExistingPython
 from shoal._runtime.node.runtime_envs.installer import PipInstaller, UvInstaller
+from shoal._runtime.node.runtime_envs.packages import Packages
 from shoal._runtime.node.runtime_envs.program_folders import ProgramFolders, ProgramOnNode, Warn
+from shoal._support.package_uris import LOCAL_SCHEME, package_name
 from shoal._support.redaction import redact_values
 
 _DEFAULT_TIMEOUT_S = 600
 _MAX_REMEMBERED = 1000
-# How many are kept when no program needs them.
-_SPARE_UPLOADS = 2
-_SPARE_VENVS = 8
+_SPARE_VENVS = 8  # How many are kept when no program needs them.
 _WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 _JOB_VARIABLE = "SHOAL_JOB_ID"
 
@@ -56,7 +53,7 @@ class EnvironmentBuilder:
         self.folders = ProgramFolders(loop, questions, site, self._release, warn)
         self._loop = loop
         folder = os.path.join(site.folder, "environments")
-        self._uploads = FolderCache(folder, _SPARE_UPLOADS)
+        self._code = Packages(folder, self.folders)
         self._venvs = FolderCache(folder, _SPARE_VENVS)
         self._built: dict[_Key, Environment] = {}
         self._building: dict[_Key, list[OnBuilt]] = {}
@@ -81,7 +78,7 @@ class EnvironmentBuilder:
         self.folders.close()
 
     def _release(self, program: ProgramOnNode) -> None:
-        self._uploads.release(program)
+        self._code.release(program)
         self._venvs.release(program)
 
     def _build_and_post(self, key: _Key, job: Job) -> None:
@@ -103,18 +100,19 @@ class EnvironmentBuilder:
             on_built(result)
 
     def _build(self, program: ProgramOnNode, job: Job, spec: dict[str, Any]) -> Environment:
-        upload = _digest(spec.get("working_dir", ""))
-        modules = [self._unpack(program, _digest(uri)) for uri in spec.get("py_modules", ())]
+        uri = spec.get("working_dir", "")
+        folder_of = partial(self._code.folder_of, program, timeout_s=_timeout_s(spec))
+        modules = [folder_of(module) for module in spec.get("py_modules", ())]
+        working_dir = folder_of(uri) if uri.startswith(LOCAL_SCHEME) else ""
         known = {_JOB_VARIABLE: job.job_id, **os.environ}
         if job.submission is not None:
             known[_JOB_VARIABLE] = job.submission.submission_id
         installed = self._install(program, spec, known) if _packages(spec) else ""
-        working_dir = ""
-        if upload:
+        if uri and not working_dir:
             # An installation may have built extensions in its own copy.
-            source = f"{installed}/source" if installed else self._unpack(program, upload)
-            working_dir = self.folders.copy_for(program, upload, source)
-        elif not can_enter(job.cwd):
+            source = f"{installed}/source" if installed else folder_of(uri)
+            working_dir = self.folders.copy_for(program, package_name(uri), source)
+        elif not uri and not can_enter(job.cwd):
             working_dir = self.folders.copy_for(program, "", "")
             self._loop.post(self.folders.warn_of_missing_folder, program, job.cwd)
         variables = _variables(spec, known | {_WORKING_DIR_VARIABLE: working_dir})
@@ -143,19 +141,22 @@ class EnvironmentBuilder:
             raise BuildFailed(redact_values(str(error), base.variables)) from None
 
     def _runner(self, activity: str, spec: dict[str, Any]) -> CommandRunner:
-        timeout_s = spec.get("config", {}).get("setup_timeout_seconds", _DEFAULT_TIMEOUT_S)
-        return CommandRunner(activity, timeout_s, self._command_pids)
+        return CommandRunner(activity, _timeout_s(spec), self._command_pids)
 
     def _install(self, program: ProgramOnNode, spec: dict[str, Any], known: dict[str, str]) -> str:
-        """Returns a folder with the packages in "venv", and any working_dir in "source"."""
-        upload = _digest(spec.get("working_dir", ""))
+        """Returns a folder with the packages in "venv", and a copied working_dir in "source"."""
+        uri = spec.get("working_dir", "")
+        digest = self._code.digest_of(program, uri, _timeout_s(spec)) if uri else ""
         packages = _packages(spec)
         tool = UvInstaller if spec.get("uv") else PipInstaller
 
         def make(folder: str) -> None:
-            source = os.path.join(folder, "source") if upload else ""
-            if source:
-                self._extract(upload, source)
+            source = ""
+            if uri.startswith(LOCAL_SCHEME):
+                source = uri.removeprefix(LOCAL_SCHEME)
+            elif uri:
+                source = os.path.join(folder, "source")
+                self._code.copy(program, uri, _timeout_s(spec), source)
             variables, lines, options = _requirements(spec, known | {_WORKING_DIR_VARIABLE: source})
             checks = bool(packages.get("pip_check") or packages.get("uv_check"))
             installer = tool(variables, source, self._runner("Installing", spec))
@@ -164,31 +165,18 @@ class EnvironmentBuilder:
             except BuildFailed as error:
                 raise BuildFailed(redact_values(str(error), variables)) from None
 
-        variables, lines, options = _requirements(spec, known | {_WORKING_DIR_VARIABLE: upload})
+        variables, lines, options = _requirements(spec, known | {_WORKING_DIR_VARIABLE: digest})
         settings = {k: value for k, value in variables.items() if k.startswith(("PIP_", "UV_"))}
         identity = json.dumps(
-            [tool.name, lines, options, packages, upload, settings], sort_keys=True
+            [tool.name, lines, options, packages, digest, settings], sort_keys=True
         )
         name = "venv-" + hashlib.sha256(identity.encode()).hexdigest()[:16]
         return self._venvs.acquire(name, program, make)
 
-    def _unpack(self, program: ProgramOnNode, digest: str) -> str:
-        return self._uploads.acquire(digest, program, partial(self._extract, digest))
 
-    def _extract(self, digest: str, folder: str) -> None:
-        data = self.folders.ask(GetPackage(digest))
-        if data is None:
-            raise BuildFailed(f"The cluster no longer has the uploaded package {digest}.")
-        os.makedirs(folder, exist_ok=True)
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            for member in archive.infolist():
-                path = archive.extract(member, folder)
-                if (member.external_attr >> 16) & stat.S_IXUSR:  # The high bits are its mode.
-                    os.chmod(path, 0o755)
-
-
-def _digest(uri: str) -> str:
-    return uri.rpartition("/")[2]
+def _timeout_s(spec: dict[str, Any]) -> float:
+    timeout_s: float = spec.get("config", {}).get("setup_timeout_seconds", _DEFAULT_TIMEOUT_S)
+    return timeout_s
 
 
 def _packages(spec: dict[str, Any]) -> dict[str, Any]:

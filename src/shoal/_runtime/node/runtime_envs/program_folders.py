@@ -26,6 +26,7 @@ from shoal._core.protocol.messages import (
     WrittenFiles,
 )
 from shoal._core.protocol.questions import Questions
+from shoal._runtime.environments.description import COPY_PREFIX
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Site, remove_folder
 from shoal._runtime.node.left_files import PROGRAMS_FILES, delete_old_files
@@ -51,7 +52,7 @@ class ProgramOnNode:
         self.workers: set[str] = set()
         self.supervisors: set[str] = set()
         self.threads = 0  # How many are building its environments or sending its files.
-        self.copies: dict[str, WorkingCopy] = {}  # By the digest of the upload, if there is one.
+        self.copies: dict[str, WorkingCopy] = {}  # By the package's name, if there is one.
         self.copying = threading.Lock()
         self.unsent: dict[str, WorkingCopy] = {}  # By the name that the control service knows.
         self.ended_at: float | None = None
@@ -162,7 +163,7 @@ class ProgramFolders:
         """The program's own copy of an upload, or its empty folder. Call it `in_thread`."""
         with program.copying:
             if upload not in program.copies:
-                path = os.path.join(program.folder, f"copy-{upload[:12] or 'empty'}")
+                path = os.path.join(program.folder, f"{COPY_PREFIX}{upload[:12] or 'empty'}")
                 copy = program.copies[upload] = WorkingCopy(path, source)
                 folder = SubmissionFolder(
                     self._site.node_id, upload, unsent_path=self._left_path(copy)
