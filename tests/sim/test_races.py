@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal._core.protocol.messages import CreateBlob
+from shoal._core.protocol.messages import CreateBlobs
 from shoal._core.scheduling.resources import UNIT
 from shoal.sim.cluster import Cluster
 from shoal.sim.engine.world import World
@@ -216,12 +216,12 @@ def test_a_drain_reaches_its_deadline_before_a_delivered_result_is_sealed(cluste
     node = cluster.nodes[1]
 
     def create_and_then_hear_slowly(peer, message):
-        node.agent.catalog.on_create_blob(peer, message)
+        node.agent.catalog.on_create_blobs(peer, message)
         for end in node.ends:
             if end.is_local:
                 end._last_arrival = cluster.world.now + 0.5
 
-    node.channels.router.handlers[CreateBlob] = create_and_then_hear_slowly
+    node.channels.router.handlers[CreateBlobs] = create_and_then_hear_slowly
 
     def program(driver):
         task = yield from driver.start(TaskScript(1, size=200_000, retries=0, zone="a"))

@@ -47,13 +47,13 @@ def rig():
 
 
 def test_a_write_that_is_dropped_gives_its_blob_up(rig):
-    key = rig.client.begin_write(10, "owner").question.key
-    assert rig.released() == [UnpinBlob(key)]
+    keys = rig.client.begin_write([10, 20], "owner").question.sizes
+    assert sorted(message.pin for message in rig.released()) == sorted(keys)
     assert not rig.outbox
 
 
 def test_a_finished_write_is_sealed_and_is_freed_with_its_value(rig):
-    value = rig.client.finish_write(rig.client.begin_write(10, "owner"), [])
+    (value,) = rig.client.finish_write(rig.client.begin_write([10], "owner"), [[]])
     key = value.data.key
     assert rig.outbox[AGENT] == [SealBlob(key)]
     assert rig.released() == []

@@ -15,7 +15,7 @@ class Allocator:
 
     def allocate(self, size: int) -> int | None:
         """The block's offset, or None if no hole is large enough."""
-        size = self._whole_pages(size)
+        size = self.whole_pages(size)
         for index, (start, end) in enumerate(self.holes):
             if end - start >= size:
                 if end - start > size:
@@ -28,7 +28,7 @@ class Allocator:
 
     def release(self, start: int, size: int) -> None:
         """Makes the block a hole again, and joins it with the holes beside it."""
-        end = start + self._whole_pages(size)
+        end = start + self.whole_pages(size)
         self.used -= end - start
         holes = self.holes
         first = last = bisect.bisect(holes, (start, end))
@@ -45,5 +45,5 @@ class Allocator:
         assert edges == sorted(set(edges)) or not self.capacity, "holes overlap or touch"
         assert self.used + sum(end - start for start, end in self.holes) == self.capacity
 
-    def _whole_pages(self, size: int) -> int:
+    def whole_pages(self, size: int) -> int:
         return size + -size % self._page

@@ -2,14 +2,15 @@
 
 A writer asks for a block, fills it and seals it. A reader pins the blob, and waits if it is not yet
 complete. The block is released once the blob's owner has freed it (or died) and no process has it
-pinned or locked (see `shoal._runtime.store.views`). A blob that does not fit in the arena overflows
-to a file.
+pinned or locked (see `shoal._runtime.store.views`). `eviction.py` makes room when the arena
+is full.
 
 A blob from another node is pulled once, however many read it. That copy is owned by the agent that
-it came from, which passes `FreeBlob` on. A copy that nobody reads may be evicted to make room. If
-that agent dies or leaves, a complete copy takes the original's place, and the real owner is told.
+it came from, which passes `FreeBlob` on. If that agent dies or leaves, a complete copy takes the
+original's place, and the real owner is told.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +24,7 @@ from shoal._core.protocol.messages import (
     BlobRecord,
     BlobRelocated,
     Block,
-    CreateBlob,
+    CreateBlobs,
     DescribeStore,
     FindBlobs,
     FreeBlob,
@@ -32,20 +33,22 @@ from shoal._core.protocol.messages import (
     PinFailure,
     PinFailureReason,
     Ping,
+    PrefetchBlobs,
     SealBlob,
     SuspectNode,
     UnpinBlob,
 )
 from shoal._core.protocol.questions import PendingReply, Questions
-from shoal._core.store.blob import Blob, Reader
-from shoal._core.store.space import Space
+from shoal._core.store.blob import UNPLACED, Blob, PartialAnswer
+from shoal._core.store.eviction import Evictor
+from shoal._core.store.space import LOCK_CHECK_S, Space
 from shoal._core.store.storage import Storage, presence_byte
 
 GONE = PinFailure(PinFailureReason.GONE)
 NO_ROOM = PinFailure(PinFailureReason.NO_ROOM)
 
 _PULL_ATTEMPTS = 5
-_LOCK_CHECK_S = 0.5
+_PREFETCH_SHARE = 0.25  # Of the arena. No prefetch takes the blobs that are on their way above it.
 
 
 class Catalog:
@@ -63,6 +66,7 @@ class Catalog:
     ) -> None:
         self._space = Space(clock, storage, capacity, changed)
         self.allocator = self._space.allocator
+        self._evictor = Evictor(self._space, storage, self._free)
         self._address = address
         self._outbox = outbox
         self._clock = clock
@@ -70,17 +74,22 @@ class Catalog:
         self._questions = questions
         self._blobs: dict[bytes, Blob] = {}
         self._owned: dict[str, set[bytes]] = {}  # Keys by owner.
-        self._copies: dict[bytes, Blob] = {}  # Oldest first.
         self._pins: defaultdict[str, dict[bytes, Blob]] = defaultdict(dict)  # By peer.
-        self._locked: list[Blob] = []  # Freed, but still viewed by a process without a pin.
-        self._disconnected: list[str] = []  # Lost peers that live on, and rely on their pins.
-        self._will_check_locks = False
+        self._pin_numbers = itertools.count()
+        self._pulling_bytes = 0
 
-    def on_create_blob(self, peer: str, message: CreateBlob) -> None:
-        blob = self._add(message.key, message.size, message.owner)
-        blob.writer = peer if peer != message.owner else ""
-        self._pin(peer, message.key, blob)
-        self._outbox[peer].append(message.answer(blob.block))
+    def on_create_blobs(self, peer: str, message: CreateBlobs) -> None:
+        answer = PartialAnswer(self._outbox, peer, message, len(message.sizes))
+        for index, (key, size) in enumerate(message.sizes.items()):
+            blob = self._add(key, size, message.owner)
+            blob.writer = peer if peer != message.owner else ""
+            self._pin(peer, key, blob)
+            if blob.block is UNPLACED:
+                placed = partial(self._on_placed, self._pin_here(blob), answer, index)
+                self._evictor.enqueue(blob, placed)
+            else:
+                answer.add(index, blob.block)
+        self._evictor.place_waiting()
 
     def on_seal_blob(self, peer: str, message: SealBlob) -> None:
         blob = self._pins[peer].pop(message.key)
@@ -88,19 +97,28 @@ class Catalog:
         self._unpin(blob)
 
     def on_pin_blobs(self, peer: str, message: PinBlobs) -> None:
-        reader = Reader(peer, message)
+        answer = PartialAnswer(self._outbox, peer, message, len(message.pins))
         for index, (pin, location) in enumerate(message.pins):
             blob = self._blobs.get(location.key)
             if blob is None and location.agent != self._address:
                 blob = self._start_pull(location)
             if blob is None:
-                self._tell(reader, index, GONE)
+                answer.add(index, GONE)
                 continue
             self._pin(peer, pin, blob)
             if blob.is_complete:
-                self._tell(reader, index, blob.block)
+                answer.add(index, blob.block)
             else:
-                blob.waiting.append((reader, index))
+                blob.waiting.append((answer, index))
+        self._evictor.place_waiting()
+
+    def on_prefetch_blobs(self, peer: str, message: PrefetchBlobs) -> None:
+        limit = self.allocator.capacity * _PREFETCH_SHARE
+        for location in message.blobs:
+            is_missing = location.key not in self._blobs and location.agent != self._address
+            if is_missing and self._pulling_bytes + location.size <= limit:
+                self._start_pull(location)
+        self._evictor.place_waiting()
 
     def on_unpin_blob(self, peer: str, message: UnpinBlob) -> None:
         blob = self._pins[peer].pop(message.pin, None)
@@ -118,6 +136,7 @@ class Catalog:
         blob.is_adopted = True
         if blob.is_complete and blob.original is not None:
             self._take_over(blob, message.stored)
+        self._evictor.place_waiting()
 
     def on_find_blobs(self, peer: str, message: FindBlobs) -> None:
         presences = [
@@ -150,7 +169,7 @@ class Catalog:
     def describe(self) -> list[BlobRecord]:
         """Every blob that takes room, also one that is freed but still being read."""
         readers: dict[Blob, dict[str, None]] = {
-            blob: {} for blob in (*self._blobs.values(), *self._locked)
+            blob: {} for blob in (*self._blobs.values(), *self._space.locked)
         }
         for peer, pins in self._pins.items():
             for blob in pins.values():
@@ -176,14 +195,13 @@ class Catalog:
         for owner, keys in written.items():
             self._outbox[owner].append(OrphanedBlobs(peer, keys))
 
-    def begin_sending(self, key: bytes, receiver: str, pin: bytes) -> Block | None:
-        """Pins a blob for a transfer. Nobody learns its key before it has been written."""
+    def begin_sending(self, key: bytes, receiver: str) -> tuple[Block, bytes] | None:
+        """Returns a blob's block and a pin. Nobody learns a key before the blob is written."""
         blob = self._blobs.get(key)
-        if blob is None:
+        if blob is None or (blob.original is not None and not blob.is_complete):
             return None
         blob.copied_to.add(receiver)
-        self._pin(self._address, pin, blob)
-        return blob.block
+        return blob.block, self._pin_here(blob)
 
     def end_sending(self, pin: bytes) -> None:
         self._unpin(self._pins[self._address].pop(pin))
@@ -199,17 +217,22 @@ class Catalog:
 
     def check(self) -> None:
         self.allocator.check()
+        self._evictor.check()
         pinned = [blob for pins in self._pins.values() for blob in pins.values()]
         for blob in {*pinned, *self._blobs.values()}:
             assert blob.pin_count == pinned.count(blob)
         assert self._blobs.keys() == {key for keys in self._owned.values() for key in keys}
 
     def _add(self, key: bytes, size: int, owner: str) -> Blob:
-        block = self._allocate_in_arena(size) or self._space.allocate_file(key)
+        block = self._space.allocate_in_arena(size) or UNPLACED
         blob = self._blobs[key] = Blob(key, size, owner, block)
         self._index_by_owner(blob)
-        self._space.note_change()
         return blob
+
+    def _on_placed(self, pin: bytes, answer: PartialAnswer, index: int) -> None:
+        blob = self._pins[self._address].pop(pin)
+        answer.add(index, blob.block)
+        self._unpin(blob)
 
     def _index_by_owner(self, blob: Blob) -> None:
         if blob.owner not in self._owned:
@@ -220,32 +243,48 @@ class Catalog:
     def _take_over(self, blob: Blob, location: BlobLocation) -> None:
         """Makes a copy the original, and tells the blob's real owner."""
         self._owned[blob.owner].discard(blob.key)
-        del self._copies[blob.key]
         blob.owner, blob.original = location.owner, None
         self._index_by_owner(blob)
         self._outbox[blob.owner].append(BlobRelocated(location))
 
-    def _pull(self, blob: Blob, original: BlobLocation) -> None:
-        self._storage.pull(original, blob.block, partial(self._on_pulled, blob))
+    def _start_pull(self, location: BlobLocation) -> Blob:
+        blob = self._add(location.key, location.size, location.agent)
+        blob.original = location
+        self._pulling_bytes += blob.size
+        pin = self._pin_here(blob)
+        if blob.block is UNPLACED:
+            self._evictor.enqueue(blob, partial(self._pull, blob, pin))
+        else:
+            self._pull(blob, pin)
+        return blob
 
-    def _on_pulled(self, blob: Blob, problem: PinFailure | None) -> None:
+    def _pull(self, blob: Blob, pin: bytes) -> None:
+        if self._blobs.get(blob.key) is blob and blob.original is not None:
+            self._storage.pull(blob.original, blob.block, partial(self._on_pulled, blob, pin))
+        else:
+            self._end_pull(blob, pin, GONE)
+
+    def _on_pulled(self, blob: Blob, pin: bytes, problem: PinFailure | None) -> None:
         if problem is None or problem.reason is not PinFailureReason.TRANSFER_FAILED:
-            self._end_pull(blob, problem)
+            self._end_pull(blob, pin, problem)
         else:  # A broken transfer does not tell whether the node has died.
             self._outbox[self._address].append(SuspectNode(node_key_of(blob.owner)))
-            self._questions.ask(blob.owner, Ping(), partial(self._pull_again, blob, problem))
+            self._questions.ask(blob.owner, Ping(), partial(self._pull_again, blob, pin, problem))
 
-    def _pull_again(self, blob: Blob, problem: PinFailure, ping: PendingReply[None]) -> None:
+    def _pull_again(
+        self, blob: Blob, pin: bytes, problem: PinFailure, ping: PendingReply[None]
+    ) -> None:
         blob.failed_pulls += 1
         if not ping.answered or self._blobs.get(blob.key) is not blob:
-            self._end_pull(blob, GONE)
-        elif blob.failed_pulls < _PULL_ATTEMPTS and blob.original is not None:
-            self._pull(blob, blob.original)
+            self._end_pull(blob, pin, GONE)
+        elif blob.failed_pulls < _PULL_ATTEMPTS:
+            self._pull(blob, pin)
         else:
-            self._end_pull(blob, problem)
+            self._end_pull(blob, pin, problem)
 
-    def _end_pull(self, blob: Blob, problem: PinFailure | None) -> None:
-        del self._pins[self._address][_transfer_pin(blob.key, blob.block)]
+    def _end_pull(self, blob: Blob, pin: bytes, problem: PinFailure | None) -> None:
+        del self._pins[self._address][pin]
+        self._pulling_bytes -= blob.size
         self._complete(blob, problem or blob.block)
         if problem:
             self._free(blob)
@@ -253,46 +292,25 @@ class Catalog:
             self._take_over(blob, blob.original)
         self._unpin(blob)
 
-    def _allocate_in_arena(self, size: int) -> Block | None:
-        """If there is no room, releases blocks that are no longer locked, then evicts copies."""
-        block = self._space.allocate_in_arena(size)
-        if block is None and (self._locked or self._disconnected):
-            self._release_unlocked()
-            block = self._space.allocate_in_arena(size)
-        if block is None and size <= self.allocator.capacity:
-            for copy in list(self._copies.values()):
-                if not copy.pin_count and not copy.block.path:
-                    self._free(copy)
-                    if (block := self._space.allocate_in_arena(size)) is not None:
-                        break
-        return block
-
-    def _start_pull(self, location: BlobLocation) -> Blob:
-        blob = self._copies[location.key] = self._add(location.key, location.size, location.agent)
-        blob.original = location
-        self._pin(self._address, _transfer_pin(location.key, blob.block), blob)
-        self._pull(blob, location)
-        return blob
-
     def _complete(self, blob: Blob, result: Block | PinFailure) -> None:
         blob.is_complete = True
         if isinstance(result, Block):
             self._space.note_written(result, blob.size)
         waiting, blob.waiting = blob.waiting, []
-        for reader, index in waiting:
-            self._tell(reader, index, result)
-
-    def _tell(self, reader: Reader, index: int, result: Block | PinFailure) -> None:
-        """Notes one of a reader's results, and answers it if that was the last."""
-        reader.results[index] = result
-        count = len(reader.question.pins)
-        if len(reader.results) == count:
-            results = [reader.results[position] for position in range(count)]
-            self._outbox[reader.peer].append(reader.question.answer(results))
+        for answer, index in waiting:
+            answer.add(index, result)
 
     def _pin(self, peer: str, pin: bytes, blob: Blob) -> None:
+        if not blob.pin_count:
+            self._evictor.forget(blob)
         blob.pin_count += 1
         self._pins[peer][pin] = blob
+
+    def _pin_here(self, blob: Blob) -> bytes:
+        """Pins a blob in this agent's own name, and returns the pin."""
+        pin = b"%d" % next(self._pin_numbers)
+        self._pin(self._address, pin, blob)
+        return pin
 
     def _drop_pins_of(self, peer: str) -> None:
         """A process that has only lost its connection may still be reading, so it gets new pins."""
@@ -300,10 +318,16 @@ class Catalog:
         if pins and self._storage.is_locked(presence_byte(peer), 1):
             for pin, blob in pins.items():
                 self._pin(peer, b"kept " + pin, blob)
-            self._disconnected.append(peer)
-            self._check_locks_later()
+            self._clock.after(LOCK_CHECK_S, self._drop_kept_pins, peer)
         for pin, blob in pins.items():
             self._drop_pin(pin, blob)
+
+    def _drop_kept_pins(self, peer: str) -> None:
+        if self._storage.is_locked(presence_byte(peer), 1):
+            self._clock.after(LOCK_CHECK_S, self._drop_kept_pins, peer)
+        else:
+            for blob in self._pins.pop(peer, {}).values():
+                self._unpin(blob)
 
     def _drop_pin(self, pin: bytes, blob: Blob) -> None:
         if pin == blob.key:  # Its writer gave up.
@@ -313,52 +337,21 @@ class Catalog:
 
     def _unpin(self, blob: Blob) -> None:
         blob.pin_count -= 1
-        if not blob.pin_count and self._blobs.get(blob.key) is not blob:
-            self._release(blob)
+        if blob.pin_count:
+            return
+        if self._blobs.get(blob.key) is blob:
+            self._evictor.note_idle(blob)
+        else:
+            self._space.release(blob)
 
     def _free(self, blob: Blob) -> None:
         """Makes the blob unfindable, here and where it was copied. Pins still hold its block."""
         if self._blobs.get(blob.key) is not blob:
             return
         del self._blobs[blob.key]
-        self._copies.pop(blob.key, None)
+        self._evictor.forget(blob)
         self._owned[blob.owner].discard(blob.key)
         for agent in sorted(blob.copied_to):
             self._outbox[agent].append(FreeBlob(blob.key))
         if not blob.pin_count:
-            self._release(blob)
-
-    def _release(self, blob: Blob) -> None:
-        """Gives back the block of a blob that is freed and unpinned, once it is not locked."""
-        if not blob.block.path and self._storage.is_locked(blob.block.offset, blob.size):
-            self._locked.append(blob)
-            self._check_locks_later()
-        else:
-            self._space.release(blob.block, blob.size)
-
-    def _check_locks_later(self) -> None:
-        if not self._will_check_locks:
-            self._will_check_locks = True
-            self._clock.after(_LOCK_CHECK_S, self._check_locks)
-
-    def _check_locks(self) -> None:
-        self._will_check_locks = False
-        self._release_unlocked()
-
-    def _release_unlocked(self) -> None:
-        locked, self._locked = self._locked, []
-        for blob in locked:
-            self._release(blob)
-        for peer in list(self._disconnected):
-            if self._storage.is_locked(presence_byte(peer), 1):
-                self._check_locks_later()
-            else:
-                self._disconnected.remove(peer)
-                for blob in self._pins.pop(peer, {}).values():
-                    self._unpin(blob)
-
-
-def _transfer_pin(key: bytes, block: Block) -> bytes:
-    """The name of the pin that keeps a block while a blob is pulled into it."""
-    # The key alone will not do: a freed copy may still be arriving when it is pulled again.
-    return b"%b %d %b" % (key, block.offset, block.path.encode())
+            self._space.release(blob)

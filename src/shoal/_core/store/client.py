@@ -1,6 +1,6 @@
 """A process's side of the store protocol, shared by real processes and the simulator.
 
-To write a blob, a process asks its agent for a block (`begin_write`), fills it, and seals it
+To write blobs, a process asks its agent for blocks (`begin_write`), fills them, and seals them
 (`finish_write`). To read blobs, it asks its agent to pin them (`begin_read`), and the agent first
 pulls any that are on other nodes. The caller sends these questions and waits for the answers, and
 moves the bytes. Each write or read holds the message that undoes it, which is sent when the object
@@ -18,7 +18,7 @@ from shoal._core.protocol.machine import Outbox
 from shoal._core.protocol.messages import (
     BlobLocation,
     Block,
-    CreateBlob,
+    CreateBlobs,
     FreeBlob,
     PinBlobs,
     PinFailure,
@@ -34,10 +34,10 @@ WhenPrefetched = Callable[[BlobLocation | None], None]
 
 
 class PendingWrite(NamedTuple):
-    """A blob that is being written. If this is dropped before it is finished, so is the blob."""
+    """Blobs that are being written. If this is dropped before it is finished, so are they."""
 
-    question: CreateBlob
-    abort: ReleaseMessage
+    question: CreateBlobs
+    aborts: list[ReleaseMessage]
 
 
 class PinnedBlob(NamedTuple):
@@ -93,21 +93,27 @@ class StoreClient:
         self._references = owner.references
         self._release_queue = owner.release_queue
 
-    def begin_write(self, size: int, owner: str) -> PendingWrite:
-        """`owner` is the process that will free the blob: for a task's result, its caller."""
-        key = self._new_key()
-        abort = ReleaseMessage(self._release_queue, self._agent, UnpinBlob(key))
-        return PendingWrite(CreateBlob(key, size, owner), abort)
+    def begin_write(self, sizes: list[int], owner: str) -> PendingWrite:
+        """`owner` is the process that will free the blobs: for a task's results, its caller."""
+        by_key = {self._new_key(): size for size in sizes}
+        aborts = [
+            ReleaseMessage(self._release_queue, self._agent, UnpinBlob(key)) for key in by_key
+        ]
+        return PendingWrite(CreateBlobs(by_key, owner), aborts)
 
-    def finish_write(self, write: PendingWrite, contained: list[ObjectRecord]) -> PackedValue:
-        """Seals the blob. It is freed when the value that this returns becomes garbage."""
-        key = write.question.key
-        location = BlobLocation(key, write.question.size, self._agent, write.question.owner)
-        value = PackedValue(location, contained)
-        write.abort.cancel()
-        value.release_message = ReleaseMessage(self._release_queue, self._agent, FreeBlob(key))
-        self._outbox[self._agent].append(SealBlob(key))
-        return value
+    def finish_write(
+        self, write: PendingWrite, contained: list[list[ObjectRecord]]
+    ) -> list[PackedValue]:
+        """Seals the blobs. Each is freed when the value returned for it becomes garbage."""
+        values = []
+        blobs = zip(write.question.sizes.items(), write.aborts, contained, strict=True)
+        for (key, size), abort, records in blobs:
+            value = PackedValue(BlobLocation(key, size, self._agent, write.question.owner), records)
+            abort.cancel()
+            value.release_message = ReleaseMessage(self._release_queue, self._agent, FreeBlob(key))
+            self._outbox[self._agent].append(SealBlob(key))
+            values.append(value)
+        return values
 
     def begin_read(self, blobs: Mapping[int, BlobLocation]) -> PendingRead:
         wanted = [(self._new_key(), blob) for blob in blobs.values()]

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from shoal._core.protocol.messages import BlobLocation, Block, PinFailure
 
@@ -12,11 +12,22 @@ WhenPulled = Callable[[PinFailure | None], None]
 """Is given None if the blob has arrived."""
 
 
+class Move(NamedTuple):
+    """A range of the arena, and the file that is to take its place."""
+
+    offset: int
+    size: int
+    file: Block
+
+
 class Storage(Protocol):
     """The arena's memory, the files that blobs overflow to, and transfers from other nodes."""
 
     def overflow_path(self, key: bytes) -> str:
         """A new file for a blob that does not fit in the arena."""
+
+    def write_files(self, moves: list[Move], then: Callable[[int], None]) -> None:
+        """Starts to write them in order, and returns at once. `then` is told how many it wrote."""
 
     def remove_file(self, path: str) -> None: ...
 

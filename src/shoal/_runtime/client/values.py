@@ -89,10 +89,23 @@ class ValueStore:
         """Keeps a small value here, and writes a large one to the store."""
         if pickled.size <= INLINE_LIMIT:
             return PackedValue(pickled.to_bytes(), pickled.contained)
-        write = self._store_client.begin_write(pickled.size, owner)
-        block = self._shell.ask(self._agent, write.question)
-        self._map_store().write(block, pickled.size, pickled.parts)
-        return self._shell.reactor.step(self._store_client.finish_write, write, pickled.contained)
+        return self._write([pickled], owner)[0]
+
+    def place_all(self, pickles: list[bytes | Pickled], owner: str) -> list[Value]:
+        """Like `place`, with one question to the agent for them all."""
+        large = {
+            index: pickled
+            for index, pickled in enumerate(pickles)
+            if isinstance(pickled, Pickled) and pickled.size > INLINE_LIMIT
+        }
+        written = iter(self._write(list(large.values()), owner) if large else ())
+        values: list[Value] = []
+        for index, pickled in enumerate(pickles):
+            if isinstance(pickled, bytes):
+                values.append(pickled)
+            else:
+                values.append(next(written) if index in large else self.place(pickled, owner))
+        return values
 
     def unpack(
         self,
@@ -130,6 +143,15 @@ class ValueStore:
         mapped, self._mapped = self._mapped, None
         if mapped is not None:
             mapped.close()
+
+    def _write(self, pickles: list[Pickled], owner: str) -> list[PackedValue]:
+        write = self._store_client.begin_write([pickled.size for pickled in pickles], owner)
+        blocks = self._shell.ask(self._agent, write.question)
+        store = self._map_store()
+        for block, pickled in zip(blocks, pickles, strict=True):
+            store.write(block, pickled.size, pickled.parts)
+        contained = [pickled.contained for pickled in pickles]
+        return self._shell.reactor.step(self._store_client.finish_write, write, contained)
 
     def _read(
         self, blobs: dict[int, BlobLocation], views: dict[int, StoredBytes], deadline: float | None

@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shoal._core.protocol.messages import BlobLocation, Block, PinFailure, PinFailureReason
 from shoal._core.store.catalog import Catalog
-from shoal._core.store.storage import WhenPulled
+from shoal._core.store.storage import Move, WhenPulled
 from shoal._runtime.limits import naming_limits
 from shoal._runtime.linux.files import is_locked
 from shoal._runtime.net.endpoint import Endpoint
@@ -15,6 +16,7 @@ from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import make_folder, remove_folder
 from shoal._runtime.store.arena import Arena, create_arena
 from shoal._runtime.store.arena_socket import serve_arena
+from shoal._runtime.store.disk_writer import DiskWriter
 
 if TYPE_CHECKING:
     from shoal._runtime.store.transfer import BlobPuller
@@ -33,6 +35,7 @@ class NodeStorage:
             self._arena = Arena(self._fd)
         self.overflow = make_folder(overflow_root) if overflow_root else endpoint.site.folder
         self._files = itertools.count()
+        self._disk_writer = DiskWriter(loop, self._arena)
         serve_arena(loop, endpoint.site.folder, self._fd)
         self._puller: BlobPuller | None = None
         if endpoint.port is not None:
@@ -51,13 +54,15 @@ class NodeStorage:
     def overflow_path(self, key: bytes) -> str:
         return os.path.join(self.overflow, f"object-{next(self._files)}")
 
+    def write_files(self, moves: list[Move], then: Callable[[int], None]) -> None:
+        self._disk_writer.write_files(moves, then)
+
     def remove_file(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
 
     def discard_pages(self, start: int, end: int) -> None:
-        with contextlib.suppress(OSError):  # Some sandboxes cannot, so the pages just stay.
-            self._arena.discard_pages(start, end)
+        self._arena.discard_pages(start, end)
 
     def is_locked(self, offset: int, size: int) -> bool:
         return is_locked(self._fd, offset, size)
@@ -71,4 +76,5 @@ class NodeStorage:
 
     def close(self) -> None:
         if self.overflow != self._endpoint.site.folder:
-            remove_folder(self.overflow)
+            self._disk_writer.close()
+        remove_folder(self.overflow)

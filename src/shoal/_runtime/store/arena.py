@@ -5,9 +5,7 @@ no name, so nothing can be left behind, and it does not count against the size o
 are allocated when first written.
 """
 
-import ctypes
 import errno
-import mmap
 import os
 import sys
 import threading
@@ -18,6 +16,7 @@ from shoal._runtime.limits import naming_limits
 from shoal._runtime.linux import mappings
 from shoal._runtime.linux.portable import memfd_create
 from shoal._runtime.serialization.layout import Buffer, StoredBytes
+from shoal._runtime.store.huge_pages import HugePages
 from shoal.exceptions import OutOfDiskError
 
 _PARALLEL_COPY_BYTES = 2**24
@@ -35,12 +34,10 @@ class Arena:
     """Reads and writes blocks: those in the arena, and those that have overflowed to files."""
 
     def __init__(self, fd: int) -> None:
-        size = os.fstat(fd).st_size
         self._file = open(fd, "r+b", buffering=0)
-        self._map = mmap.mmap(fd, size)
-        self._memory = memoryview(self._map)
-        self._is_region_mapped = bytearray(size // _REGION_BYTES + 1)
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self._mapping = mappings.SharedMapping(fd)
+        self._huge_pages = HugePages(fd, self._mapping)
+        self._is_region_mapped = bytearray(len(self._mapping.memory) // _REGION_BYTES + 1)
 
     def __del__(self) -> None:
         self._file.close()
@@ -50,6 +47,7 @@ class Arena:
         if block.path:
             _write_file(block.path, size, parts)
         elif block.fresh:  # For new pages, `pwrite` is twice as fast as a page fault for each.
+            self._huge_pages.allocate(block.offset, size)
             _write_all(self._file.fileno(), block.offset, parts)
         else:
             target = self.writable(block, size)
@@ -57,15 +55,19 @@ class Arena:
                 _copy(target[offset : offset + len(part)], part)
 
     def writable(self, block: Block, size: int) -> memoryview:
-        self._map_pages(block.offset, size)
-        return self._memory[block.offset : block.offset + size]
+        if block.fresh:
+            self._huge_pages.allocate(block.offset, size)
+            self._mapping.prefault_pages(block.offset, size)
+        else:
+            self._map_regions(block.offset, size)
+        return self._mapping.memory[block.offset : block.offset + size]
 
     def read(self, block: Block, size: int, pin: object) -> StoredBytes:
         """`pin` lives until the last buffer made from the result is gone."""
         if block.path:
             private = _map_file(block.path, size, pin)
             return StoredBytes(private.toreadonly(), lambda start, count: private[start:][:count])
-        shared = mappings.view_memory(self._address + block.offset, size, (self._map, pin))
+        shared = self._mapping.view(block.offset, size, pin)
 
         def map_privately(start: int, count: int) -> memoryview:
             return mappings.map_privately(self._file.fileno(), block.offset + start, count, pin)
@@ -74,15 +76,17 @@ class Arena:
 
     def discard_pages(self, start: int, end: int) -> None:
         if end > start:
-            mappings.free_pages(self._map, start, end - start)
+            self._mapping.free_pages(start, end - start)
 
-    def _map_pages(self, offset: int, size: int) -> None:
+    def _map_regions(self, offset: int, size: int) -> None:
         """Maps in one call the pages that another process, or `pwrite`, has made."""
         first = offset // _REGION_BYTES
-        last = (offset + size) // _REGION_BYTES + 1
+        last = (offset + size - 1) // _REGION_BYTES + 1
         if 0 in self._is_region_mapped[first:last]:
             self._is_region_mapped[first:last] = b"\1" * (last - first)
-            mappings.prefault_pages(self._map, offset, size)
+            start = first * _REGION_BYTES
+            end = min(last * _REGION_BYTES, len(self._mapping.memory))
+            self._mapping.prefault_pages(start, end - start)
 
 
 def _copy(target: memoryview, source: Buffer) -> None:

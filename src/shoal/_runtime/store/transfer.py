@@ -1,18 +1,21 @@
 """Moves blobs between nodes, on connections and threads of their own.
 
-The receiver sends a blob's key and its own address. The sender answers with one byte, which says
-whether it has the blob, and then with the blob, which is received straight into the arena.
+The receiver sends its own address, with the keys and sizes of the blobs that it wants. For each,
+the sender answers with one byte, which says whether it has the blob, and then with the blob, which
+is received straight into the arena. Small blobs that are wanted together share a request.
 """
 
 import contextlib
-import os
 import queue
 import socket
 import struct
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
+
+import msgspec
 
 from shoal._core.protocol.addresses import host_port_of
 from shoal._core.protocol.messages import BlobLocation, Block, PinFailure, PinFailureReason
@@ -26,12 +29,25 @@ from shoal._runtime.net.tcp import BULK, TcpPort
 from shoal._runtime.store.arena import Arena
 from shoal.exceptions import OutOfDiskError
 
-_REQUEST = struct.Struct("<QHH")  # The sizes of the blob, its key and the receiver's address.
+_REQUEST_SIZE = struct.Struct("<H")
 _FOUND = b"+"
 _MISSING = b"-"
 _CHUNK_BYTES = 2**22
-_PULLS_AT_ONCE = 4  # From one node.
+_REQUESTS_AT_ONCE = 4  # To one node.
+_REQUEST_BYTES = 2**23  # A request is full at this much data, or at the count below.
+_REQUEST_BLOBS = 64
 _TIMEOUT_S = 15.0
+
+
+class _Request(msgspec.Struct, array_like=True):
+    receiver: str
+    blobs: list[tuple[bytes, int]]
+
+
+class _Pull(NamedTuple):
+    location: BlobLocation
+    block: Block
+    then: WhenPulled
 
 
 class BlobSender:
@@ -44,29 +60,30 @@ class BlobSender:
 
     def on_bulk_connection(self, sock: socket.socket) -> None:
         """Sends blobs until the receiver hangs up."""
-        with sock, contextlib.suppress(OSError, UnicodeDecodeError):
+        with sock, contextlib.suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
             while True:
                 sock.settimeout(None)
-                size, key_size, address_size = _REQUEST.unpack(_receive(sock, _REQUEST.size))
+                (size,) = _REQUEST_SIZE.unpack(_receive(sock, _REQUEST_SIZE.size))
                 sock.settimeout(_TIMEOUT_S)
-                key = _receive(sock, key_size)
-                self._send(sock, key, size, _receive(sock, address_size).decode())
+                self._send(sock, msgspec.msgpack.decode(_receive(sock, size), type=_Request))
 
-    def _send(self, sock: socket.socket, key: bytes, size: int, receiver: str) -> None:
-        pin = os.urandom(8)
-        found: queue.SimpleQueue[Block | None] = queue.SimpleQueue()
-        self._loop.post(lambda: found.put(self._catalog.begin_sending(key, receiver, pin)))
-        block = found.get()
-        if block is None:
-            sock.sendall(_MISSING)
-            return
+    def _send(self, sock: socket.socket, request: _Request) -> None:
+        answer: queue.SimpleQueue[list[tuple[Block, bytes] | None]] = queue.SimpleQueue()
+        begin = partial(self._catalog.begin_sending, receiver=request.receiver)
+        self._loop.post(lambda: answer.put([begin(key) for key, _ in request.blobs]))
+        pinned = answer.get()
         try:
-            view = self._arena.read(block, size, None).data
-            sock.sendall(_FOUND)
-            for start in range(0, size, _CHUNK_BYTES):
-                sock.sendall(view[start : start + _CHUNK_BYTES])
+            for (_, size), found in zip(request.blobs, pinned, strict=True):
+                if found is None:
+                    sock.sendall(_MISSING)
+                    continue
+                data = self._arena.read(found[0], size, None).data
+                sock.sendall(_FOUND)
+                for start in range(0, size, _CHUNK_BYTES):
+                    sock.sendall(data[start : start + _CHUNK_BYTES])
         finally:
-            self._loop.post(self._catalog.end_sending, pin)
+            for _, pin in filter(None, pinned):
+                self._loop.post(self._catalog.end_sending, pin)
 
 
 class BlobPuller:
@@ -79,17 +96,26 @@ class BlobPuller:
         self._arena = arena
         self._threads: dict[str, ThreadPoolExecutor] = {}  # By node, so none stalls another.
         self._idle_sockets: defaultdict[str, list[socket.socket]] = defaultdict(list)
+        self._unsent: defaultdict[str, list[_Pull]] = defaultdict(list)  # By node.
 
     def pull(self, location: BlobLocation, block: Block, then: WhenPulled) -> None:
-        if location.agent not in self._threads:
-            self._threads[location.agent] = ThreadPoolExecutor(_PULLS_AT_ONCE, "shoal-pull")
-        self._submit(self._threads[location.agent], partial(self._pull, location, block, then))
+        if not self._unsent:  # After the other blobs of the message that is being handled.
+            self._loop.clock.after(0, self._start_requests)
+        self._unsent[location.agent].append(_Pull(location, block, then))
 
     def on_peer_lost(self, peer: str) -> None:
         if peer in self._threads:
             self._threads.pop(peer).shutdown(wait=False)
         for sock in self._idle_sockets.pop(peer, ()):
             sock.close()
+
+    def _start_requests(self) -> None:
+        while self._unsent:
+            agent, pulls = self._unsent.popitem()
+            if agent not in self._threads:
+                self._threads[agent] = ThreadPoolExecutor(_REQUESTS_AT_ONCE, "shoal-pull")
+            for batch in _batches(pulls):
+                self._submit(self._threads[agent], partial(self._pull, agent, batch))
 
     def _submit(self, threads: ThreadPoolExecutor, work: Callable[[], object]) -> None:
         try:
@@ -99,46 +125,68 @@ class BlobPuller:
                 warn_of_shortage(self._loop, error, "Transfers")
                 self._loop.clock.after(RETRY_S, self._submit, threads, lambda: None)
 
-    def _pull(self, location: BlobLocation, block: Block, then: WhenPulled) -> None:
+    def _pull(self, agent: str, pulls: list[_Pull]) -> None:
+        problems: list[PinFailure | None] = []
         try:
-            problem = None if self._fetch(location, block) else GONE
+            with self._connection(agent) as sock:
+                blobs = [(pull.location.key, pull.location.size) for pull in pulls]
+                request = msgspec.msgpack.encode(_Request(self._address, blobs))
+                sock.sendall(_REQUEST_SIZE.pack(len(request)) + request)
+                for pull in pulls:
+                    problems.append(self._receive_blob(sock, pull.location.size, pull.block))
         except OutOfDiskError:
-            problem = NO_ROOM
+            problems.append(NO_ROOM)
         except Exception as error:
-            detail = f"It could not be fetched from the node at {host_port_of(location.agent)}: "
+            detail = f"It could not be fetched from the node at {host_port_of(agent)}: "
             detail += str(error) or type(error).__name__
-            problem = PinFailure(PinFailureReason.TRANSFER_FAILED, detail)
-        self._loop.post(then, problem)
+            problems.append(PinFailure(PinFailureReason.TRANSFER_FAILED, detail))
+        for pull, problem in zip(pulls, problems, strict=False):
+            self._loop.post(pull.then, problem)
+        if rest := pulls[len(problems) :]:  # The trouble may have been with one blob alone.
+            self._pull(agent, rest)
 
-    def _fetch(self, location: BlobLocation, block: Block) -> bool:
-        """Returns whether the other node had the blob."""
+    @contextlib.contextmanager
+    def _connection(self, agent: str) -> Iterator[socket.socket]:
         try:
-            sock = self._idle_sockets[location.agent].pop()
+            sock = self._idle_sockets[agent].pop()
         except IndexError:
-            sock = self._credentials.connect(host_port_of(location.agent), BULK)
+            sock = self._credentials.connect(host_port_of(agent), BULK)
         try:
             sock.settimeout(_TIMEOUT_S)
-            address = self._address.encode()
-            header = _REQUEST.pack(location.size, len(location.key), len(address))
-            sock.sendall(header + location.key + address)
-            exists = _receive(sock, 1) == _FOUND
-            if exists and block.path:
-                self._receive_file(sock, location.size, block)
-            elif exists:
-                _fill(sock, self._arena.writable(block, location.size))
+            yield sock
         except BaseException:
             clear_tls_error(sock)
             sock.close()
             raise
-        self._idle_sockets[location.agent].append(sock)
-        return exists
+        self._idle_sockets[agent].append(sock)
+
+    def _receive_blob(self, sock: socket.socket, size: int, block: Block) -> PinFailure | None:
+        if _receive(sock, 1) != _FOUND:
+            return GONE
+        if block.path:
+            self._receive_file(sock, size, block)
+        else:
+            _fill(sock, self._arena.writable(block, size))
+        return None
 
     def _receive_file(self, sock: socket.socket, size: int, block: Block) -> None:
-        buffer = memoryview(bytearray(_CHUNK_BYTES))
+        buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
         for start in range(0, size, _CHUNK_BYTES):
             chunk = buffer[: size - start]
             _fill(sock, chunk)
             self._arena.write(block, size, [(start, chunk)])
+
+
+def _batches(pulls: list[_Pull]) -> Iterator[list[_Pull]]:
+    batch: list[_Pull] = []
+    size = 0
+    for pull in pulls:
+        size += pull.location.size
+        if batch and (size > _REQUEST_BYTES or len(batch) == _REQUEST_BLOBS):
+            yield batch
+            batch, size = [], pull.location.size
+        batch.append(pull)
+    yield batch
 
 
 def _receive(sock: socket.socket, size: int) -> bytes:

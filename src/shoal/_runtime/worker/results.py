@@ -17,6 +17,7 @@ from shoal._core.worker.invocations import Invocation
 from shoal._core.worker.machine import WorkerMachine
 from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.serialization.inspection import pickling_error
+from shoal._runtime.serialization.layout import Pickled
 from shoal._runtime.serialization.pickling import dumps
 from shoal._runtime.serialization.task_errors import pickle_task_error
 from shoal._runtime.worker.exiting import Exit
@@ -25,6 +26,7 @@ from shoal._runtime.worker.yields import StreamingGeneratorStats
 from shoal.exceptions import cause_of
 
 PICKLED_NONE = pickle.dumps(None, 5)
+_BATCH_BYTES = 2**24  # Of pickles that are held at once, which may be copies of the results.
 
 Outcome = tuple[list[Value], float, float, bool]
 """A call's values, when it began, how long it took, and whether it may be retried.
@@ -59,8 +61,7 @@ class Results:
         elif type(result) is GeneratorType:
             self._collect_yielded(call, result, values)
         else:
-            for item in _exactly(count, result):
-                values.append(self._pack(call, item))
+            self._collect_several(call, _exactly(count, result), values)
 
     def pack_yield(
         self, call: Invocation, yielded: object
@@ -123,17 +124,37 @@ class Results:
         try:
             pickled = dumps(value)
         except Exception as error:
-            if type(value) is CoroutineType:
-                value.close()
-                raise TypeError(
-                    f"{self._title(call)} returned a coroutine, which cannot be pickled. If a "
-                    "decorator wraps an async method, make its wrapper `async def` too: an actor "
-                    "is async only if one of its methods is, after decoration."
-                ) from None
-            raise pickling_error(error, value, f"the result of {self._title(call)}") from None
+            raise self._pickling_error(call, error, value) from None
         if type(pickled) is bytes:
             return pickled
         return self._store.place(pickled, call.caller)  # type: ignore[arg-type]
+
+    def _collect_several(self, call: Invocation, items: Iterable[Any], values: list[Value]) -> None:
+        """Places them in batches, to spare each large one a round trip to the agent."""
+        batch: list[bytes | Pickled] = []
+        batch_size = 0
+        for item in items:
+            try:
+                pickled = dumps(item)
+            except Exception as error:
+                values += self._store.place_all(batch, call.caller)
+                raise self._pickling_error(call, error, item) from None
+            batch.append(pickled)
+            batch_size += len(pickled)
+            if batch_size >= _BATCH_BYTES:
+                values += self._store.place_all(batch, call.caller)
+                batch, batch_size = [], 0
+        values += self._store.place_all(batch, call.caller)
+
+    def _pickling_error(self, call: Invocation, error: Exception, value: object) -> Exception:
+        if type(value) is not CoroutineType:
+            return pickling_error(error, value, f"the result of {self._title(call)}")
+        value.close()
+        return TypeError(
+            f"{self._title(call)} returned a coroutine, which cannot be pickled. If a decorator "
+            "wraps an async method, make its wrapper `async def` too: an actor is async only if "
+            "one of its methods is, after decoration."
+        )
 
     def _collect_yielded(self, call: Invocation, items: Any, values: list[Value]) -> None:
         count = call.call_options.num_returns

@@ -26,13 +26,15 @@ from shoal._core.scheduling.labels import NODE_ID
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
 from shoal._core.scheduling.resources import UNIT, GpuSizes, ResourceSet
 from shoal._core.store.catalog import GONE
-from shoal._core.store.storage import WhenPulled
+from shoal._core.store.storage import Move, WhenPulled
 from shoal.sim.engine.world import Process, World
 from shoal.sim.processes.outbox import RecordingOutbox
 
 StartWorker = Callable[["Node", str, Job, FetchAndAdd], Process]
 
 _BROKEN_TRANSFER = PinFailure(PinFailureReason.TRANSFER_FAILED, "it broke")
+_DISK_DELAYS_S = (0.001, 0.001, 0.01, 0.1)
+_DISK_FAILURE_RATE = 0.1
 
 
 class _Blob(NamedTuple):
@@ -161,6 +163,19 @@ class Node(Process):
     def overflow_path(self, key: bytes) -> str:
         return self.world.random_hex(4)
 
+    def write_files(self, moves: list[Move], then: Callable[[int], None]) -> None:
+        """The disk is sometimes slow, and sometimes fails."""
+        random = self.world.random
+        count = random.randrange(len(moves)) if random.random() < _DISK_FAILURE_RATE else len(moves)
+
+        def finish() -> None:
+            for move in moves[:count]:
+                if move.offset in self.memory:  # Whatever lies there by now.
+                    self.memory[move.file.path] = self.memory[move.offset]
+            then(count)
+
+        self.clock.after(random.choice(_DISK_DELAYS_S), finish)
+
     def remove_file(self, path: str) -> None:
         self.memory.pop(path, None)
 
@@ -191,14 +206,14 @@ class Node(Process):
     def _send_blob(
         self, receiver: "Node", stored: BlobLocation, block: Block, then: WhenPulled
     ) -> None:
-        pin = self.world.random.randbytes(8)
         delay_s = self.world.network.delay(is_local=False)
-        found = self.agent.catalog.begin_sending(stored.key, receiver.address, pin)
+        found = self.agent.catalog.begin_sending(stored.key, receiver.address)
 
         def finish() -> None:
             if found is not None and self.is_alive:
+                source, pin = found
                 self.world.history.copied_to.setdefault(self.node_key, set()).add(receiver.node_key)
-                receiver.write(block, stored.key, stored.size, self.read(found, stored.key))
+                receiver.write(block, stored.key, stored.size, self.read(source, stored.key))
                 self.step(self.agent.catalog.end_sending, pin)
             problem = None if self.is_alive else _BROKEN_TRANSFER
             if found is None:

@@ -147,10 +147,11 @@ class OwnerProcess(Process):
         if not size:
             data = pickle.dumps(value)
             return PackedValue(data, nested_refs) if nested_refs else data
-        write = self.store.begin_write(size, owner)
-        block = yield from self.ask(self.node.address, write.question)
-        self.node.write(block, write.question.key, size, value)
-        return self.store.finish_write(write, nested_refs)
+        write = self.store.begin_write([size], owner)
+        (block,) = yield from self.ask(self.node.address, write.question)
+        (key,) = write.question.sizes
+        self.node.write(block, key, size, value)
+        return self.store.finish_write(write, [nested_refs])[0]
 
     def put(self, value: Any, size: int) -> UserCode:
         """Returns the `ObjectRecord` of a new object."""

@@ -14,11 +14,10 @@ class Block(Part, tag=0):
     fresh: bool = False  # Its pages have not been touched yet.
 
 
-class CreateBlob(Question[Block], tag=58):
-    """Asks for a block to write in. The writer has a pin, named by the key, until it seals."""
+class CreateBlobs(Question[list[Block]], tag=58):
+    """Asks for blocks to write in. The writer has a pin on each, named by its key, until sealed."""
 
-    key: bytes
-    size: int
+    sizes: dict[bytes, int]  # By key.
     owner: str
 
 
@@ -47,6 +46,12 @@ class PinBlobs(Question[list[Block | PinFailure]], tag=60):
     """Pins blobs for reading. Answered once each is on this node, or cannot be brought here."""
 
     pins: list[tuple[bytes, BlobLocation]]  # Each with a unique name, for `UnpinBlob`.
+
+
+class PrefetchBlobs(Message, tag=244):
+    """Names blobs that will soon be read on the receiver's node. It may pull them, or not."""
+
+    blobs: list[BlobLocation]
 
 
 class UnpinBlob(Message, tag=61):
