@@ -268,3 +268,25 @@ def test_no_task_is_sent_to_a_worker_that_has_reached_max_calls(cluster):
             assert (yield from driver.verify(call))
 
     run(cluster, program)
+
+
+@pytest.mark.parametrize("to_actor", [False, True])
+def test_only_the_next_calls_argument_travels_while_the_one_before_it_runs(cluster, to_actor):
+    def program(driver):
+        actor = driver.create_actor((), max_restarts=0, zone="a") if to_actor else None
+        calls, keys = [], []
+        for number in range(4):
+            record = yield from driver.put(number, 200_000)
+            script = TaskScript(number, () if actor else (("CPU", 2 * UNIT),), seconds=1, zone="a")
+            call = yield from driver.start(script, actor, inputs=[ExpectedResult(record, number)])
+            calls.append((call, record))
+            keys.append(record.value.data.key)
+        yield 0.5
+        arrived = cluster.nodes[1].agent.catalog._blobs
+        assert set(arrived) == set(keys[:2])
+        yield 1.0
+        assert keys[2] in arrived
+        for call, _ in calls:
+            assert (yield from driver.verify(call))
+
+    run(cluster, program)

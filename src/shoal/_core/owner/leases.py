@@ -17,6 +17,7 @@ from shoal._core.owner.deposits import DepositedTask, Deposits
 from shoal._core.owner.functions import WorkerFunctions
 from shoal._core.owner.lease_requests import FIRST_REQUEST_SIZE, LeaseRequester
 from shoal._core.owner.members import ClusterMembers
+from shoal._core.owner.prefetch import prefetch_for_queue
 from shoal._core.owner.queue_table import QueueTable
 from shoal._core.owner.queues import HeldLease, TaskQueue
 from shoal._core.owner.records import PackedValue, failure_of, system_failure
@@ -398,6 +399,7 @@ class Leases:
             del self._leases[lease.agent, lease.number]
 
     def _review(self, queue: TaskQueue) -> bool:
+        prefetch_for_queue(self._outbox, self._members, queue)
         return review_queue(queue, self._deposits, self._requester)
 
 

@@ -18,6 +18,7 @@ class ClusterMembers:
     def __init__(self, agent: str, outbox: Outbox) -> None:
         self.agent = agent  # That of this process's own node.
         self.nodes: dict[str, NodeView] = {}  # By address. They show totals, not what is free.
+        self.has_other_nodes = False
         self.cpus = 1  # In the whole cluster.
         self._outbox = outbox
         self._suitable: dict[Request, list[str]] = {}
@@ -33,6 +34,7 @@ class ClusterMembers:
         for address in message.left:
             self.nodes.pop(address, None)
         self._is_partial = message.is_partial
+        self.has_other_nodes = message.is_partial or len(self.nodes) > 1
         self._suitable.clear()
         total = sum(node.resource_pool.total.amounts.get(CPU, 0) for node in self.nodes.values())
         self.cpus = max(1, total // UNIT)
@@ -49,7 +51,7 @@ class ClusterMembers:
         Spread work goes to each node in turn, and other work to where most of its inputs are.
         """
         if request.spread:
-            suitable = self._suitable_agents(request)
+            suitable = self.suitable_agents(request)
             self._spread_count += 1
             return suitable[self._spread_count % len(suitable)] if suitable else ""
         if not inputs or request.affinity is not None:
@@ -62,7 +64,7 @@ class ClusterMembers:
                 stored_bytes[data.agent] = stored_bytes.get(data.agent, 0) + data.size
             elif data is not None and record.made_on:
                 inline_bytes[record.made_on] = inline_bytes.get(record.made_on, 0) + len(data)
-        suitable = self._suitable_agents(request)
+        suitable = self.suitable_agents(request)
         if self.agent in suitable:  # Inline values are on this node already.
             inline_bytes.clear()
         for sizes in stored_bytes, inline_bytes:
@@ -72,7 +74,7 @@ class ClusterMembers:
                 return str(max(holders, key=sizes.__getitem__))
         return ""
 
-    def _suitable_agents(self, request: Request) -> list[str]:
+    def suitable_agents(self, request: Request) -> list[str]:
         agents = self._suitable.get(request)
         if agents is None:
             if len(self._suitable) >= _MOST_CACHED_REQUESTS:

@@ -5,6 +5,7 @@ These hold the data, and the steps that concern one queue or one lease. `leases.
 
 import heapq
 import itertools
+import operator
 from collections import deque
 from collections.abc import Callable
 
@@ -25,6 +26,7 @@ from shoal._core.scheduling.resources import CPU, UNIT, amount_in
 _WINDOW_S = 0.002  # How much work a lease is sent ahead.
 _WIDEST_WINDOW = 64
 _QUICK_TASK_S = 0.01
+_HEAP_TOP = 4  # Entries looked at, for each task that is wanted.
 
 _tie_breakers = itertools.count()
 
@@ -51,6 +53,7 @@ class TaskQueue:
         "mean_s",
         "window",
         "has_progressed",
+        "prefetched",
     )
 
     def __init__(
@@ -78,6 +81,7 @@ class TaskQueue:
         self.mean_s = 0.0  # How long its tasks have lately taken.
         self.window = 1  # How many tasks each lease may have in flight.
         self.has_progressed = False  # Whether a task has finished since the last review.
+        self.prefetched: set[int] = set()  # The waiting tasks whose arguments were asked for.
 
     def add_out_of_order(self, task: Task) -> None:
         heapq.heappush(self.out_of_order, (task.number, next(_tie_breakers), task))
@@ -97,6 +101,13 @@ class TaskQueue:
             if not task.ended:
                 return task
         return None
+
+    def upcoming(self, count: int) -> list[Task]:
+        """The tasks that are to start next. Of a long heap, it looks only at the top."""
+        tasks = [*itertools.islice(self.in_order, count), *self.deposited.values()]
+        tasks += [task for _, _, task in self.out_of_order[: _HEAP_TOP * count]]
+        tasks = heapq.nsmallest(count, tasks, key=operator.attrgetter("number"))
+        return [task for task in tasks if not task.ended]
 
     def drop_ended_at_front(self) -> None:
         while self.in_order and self.in_order[0].ended:

@@ -10,6 +10,7 @@ from collections import Counter, deque
 from typing import Protocol
 
 from shoal._core.owner.owner import Owner
+from shoal._core.owner.prefetch import prefetch
 from shoal._core.owner.records import PackedValue, Value, system_failure
 from shoal._core.protocol.machine import Outbox, Router
 from shoal._core.protocol.messages import (
@@ -140,6 +141,8 @@ class WorkerMachine:
             del caller.calls[call.number]
         elif group is None:
             self.queue.append(call)
+            if self.running.main is not None and len(self.queue) == 1:
+                self._prefetch(call)
         else:
             group.waiting.append(call)
             self._fill(group)
@@ -216,6 +219,8 @@ class WorkerMachine:
                 continue
             call.started = True
             self.running.main = call
+            if queue and (queue[0].inputs or type(queue[0].arguments) is not bytes):
+                self._prefetch(queue[0])
             return call
         if self._watched_ticket:
             self._report_if_idle()
@@ -270,6 +275,12 @@ class WorkerMachine:
         """A worker never goes back, so being told to retire when it is stopping changes nothing."""
         if state in SERVING_TRANSITIONS[self.state]:
             self.state = state
+
+    def _prefetch(self, call: Invocation) -> None:
+        """Has the next call's arguments brought to this node while the one before it runs."""
+        if self._owner.members.has_other_nodes:
+            inputs = [value for _, value in call.inputs or ()]
+            prefetch(self._outbox, self._agent, [call.arguments, *inputs])
 
     def _retire(self, state: ServingState) -> None:
         self._transition(state)

@@ -57,9 +57,9 @@ class SharedMapping:
         """Gives pages back to the system, unless a sandbox forbids it. They then read as zeros."""
         LIBC.madvise(self._address + offset, size, mmap.MADV_REMOVE)
 
-    def prefault_pages(self, offset: int, size: int) -> None:
-        """Maps the pages in one call, which is faster than faults are. It needs Linux 5.14."""
-        LIBC.madvise(self._address + offset, size, _MADV_POPULATE_READ)
+    def prefault_pages(self, offset: int, size: int) -> bool:
+        """Maps the pages in one call, and returns whether it worked. It needs Linux 5.14."""
+        return not LIBC.madvise(self._address + offset, size, _MADV_POPULATE_READ)
 
     def make_huge_page(self, offset: int) -> bool:
         """Keeps the range's contents, and returns whether it worked. It needs Linux 6.1."""

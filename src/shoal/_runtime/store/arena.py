@@ -6,6 +6,8 @@ are allocated when first written.
 """
 
 import errno
+import fcntl
+import io
 import os
 import sys
 import threading
@@ -36,7 +38,7 @@ class Arena:
     def __init__(self, fd: int) -> None:
         self._file = open(fd, "r+b", buffering=0)
         self._mapping = mappings.SharedMapping(fd)
-        self._huge_pages = HugePages(fd, self._mapping)
+        self._huge_pages = HugePages(self._mapping)
         self._is_region_mapped = bytearray(len(self._mapping.memory) // _REGION_BYTES + 1)
 
     def __del__(self) -> None:
@@ -46,20 +48,13 @@ class Arena:
         """Copies each part to its offset within the block."""
         if block.path:
             _write_file(block.path, size, parts)
-        elif block.fresh:  # For new pages, `pwrite` is twice as fast as a page fault for each.
-            self._huge_pages.allocate(block.offset, size)
-            _write_all(self._file.fileno(), block.offset, parts)
+        elif block.fresh:
+            self._write_new_pages(block.offset, size, parts)
         else:
-            target = self.writable(block, size)
-            for offset, part in parts:
-                _copy(target[offset : offset + len(part)], part)
+            _copy_all(self.writable(block, size), parts)
 
     def writable(self, block: Block, size: int) -> memoryview:
-        if block.fresh:
-            self._huge_pages.allocate(block.offset, size)
-            self._mapping.prefault_pages(block.offset, size)
-        else:
-            self._map_regions(block.offset, size)
+        self._map_regions(block.offset, size)
         return self._mapping.memory[block.offset : block.offset + size]
 
     def read(self, block: Block, size: int, pin: object) -> StoredBytes:
@@ -78,6 +73,22 @@ class Arena:
         if end > start:
             self._mapping.free_pages(start, end - start)
 
+    def _write_new_pages(self, offset: int, size: int, parts: Sequence[tuple[int, Buffer]]) -> None:
+        """`pwrite` makes small pages twice as fast as faults do, but for one process at a time.
+
+        So a writer that would have to wait for another takes the slower way beside it.
+        """
+        self._huge_pages.allocate(offset, size)
+        turn = (1, len(self._mapping.memory))  # A lock on the byte after the last block.
+        try:
+            has_turn = not self._huge_pages.are_in_use and _try_lock(self._file, *turn)
+            if not has_turn and self._mapping.prefault_pages(offset, size):
+                _copy_all(self._mapping.memory[offset : offset + size], parts)
+            else:
+                _write_all(self._file.fileno(), offset, parts)
+        finally:
+            fcntl.lockf(self._file, fcntl.LOCK_UN, *turn)
+
     def _map_regions(self, offset: int, size: int) -> None:
         """Maps in one call the pages that another process, or `pwrite`, has made."""
         first = offset // _REGION_BYTES
@@ -87,6 +98,19 @@ class Arena:
             start = first * _REGION_BYTES
             end = min(last * _REGION_BYTES, len(self._mapping.memory))
             self._mapping.prefault_pages(start, end - start)
+
+
+def _try_lock(file: io.FileIO, size: int, offset: int) -> bool:
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, size, offset)
+    except OSError:
+        return False
+    return True
+
+
+def _copy_all(target: memoryview, parts: Sequence[tuple[int, Buffer]]) -> None:
+    for offset, part in parts:
+        _copy(target[offset : offset + len(part)], part)
 
 
 def _copy(target: memoryview, source: Buffer) -> None:

@@ -5,7 +5,6 @@ the kernel may have to compact memory to find one, and in a virtual machine the 
 supply it. So each attempt is timed, and after a slow one the next ranges get small pages.
 """
 
-import os
 import time
 
 from shoal._runtime.linux.mappings import HUGE_PAGE_BYTES, SharedMapping
@@ -18,8 +17,8 @@ _MOST_SKIPS = 512
 class HugePages:
     """One process's attempts. Threads may share it, since a lost count does no harm."""
 
-    def __init__(self, fd: int, mapping: SharedMapping) -> None:
-        self._fd = fd
+    def __init__(self, mapping: SharedMapping) -> None:
+        self.are_in_use = False  # Whether the last attempt went well.
         self._mapping = mapping
         self._skips_left = 0
         self._skips = _FEWEST_SKIPS  # After the next slow attempt.
@@ -32,8 +31,10 @@ class HugePages:
                 self._skips_left -= 1
                 continue
             began = time.thread_time()
-            os.pwrite(self._fd, b"\0", start)  # The kernel leaves a range without any page alone.
-            if self._mapping.make_huge_page(start) and time.thread_time() - began < _SLOW_S:
+            self._mapping.prefault_pages(start, 1)  # The kernel leaves a range with no page alone.
+            has_worked = self._mapping.make_huge_page(start)
+            self.are_in_use = has_worked and time.thread_time() - began < _SLOW_S
+            if self.are_in_use:
                 self._skips = max(self._skips - 1, _FEWEST_SKIPS)
             else:
                 self._skips_left = self._skips

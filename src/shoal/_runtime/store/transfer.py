@@ -32,7 +32,7 @@ from shoal.exceptions import OutOfDiskError
 _REQUEST_SIZE = struct.Struct("<H")
 _FOUND = b"+"
 _MISSING = b"-"
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES = 2**20
 _REQUESTS_AT_ONCE = 4  # To one node.
 _REQUEST_BYTES = 2**23  # A request is full at this much data, or at the count below.
 _REQUEST_BLOBS = 64
@@ -163,18 +163,22 @@ class BlobPuller:
     def _receive_blob(self, sock: socket.socket, size: int, block: Block) -> PinFailure | None:
         if _receive(sock, 1) != _FOUND:
             return GONE
-        if block.path:
-            self._receive_file(sock, size, block)
+        if block.path or block.fresh:
+            self._receive_in_chunks(sock, size, block)
         else:
             _fill(sock, self._arena.writable(block, size))
         return None
 
-    def _receive_file(self, sock: socket.socket, size: int, block: Block) -> None:
+    def _receive_in_chunks(self, sock: socket.socket, size: int, block: Block) -> None:
+        """For new pages, one more copy costs less than a page fault for each."""
         buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
         for start in range(0, size, _CHUNK_BYTES):
             chunk = buffer[: size - start]
             _fill(sock, chunk)
-            self._arena.write(block, size, [(start, chunk)])
+            if block.path:
+                self._arena.write(block, size, [(start, chunk)])
+            else:
+                self._arena.write(Block(block.offset + start, fresh=True), len(chunk), [(0, chunk)])
 
 
 def _batches(pulls: list[_Pull]) -> Iterator[list[_Pull]]:
