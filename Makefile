@@ -50,6 +50,7 @@ bench: .venv-bench/.installed .venv-libraries/.installed
 	.venv-bench/bin/python benchmarks/fairness.py
 	.venv-bench/bin/python benchmarks/scaling.py
 	benchmarks/isolated .venv-bench/bin/python benchmarks/frames.py
+	benchmarks/isolated .venv-libraries/bin/python benchmarks/real_work.py
 	benchmarks/isolated .venv-libraries/bin/python benchmarks/libraries.py
 
 clean:

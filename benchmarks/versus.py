@@ -48,7 +48,7 @@ def measure(engine, group, names):
 
 
 def collect(engine, group, names):
-    command = [sys.executable, __file__, "--measure", engine, group, *names]
+    command = [sys.executable, sys.argv[0], "--measure", engine, group, *names]
     run = subprocess.run(command, capture_output=True, text=True, timeout=600)
     if run.returncode:
         print(f"{engine}, {group}: {run.stderr.strip()[-600:]}", file=sys.stderr)
@@ -56,16 +56,17 @@ def collect(engine, group, names):
     return dict(json.loads(line.removeprefix("FIGURE ")) for line in lines)
 
 
-def main():
+def main(offered, description):
+    """`offered` names the cases of the script that is being run."""
     pin_to_two_cores()
     if sys.argv[1:2] == ["--measure"]:
         return measure(sys.argv[2], sys.argv[3], sys.argv[4:])
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(CASES))
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("cases", nargs="*", metavar="case", help=", ".join(offered))
     parser.add_argument("--engines", nargs=2, default=["shoal", "ray"])
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    names = args.cases or list(CASES)
+    names = args.cases or offered
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # uncompiled imports triple start-up times
     for engine in args.engines:
         collect(engine, "start", ["cold_start"])
@@ -81,4 +82,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(list(CASES), __doc__))
