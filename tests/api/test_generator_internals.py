@@ -167,3 +167,27 @@ def test_a_dead_reader_gives_back_its_share_of_the_limit(limited, tmp_path):
     stream = limited.logged.remote(log, 2)
     ray.kill(reader)
     assert ray.get(list(stream)) == [0, 1]
+
+
+def test_a_retry_does_not_queue_behind_a_generator_that_waits_for_its_reader():
+    @ray.remote(num_cpus=0)
+    class Flaky:
+        has_failed = False
+
+        @ray.method(retry_exceptions=True, max_task_retries=1)
+        def prepare(self, gate):
+            ray.get(gate[0].wait.remote())
+            if not self.has_failed:
+                self.has_failed = True
+                raise OSError
+            return "ready"
+
+        @ray.method(_generator_backpressure_num_objects=1)
+        def count(self):
+            yield from range(3)
+
+    flaky, gate = Flaky.remote(), Gate.remote()
+    ready, stream = flaky.prepare.remote([gate]), flaky.count.remote()
+    gate.open.remote()
+    assert ray.get(ready, timeout=30) == "ready"
+    assert ray.get(list(stream)) == [0, 1, 2]

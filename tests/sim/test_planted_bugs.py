@@ -25,11 +25,13 @@ from shoal._core.control.submissions.states import SubmittedJob
 from shoal._core.owner.actor_connection import ActorConnection
 from shoal._core.owner.leases import Leases as OwnerLeases
 from shoal._core.owner.lineage import Lineage
+from shoal._core.owner.objects import Objects
 from shoal._core.owner.references import References
 from shoal._core.owner.task_manager import TaskManager
 from shoal._core.protocol.channels import ReliableChannels
 from shoal._core.scheduling.labels import Constraint
 from shoal._core.store.catalog import Catalog
+from shoal._core.worker.backpressure import Backpressure
 from shoal._core.worker.machine import WorkerMachine
 from shoal.sim.seeds import has_contention, run_seed
 
@@ -125,7 +127,7 @@ BUGS = {
         OwnerLeases.on_tasks_recalled,
         "message.is_preempted = False",
         "nothing explains the error of .*WorkerCrashedError",
-        likely_seed=22,
+        likely_seed=39,
     ),
     "a preempted actor spends a restart": Bug(
         ActorManager.on_worker_exited,
@@ -144,6 +146,29 @@ BUGS = {
         "a killed actor goes on",
         likely_seed=5,
     ),
+    "an item does not reach the reference that was taken in advance": Bug(
+        TaskManager._add_item,
+        "stream.peeked.pop(item.index, None)",
+        "feasible work never finished",
+        likely_seed=2,
+    ),
+    "an actor's limit is ignored": Bug(
+        Backpressure._give_turns,
+        "if False:",
+        "an actor's generators are too far ahead",
+        right="if counted and counted + options.objects_per_yield > options.actor_backpressure:",
+        likely_seed=2,
+    ),
+    "a retry queues behind a generator that waits": Bug(
+        ActorConnection._calls_to_wait_for,
+        "return []",
+        "feasible work never finished",
+        likely_seed=57,
+    ),
+    "a rerun queues behind a generator that waits": Bug(
+        ActorConnection._lift_backpressure, "return", "feasible work never finished", likely_seed=42
+    ),
+    "free does nothing": Bug(Objects.free, "return", "a freed object has a value", likely_seed=2),
     "a lost object is never made again": Bug(
         Lineage.add,
         "return",
@@ -216,7 +241,7 @@ BUGS = {
         right="if lender and object_id in self._unconfirmed:",
         wrong="if False:",
         complaint="a borrowed object was freed",
-        likely_seed=2,
+        likely_seed=6,
     ),
     "a recall hands back the task that has begun": Bug(
         OwnerLeases.on_tasks_recalled,
@@ -229,7 +254,7 @@ BUGS = {
         wrong="if True:",
     ),
     "a pinned blob's space is given away": Bug(
-        Catalog._free, right="if not blob.pin_count:", wrong="if True:", likely_seed=2
+        Catalog._free, right="if not blob.pin_count:", wrong="if True:", likely_seed=3
     ),
     "what a broken connection lost is not sent again": Bug(
         ReliableChannels._resend, right="if channel.log:", wrong="if False:", likely_seed=7
@@ -239,7 +264,7 @@ BUGS = {
         right="elif not group.attempt.unprepared:",
         wrong="else:",
         complaint="a group counts as whole, and is not",
-        likely_seed=2,
+        likely_seed=4,
     ),
     "a restarted service does not repeat its orders about groups": Bug(
         GroupManager.node_returned,

@@ -85,6 +85,9 @@ class WorkHistory:
     runs: int = 0  # How often its code has begun.
     stored_on: set[str] = field(default_factory=set)  # Nodes where it has put a result.
     is_cancelled: bool = False
+    has_raised: bool = False  # Its own error, or that of something it waited for.
+    freed: set[int] = field(default_factory=set)  # The indexes of results given to `free`.
+    items_taken: int = 0  # By the generator's reader. One that drops it has taken all.
 
     def add_attempt(self, worker: str, task: int, ticket: int) -> None:
         self.attempts.append(Attempt(worker, task, ticket))

@@ -27,6 +27,7 @@ _NODE: dict[str, float] = {
 }
 _QUOTA = (("CPU", 2 * UNIT), ("GPU", UNIT), (GROUP_SLOT, 3 * UNIT), (TASK_SLOT, UNIT))
 _CONTENTION_EVERY = 20
+_LIBRARY_FEATURES_EVERY = 5
 _NODE_TIMEOUT_S = 2.0
 _RECOVERY_S = 120.0
 
@@ -44,21 +45,21 @@ def run_seed(seed: int, trace: Callable[[str], None] | None = None) -> World:
         if has_contention(seed):
             run_contention(world)
         else:
-            _run_with_faults(world)
+            _run_with_faults(world, uses_library_features=seed % _LIBRARY_FEATURES_EVERY == 2)
         return world
     finally:
         if was_gc_enabled:
             gc.enable()
 
 
-def _run_with_faults(world: World) -> None:
+def _run_with_faults(world: World, uses_library_features: bool) -> None:
     random = world.workload_random
     cluster = _make_cluster(world)
     checker = InvariantChecker(cluster)
     world.observers.append(checker)
     assert world.run_until(lambda: all(n.agent.cluster.has_joined for n in cluster.nodes), 5)
     faults = Faults(cluster, may_kill=random.random() < 0.7)
-    drivers = _start_drivers(cluster, faults)
+    drivers = _start_drivers(cluster, faults, uses_library_features)
 
     for _ in range(random.randint(0, 6)):
         steps = world.steps + random.randint(1, 200)  # So that faults fall where things happen.
@@ -100,7 +101,7 @@ def _make_cluster(world: World) -> Cluster:
     return cluster
 
 
-def _start_drivers(cluster: Cluster, faults: Faults) -> list[Driver]:
+def _start_drivers(cluster: Cluster, faults: Faults, uses_library_features: bool) -> list[Driver]:
     """Starts one on the head, and perhaps one on another node, which is then listed first."""
     random = cluster.world.workload_random
     nodes = cluster.nodes[: random.choice((1, 1, 2))]
@@ -118,6 +119,7 @@ def _start_drivers(cluster: Cluster, faults: Faults) -> list[Driver]:
             # Tasks that compete with its group. With two groups, they might never get to run.
             group_shape = ((GROUP_SLOT, UNIT),)
             driver.shapes += (group_shape, group_shape)
+        driver.uses_library_features = uses_library_features
         driver.leaves_actors = random.random() < 0.5
         driver.leaves_group = len(nodes) == 1 and random.random() < 0.25
         driver.begin(driver.run(random.randint(5, 30) // len(nodes)))

@@ -21,6 +21,9 @@ class TaskScript(NamedTuple):
     size: int = 0  # Of its result in the store; 0 for a small one.
     retries: int = -1
     items: int = 0  # If not 0, it is a generator of so many.
+    item_seconds: float = 0.0  # For each item.
+    actor_limit: int = 0  # Of the unread items of all its actor's generators.
+    fails_after_items: int = 0  # How many a generator yields before it `crashes` or `raises`.
     returns_ref: bool = False  # It puts its answer, and returns the reference.
     retains_refs: bool = False  # Its worker keeps its nested references a while, and gets none.
     max_calls: int = 0

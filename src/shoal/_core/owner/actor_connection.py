@@ -8,6 +8,7 @@ still be on their way. `states.py` has the states that this leads to.
 
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import chain
 
 from shoal._core.ids import ActorId
 from shoal._core.owner.records import PackedValue, failure_of, system_failure
@@ -18,9 +19,11 @@ from shoal._core.owner.tasks import Task
 from shoal._core.protocol.deadlines import Deadlines
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
+    ALL_ITEMS,
     ActorState,
     ActorUpdate,
     BeginWithin,
+    ItemsConsumed,
     ResumeCalls,
     RunActorCall,
 )
@@ -88,6 +91,10 @@ class ActorConnection:
         return self._last_call_s < _QUICK_CALL_S and len(self.in_flight) >= _BATCH_SIZE
 
     def submit(self, task: Task) -> None:
+        if task.stream is not None and (earlier := self._calls_to_wait_for(task)):
+            self.waiting[task.number] = task
+            self._tasks.submit_behind(task, earlier)
+            return
         if task.inputs:  # It keeps its place in the order while it waits for them.
             self.waiting[task.number] = task
         self._tasks.submit(task)
@@ -166,6 +173,28 @@ class ActorConnection:
         if self.state is _OPEN and self.waiting:
             assert next(iter(self.waiting.values())).missing_inputs, "a ready call was not sent"
 
+    def _calls_to_wait_for(self, generator: Task) -> list[Task]:
+        """The earlier calls that may raise and be retried, if that could end in a deadlock.
+
+        A retry queues behind the generator, which waits for its reader, who may wait for the retry.
+        """
+        if not (self.is_ordered and generator.waits_for_reader):
+            return []
+        calls = []
+        for call in chain(reversed(self.waiting.values()), reversed(self.in_flight.values())):
+            options = call.spec.call_options
+            if options is not None and options.retry_on and call.may_retry:
+                calls.append(call)
+            if call.waits_for_reader:  # That one has waited for those before it.
+                break
+        return calls
+
+    def _lift_backpressure(self) -> None:
+        """Lets generators run to their end, since their reader may wait for a rerun behind them."""
+        for call in self.in_flight.values():
+            if call.waits_for_reader:
+                self._outbox[self.worker].append(ItemsConsumed(call.number, ALL_ITEMS))
+
     def _apply_update(self) -> None:
         """Acts on the latest update, unless results may still come from the old process."""
         if self.state in (_OPEN, ConnectionState.DEAD):
@@ -229,6 +258,8 @@ class ActorConnection:
     def _send(self, task: Task) -> None:
         # Every call passes here, so plain arguments and absent inputs skip their calls.
         worker, spec, arguments = self.worker, task.spec, task.arguments
+        if task.is_rerun and self.is_ordered:
+            self._lift_backpressure()
         task.sent_to = self
         self.in_flight[task.number] = task
         self._outbox[worker].append(

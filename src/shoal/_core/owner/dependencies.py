@@ -25,6 +25,15 @@ class Dependencies:
         for record in records:
             self._objects.when_settled(record, waiter)
 
+    def wait_behind(self, task: Task, earlier: list[Task]) -> None:
+        """Waits for the task's inputs, and for other tasks to end in whatever way."""
+        inputs = [record for _, record in task.inputs or ()]
+        task.missing_inputs = len(earlier) + len(inputs)
+        for each in earlier:
+            self._objects.when_settled(each.returns[-1], partial(self._on_earlier_task, task))
+        for record in inputs:
+            self._objects.when_settled(record, partial(self._on_input, task))
+
     def note_cancelled_waiter(self, record: ObjectRecord) -> None:
         """Drops cancelled tasks from a record's waiters, once they are half of them.
 
@@ -53,6 +62,11 @@ class Dependencies:
             return
         task.missing_inputs -= 1
         if not task.missing_inputs:
+            task.route.enqueue(task)
+
+    def _on_earlier_task(self, task: Task, record: ObjectRecord) -> None:
+        task.missing_inputs -= 1
+        if not (task.missing_inputs or task.ended):
             task.route.enqueue(task)
 
     def _is_of_ended_task(self, waiter: WhenSettled) -> bool:

@@ -190,7 +190,9 @@ class Objects:
 
     def _drop_value(self, record: ObjectRecord) -> None:
         detail = "The program called free() on it."
-        self.settle(record, failure_of(ObjectFreedError(record.object_id.hex(), detail=detail)))
+        freed = failure_of(ObjectFreedError(record.object_id.hex(), detail=detail))
+        # If it is being made again, its placeholder would otherwise bring the value back.
+        self.settle(self._placeholders.get(record.object_id, record), freed)
 
     def _use_backup(self, object_id: ObjectId) -> None:
         record = self._fetching.get(object_id)

@@ -75,6 +75,13 @@ class TaskManager:
         else:
             self._dependencies.wait_for(task, [record for _, record in task.inputs])
 
+    def submit_behind(self, task: Task, earlier: list[Task]) -> None:
+        """Submits a task that is not to be sent until some others have ended."""
+        self.pending[task.number] = task
+        for record in task.returns:
+            record.task = task
+        self._dependencies.wait_behind(task, earlier)
+
     # What workers answer
 
     def on_task_done(self, peer: str, message: TaskDone) -> None:

@@ -179,6 +179,12 @@ class Task:
         return not self.cancelled and (limit < 0 or self.attempts < limit)
 
     @property
+    def waits_for_reader(self) -> bool:
+        """Whether it is a generator under back-pressure."""
+        options = self.spec.call_options
+        return options is not None and bool(options.backpressure or options.actor_backpressure)
+
+    @property
     def worker(self) -> str:
         """The worker that it has been sent to, or nothing."""
         return self.sent_to.worker if self.sent_to else ""

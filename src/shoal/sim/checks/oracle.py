@@ -9,7 +9,9 @@ from shoal._core.protocol.addresses import node_key_of
 from shoal.exceptions import (
     ActorDiedError,
     ActorUnavailableError,
+    ObjectFreedError,
     ObjectReconstructionFailedError,
+    ObjectRefStreamEndOfStreamError,
     OwnerDiedError,
     RayTaskError,
     TaskCancelledError,
@@ -87,6 +89,10 @@ class Oracle:
                 return self.may_be_dead(actor, is_needed=not self._may_need_reconstruction(work))
             case ActorUnavailableError() if actor is not None:
                 return self._may_be_unavailable(work, actor)
+            case ObjectFreedError():
+                return bool(work.freed)
+            case ObjectRefStreamEndOfStreamError():  # For an item that was asked for in advance.
+                return script.items > 0 and work.has_raised
             case OwnerDiedError():
                 return self._is_gone(work.owner)
             case ObjectReconstructionFailedError():

@@ -92,7 +92,13 @@ def get_number(program: OwnerProcess, record: ObjectRecord) -> UserCode:
 def _call_options(script: TaskScript) -> CallOptions | None:
     if script.items:
         # Half of all generators have back pressure.
-        return CallOptions(STREAMING, backpressure=2 if script.name % 2 else 0)
+        limit = 2 if script.name % 2 else 0
+        return CallOptions(
+            STREAMING,
+            retry_on=script.retries_errors,
+            backpressure=limit,
+            actor_backpressure=script.actor_limit,
+        )
     if script.timeout_s:
         return CallOptions(timeout_s=script.timeout_s)
     return None

@@ -3,8 +3,10 @@
 import pickle
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 
 from shoal._core.owner.records import ObjectRecord, PackedValue, Value
+from shoal._core.protocol.addresses import node_key_of
 from shoal._core.protocol.messages import (
     ActorConstructed,
     Assignment,
@@ -32,6 +34,7 @@ from shoal.sim.processes.submission import get_number, submit
 from shoal.sim.task_script import (
     ENDLESS_S,
     ScriptedError,
+    TaskScript,
     checksum,
     is_in_zone,
 )
@@ -51,6 +54,7 @@ class WorkerProcess(OwnerProcess):
         self._retained_refs: list[ObjectRecord] = []
         self._last_call: dict[str, int] = {}  # The number of each caller's latest call.
         self._calls_run: Counter[int] = Counter()  # By `max_calls`, as each has its own function.
+        self._items_sent: dict[WorkHistory, int] = {}  # Of the generators under the actor's limit.
         self._is_interruptible = False
         self.outbox[node.address].append(WorkerReady())
         self.begin(self._serve())
@@ -154,6 +158,7 @@ class WorkerProcess(OwnerProcess):
         except ArgumentLost as lost:
             call.lost_input = lost.stored
         except RayError as error:
+            work.has_raised = True
             values = [PackedValue(pickle.dumps(error), [], FailureKind.USER)]
             is_retriable = isinstance(error, ScriptedError) and work.script.retries_errors
             if call.cancelled:
@@ -187,11 +192,8 @@ class WorkerProcess(OwnerProcess):
         if call.call_options.timeout_s:
             self.worker.start_time_limit(call)
         yield ENDLESS_S if run <= script.hangs else script.seconds
-        if run <= script.crashes:
-            self.crash()
-            yield never
-        if run <= script.raises:
-            raise ScriptedError(script.name)
+        if not script.fails_after_items:
+            yield from self._fail_if_scripted(script, run)
         nested_values = []
         if script.retains_refs:
             self._retained_refs += nested_refs
@@ -204,23 +206,70 @@ class WorkerProcess(OwnerProcess):
             task = yield from submit(self, script.child, [], nested_refs, parent=call)
             child_answer = yield from get_number(self, task.returns[0])
         answer = checksum(script.name, *inputs, *nested_values, child_answer)
-        return (yield from self._pack_result(call, work, answer))
-
-    def _pack_result(self, call: Invocation, work: WorkHistory, answer: int) -> UserCode:
-        script = work.script
+        if script.size and not script.returns_ref:
+            work.stored_on.add(self.node.node_key)
+        if script.items:
+            yield from self._generate(call, work, answer, run)
+            return pickle.dumps(answer)
         if script.returns_ref:
             inner = yield from self.put(answer, script.size)
             return (yield from self.pack(None, [inner], 0, call.caller))
-        if script.size:
-            work.stored_on.add(self.node.node_key)
-        for index in range(script.items):
-            item = yield from self.pack(answer + index, [], script.size, call.caller)
-            self.worker.send_item(call, index, item)
-            if call.call_options.backpressure:
-                yield from self.block(lambda made=index + 1: made - call.consumed < 2)  # type: ignore[misc]
-        if script.items:
-            return pickle.dumps(answer)
         return (yield from self.pack(answer, [], script.size, call.caller))
+
+    def _fail_if_scripted(self, script: TaskScript, run: int) -> UserCode:
+        if run <= script.crashes:
+            self.crash()
+            yield never
+        if run <= script.raises:
+            raise ScriptedError(script.name)
+
+    def _generate(self, call: Invocation, work: WorkHistory, answer: int, run: int) -> UserCode:
+        """Yields the items, and waits between them as a real worker does."""
+        script, backpressure = work.script, self.worker.backpressure
+        producer = backpressure.begin(call) if call.call_options.actor_backpressure else None
+        try:
+            if producer is not None:
+                yield from self.block(producer.may_go_on)
+            for index in range(script.items):
+                if call.cancelled and not call.ticket:  # A task is interrupted instead.
+                    raise Interrupt
+                if script.item_seconds:
+                    yield script.item_seconds
+                item = yield from self.pack(answer + index, [], script.size, call.caller)
+                self.worker.send_item(call, index, item)
+                del item
+                if producer is not None:
+                    self._check_actors_limit(work, index + 1)
+                    backpressure.ask_for_turn(producer, index + 1)
+                    yield from self.block(producer.may_go_on)
+                elif call.call_options.backpressure:
+                    yield from self.block(partial(call.may_yield_after, index + 1))
+                if script.fails_after_items == index + 1:
+                    yield from self._fail_if_scripted(script, run)
+        finally:
+            if producer is not None and self.is_alive:
+                backpressure.end(producer)
+
+    def _check_actors_limit(self, work: WorkHistory, sent: int) -> None:
+        """Goes by what the reader has really taken, and not by what this worker has heard."""
+        self._items_sent[work] = sent
+        unread = sum(max(0, count - each.items_taken) for each, count in self._items_sent.items())
+        is_within_limit = unread <= work.script.actor_limit
+        assert is_within_limit or self._may_ignore_limit(work.owner), (
+            "an actor's generators are too far ahead"
+        )
+
+    def _may_ignore_limit(self, reader: str) -> bool:
+        """It may if the reader seems to be lost, or if a rerun has had to get past."""
+        history = self.world.history
+        node_keys = {node_key_of(reader), self.node.node_key}
+        if reader in history.crashed or node_keys & history.faulted_nodes:
+            return True
+        return any(
+            attempt.worker == self.address and attempt.task != work.number
+            for work in history.work.values()
+            for attempt in work.attempts
+        )
 
     def _drop_retained_refs(self) -> None:
         self._retained_refs.clear()

@@ -9,6 +9,7 @@ from shoal._core.ids import ACTOR_ID_SIZE, ActorId, new_job_id, new_process_id
 from shoal._core.owner.actor_connection import ActorConnection
 from shoal._core.owner.actor_creation import PendingActor
 from shoal._core.owner.records import ObjectRecord, ReleaseMessage
+from shoal._core.owner.streams import Stream
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import (
     ActorInfo,
@@ -42,6 +43,7 @@ class ExpectedResult(NamedTuple):
     answer: int
     # Reconstructing it needs no actor, no group, and no object that another process owns.
     is_self_contained: bool = False
+    stream: Stream | None = None  # If the reference marks a generator's end.
 
 
 class Actor(NamedTuple):
@@ -127,11 +129,15 @@ class Driver(OwnerProcess):
             self, script, [item.record for item in inputs], [], connection, membership
         )
         task.keeps_alive = actor.handle if actor else None
-        return ExpectedResult(
-            task.returns[0], answer_of(script, [item.answer for item in inputs], [])
-        )
+        answer = answer_of(script, [item.answer for item in inputs], [])
+        return ExpectedResult(task.returns[0], answer, stream=task.stream)
+
+    def free(self, expected: ExpectedResult) -> None:
+        self.work_of(expected).freed.add(expected.record.index)
+        self.owner.objects.free(expected.record)
 
     def cancel(self, expected: ExpectedResult, force: bool) -> None:
+        self.channels.flush()  # What has been sent already does not count as sent after this.
         if expected.record.value is None:
             self.work_of(expected).is_cancelled = True
         self.owner.tasks.cancel(expected.record, force, recursive=True)
@@ -254,6 +260,7 @@ class Driver(OwnerProcess):
             assert is_explained, f"nothing explains the error of {_kind(work)}: {_describe(error)}"
             return False
         assert answer == expected.answer, f"object {expected.record.number} has a wrong value"
+        assert expected.record.index not in work.freed, "a freed object has a value"
         return True
 
     def run_and_verify(self, script: TaskScript, actor: Actor | None = None) -> UserCode:

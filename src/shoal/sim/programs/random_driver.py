@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable
 from functools import partial
 
-from shoal._core.owner.tasks import Task
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import AwaitGroup
 from shoal._core.scheduling.request import Membership
@@ -14,8 +13,9 @@ from shoal.sim.faults import Faults
 from shoal.sim.processes.node import Node
 from shoal.sim.processes.owner import UserCode
 from shoal.sim.processes.submission import submit
-from shoal.sim.programs import features
+from shoal.sim.programs import features, library_features
 from shoal.sim.programs.driver import Actor, Driver, ExpectedResult
+from shoal.sim.programs.streams import StreamReader
 from shoal.sim.resources import ACTOR_SLOT, GROUP_SLOT, HALF_A_GROUP_SLOT, ONE_CPU, TASK_SLOT
 from shoal.sim.task_script import ZONES, TaskScript, answer_of
 
@@ -55,11 +55,12 @@ class RandomDriver(Driver):
         self.graces_s: tuple[float | None, ...] = (None,)
         self.leaves_actors = False  # Whether its detached actors are to outlive it.
         self.leaves_group = False  # Whether its group is detached, and is to outlive it.
+        self.uses_library_features = False
         self._faults = faults
         # A stream of its own, since how often it is drawn from depends on the state machines.
         self._gil_random = random.Random(self.address)
         self._groups: list[str] = []
-        self._streams: list[tuple[Task, ExpectedResult]] = []
+        self._streams: list[StreamReader] = []
 
     def run(self, length: int) -> UserCode:
         yield lambda: self.owner.members.nodes
@@ -79,6 +80,8 @@ class RandomDriver(Driver):
             self._remove_group: 1,
             self._exercise_feature: 5,
         }
+        if self.uses_library_features:
+            weights |= {partial(each, self, self._faults): 4 for each in library_features.ALL}
         actions = [action for action, weight in weights.items() for _ in range(weight)]
         for _ in range(length):
             yield from self.random.choice(actions)()
@@ -172,11 +175,11 @@ class RandomDriver(Driver):
             and group is None
             and all(item.is_self_contained for item in inputs + nested)
         )
-        expected = ExpectedResult(task.returns[0], answer, is_self_contained)
+        expected = ExpectedResult(task.returns[0], answer, is_self_contained, task.stream)
         if task.stream is None:
             self.expected.append(expected)
         else:
-            self._streams.append((task, expected))
+            self._streams.append(StreamReader(self, expected))
 
     def _task(self) -> UserCode:
         script = self._random_script()
@@ -308,17 +311,5 @@ class RandomDriver(Driver):
 
     def _read_streams(self) -> UserCode:
         while self._streams:
-            task, whole = self._streams.pop()
-            stream = task.stream
-            assert stream is not None
-            while stream.items or not stream.ended:
-                yield stream.has_news
-                while stream.items:
-                    stream.taken += 1
-                    answer = whole.answer + stream.taken - 1
-                    self.expected.append(
-                        whole._replace(record=stream.items.popleft(), answer=answer)
-                    )
-                    self.owner.tasks.report_taken(task.number)
-            if (yield from self.verify(whole)):
-                assert stream.taken == self.work_of(whole).script.items, "a generator came up short"
+            items = yield from self._streams.pop().read_all()
+            self.expected += items
