@@ -188,19 +188,25 @@ class RayActorError(RayError):
 
 
 class ActorDiedError(RayActorError):
-    """The actor is dead and will not be restarted."""
+    """The actor is dead and will not be restarted.
+
+    `preempted` says whether it was lost with a node that was being drained.
+    """
 
     detail = ""  # Why it died, without the opening sentence. Empty if its constructor raised.
 
     def __init__(
-        self, cause: RayTaskError | str | None = None, actor_id: str | None = None
+        self,
+        cause: RayTaskError | str | None = None,
+        actor_id: str | None = None,
+        preempted: bool = False,
     ) -> None:
         if isinstance(cause, RayTaskError):
             text = f"The actor died because of an error raised in its creation task, {cause}"
         else:
             text = f"The actor died unexpectedly before finishing this task. {cause or ''}".rstrip()
             self.detail = cause or ""
-        super().__init__(actor_id, text, isinstance(cause, RayTaskError))
+        super().__init__(actor_id, text, isinstance(cause, RayTaskError), preempted)
         self.cause = cause if isinstance(cause, RayTaskError) else None
 
     @staticmethod
@@ -375,7 +381,7 @@ class AsyncioActorExit(RayError):
 
 
 class UserCodeException(RayError):
-    """For libraries to mark an error as their user's. The runtime never raises it."""
+    """A library raises this from an error of its user's code, which `retry_exceptions` then sees."""
 
 
 class RpcError(RayError):

@@ -66,6 +66,20 @@ def test_at_the_deadline_what_is_left_is_retried_and_restarted_elsewhere(boot, c
     assert ray.get(actor.node.remote(), timeout=30) == staying.node_id
 
 
+def test_only_an_actor_that_is_lost_with_a_draining_node_counts_as_preempted(boot, cluster):
+    _, drained, killed = boot({"num_cpus": 0}, {"resources": {"a": 1}}, {"resources": {"b": 1}})
+    actors = [Counter.options(resources={name: 1}).remote() for name in "ab"]
+    ray.get([actor.node.remote() for actor in actors])
+    ray.drain_node(drained.node_id, deadline_s=0.2)
+    eventually(lambda: not record_of(drained)["Alive"])
+    cluster.remove_node(killed, allow_graceful=False)
+    for actor, is_preempted in zip(actors, (True, False), strict=True):
+        with pytest.raises(ray.exceptions.ActorDiedError) as raised:
+            ray.get(actor.node.remote(), timeout=30)
+        assert raised.value.preempted is is_preempted
+        assert ("being drained" in str(raised.value)) is is_preempted
+
+
 def test_a_worker_that_owns_what_others_need_holds_the_node_until_they_let_go(boot):
     _, leaving = boot({"num_cpus": 0}, {})
     (inner,) = ray.get(ray.remote(lambda: [ray.put("kept")]).remote())

@@ -203,7 +203,9 @@ class ActorManager:
         for actor in list(self.live.values()):
             if actor.lease is not None and actor.lease.agent == node.address:
                 text = f"The actor died because its node has died: {node.node_id}."
-                self._restart_or_end(actor, DeathReason.NODE_DIED, text)
+                if node.is_draining:
+                    text += " That node was being drained."
+                self._restart_or_end(actor, DeathReason.NODE_DIED, text, on_drain=node.is_draining)
             elif actor.phase is ActorPhase.AWAITING_LEASE:
                 self._leases.request_again(actor)  # Its request may have been passed on to there.
 
@@ -323,13 +325,19 @@ class ActorManager:
         return limit < 0 or actor.restarts < limit
 
     def _restart_or_end(
-        self, actor: Actor, reason: DeathReason, text: str, error: bytes = b""
+        self,
+        actor: Actor,
+        reason: DeathReason,
+        text: str,
+        error: bytes = b"",
+        *,
+        on_drain: bool = False,
     ) -> None:
         if self._may_restart(actor):
             self._restart(actor)
         else:
             text += f" It has no restarts left (max_restarts={actor.info.max_restarts})."
-            self._end(actor, reason, text, error)
+            self._end(actor, reason, text, error, on_drain=on_drain)
 
     def _restart(self, actor: Actor, is_preempted: bool = False) -> None:
         self._leases.release(actor)
@@ -348,14 +356,18 @@ class ActorManager:
         error: bytes = b"",
         *,
         is_intended: bool = False,
+        on_drain: bool = False,
     ) -> None:
-        """Its calls fail with the pickled `error`, or else with an `ActorDiedError` of `text`."""
+        """Its calls fail with the pickled `error`, or else with an `ActorDiedError` of `text`.
+
+        `on_drain` means that it was lost with a draining node, which Ray's API calls preemption.
+        """
         info, actor_id = actor.info, actor.info.actor_id
         if not error:
             if actor.state is ActorState.PENDING and not actor.profile.workers:
                 text += " The actor never ran."
             text = f"Actor {info.class_name} ({info.name or actor_id.hex()}): {text}"
-            error = pickle.dumps(ActorDiedError(text, actor_id.hex()))
+            error = pickle.dumps(ActorDiedError(text, actor_id.hex(), preempted=on_drain))
         self._leases.release(actor)
         actor.transition(ActorPhase.DEAD)
         del self.live[actor_id]
