@@ -14,7 +14,7 @@ from stock import Gate, echo, fail, tally, visits
 from support import eventually, is_running
 
 import shoal as ray
-from shoal.exceptions import RayError, RayTaskError, WorkerCrashedError
+from shoal.exceptions import RayError, RayTaskError, UserCodeException, WorkerCrashedError
 
 pytestmark = pytest.mark.usefixtures("runtime")
 
@@ -199,6 +199,33 @@ def test_only_listed_exceptions_are_retried(tmp_path):
     choosy = flaky.options(retry_exceptions=[LookupError])
     assert isinstance(raised_by(choosy.remote(tmp_path / "a", KeyError(), OSError())), OSError)
     assert visits(tmp_path / "a") == 2
+
+
+def test_a_users_exception_is_retried_though_a_library_wrapped_it(tmp_path):
+    @ray.remote(retry_exceptions=[LookupError])
+    def library():
+        cause = KeyError() if tally(tmp_path / "a") == 1 else OSError()
+        raise UserCodeException() from cause
+
+    assert isinstance(raised_by(library.remote()), UserCodeException)
+    assert visits(tmp_path / "a") == 2
+
+
+@pytest.mark.parametrize(("kind", "is_shown"), [(UserCodeException, False), (OSError, True)])
+def test_the_frames_of_ray_data_are_shown_only_for_its_own_errors(kind, is_shown):
+    source = "try: users_function()\nexcept KeyError as error: raise kind() from error"
+
+    def users_function():
+        raise KeyError
+
+    @ray.remote
+    def library():
+        code = compile(source, "/ray/data/_internal/map.py", "exec")
+        exec(code, {"users_function": users_function, "kind": kind})
+
+    text = str(raised_by(library.remote()))
+    assert "in users_function" in text
+    assert ("map.py" in text) is is_shown
 
 
 def test_crashes_and_exceptions_share_one_budget(tmp_path):

@@ -13,12 +13,14 @@ from shoal._support.pickle_names import DeferredCall, entry_point
 from shoal.exceptions import (
     RayTaskError,
     UnserializableException,
+    UserCodeException,
     _unpickle_cause,
     cause_of,
 )
 
 _LONGEST_TRACEBACK = 2**20
 _LARGEST_CAUSE = 2**26
+_DATA_FOLDER = "/ray/data/_internal/"
 
 
 def pickle_task_error(
@@ -40,6 +42,9 @@ def _format_traceback(error: BaseException) -> str:
     # The runtime's own frames tell the reader nothing, nor do those of the import system.
     hidden = (PACKAGE_FOLDER, "<frozen importlib.")
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden)]
+    if isinstance(error, UserCodeException):  # Nor do Ray Data's, around a user's function.
+        for part in filter(None, (report, report.__cause__)):
+            part.stack[:] = [frame for frame in part.stack if _DATA_FOLDER not in frame.filename]
     text = "".join(report.format())
     if len(text) > _LONGEST_TRACEBACK:
         half = _LONGEST_TRACEBACK // 2

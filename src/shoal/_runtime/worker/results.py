@@ -23,7 +23,7 @@ from shoal._runtime.serialization.task_errors import pickle_task_error
 from shoal._runtime.worker.exiting import Exit
 from shoal._runtime.worker.printing import Printing
 from shoal._runtime.worker.yields import StreamingGeneratorStats
-from shoal.exceptions import cause_of
+from shoal.exceptions import UserCodeException, cause_of
 
 PICKLED_NONE = pickle.dumps(None, 5)
 _BATCH_BYTES = 2**24  # Of pickles that are held at once, which may be copies of the results.
@@ -176,7 +176,10 @@ class Results:
 
 def _is_retriable(error: BaseException, retry_on: bytes | bool) -> bool:
     if isinstance(retry_on, bytes):
-        return isinstance(cause_of(error), pickle.loads(retry_on))
+        cause = cause_of(error)
+        if isinstance(cause, UserCodeException):  # Ray Data raises it from the user's error.
+            cause = cause.__cause__ or cause
+        return isinstance(cause, pickle.loads(retry_on))
     return retry_on and isinstance(error, Exception)
 
 
