@@ -79,7 +79,8 @@ class PlacementGroup:
 
     def wait(self, timeout_seconds: float | None = 30) -> bool:
         """Whether every bundle was reserved within the time."""
-        counter = require_client().count_ready([self.ready()._record])
+        client = require_client()
+        counter = client.count_ready([client.when_group_ready(self.id.hex(), b"")])
         if counter.wait_for_all(timeout_seconds):
             return not counter.failed
         # With no time to wait, the answer cannot have come yet.

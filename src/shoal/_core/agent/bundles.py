@@ -82,7 +82,7 @@ class NodeBundles:
             self._prepared[message.group] = taken
         else:
             self._give_back(taken)
-        view = self._cluster.snapshot()
+        view = self._cluster.snapshot(with_bundles=False)  # Or N groups would cost N² to place.
         self._outbox[peer].append(BundlesPrepared(message.group, message.attempt, succeeded, view))
 
     def on_commit_bundles(self, peer: str, message: CommitBundles) -> None:

@@ -3,7 +3,7 @@
 Counting comes first, and rules out most groups that cannot fit. A strategy that spreads then tries
 a bipartite matching of bundles to nodes, which is exact at any size. One that packs tries each node
 alone. Unless the strategy is strict, a search over all the nodes follows: see `bundle_search.py`.
-Last, bundles without GPUs move away from where they would take the CPUs that free GPUs need.
+Last, `stranded_gpus.py` may move bundles that would take the CPUs which free GPUs need.
 """
 
 from collections import Counter
@@ -19,6 +19,7 @@ from shoal._core.scheduling.node_view import NodeView, ResourcePool
 from shoal._core.scheduling.placement import strands_gpus, utilisation
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import GPU, Devices, Shape, amount_in, sum_of
+from shoal._core.scheduling.stranded_gpus import leave_cpus_for_gpus
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 _STRICT_FORM = {"PACK": "STRICT_PACK", "SPREAD": "STRICT_SPREAD"}
@@ -98,7 +99,7 @@ def _place_within(
 ) -> list[BundlePlacement] | None:
     needs_gpus = any(amount_in(bundle.shape, GPU) for bundle in bundles)
     has_gpu_nodes = any(node.resource_pool.total.gpus for node in nodes)
-    together = sum_of(bundle.shape for bundle in bundles) if has_gpu_nodes else ()
+    together = sum_of(bundle.shape for bundle in bundles)
 
     def preference(node: NodeView) -> tuple[bool, bool, float]:
         wastes_gpus = bool(node.resource_pool.total.gpus) and not needs_gpus
@@ -106,47 +107,22 @@ def _place_within(
         return wastes_gpus, is_stranding, utilisation(node)
 
     nodes.sort(key=preference)
-    choices = _choose_nodes(bundles, strategy, nodes)
+    choices = None
+    if strategy in _PACKING and not needs_gpus and nodes and _holds(nodes[0], bundles, together):
+        choices = [BundleChoice(0, ())] * len(bundles)  # The usual case needs no search.
+    choices = choices or _choose_nodes(bundles, strategy, nodes)
     if choices is None:
         return None
     if has_gpu_nodes and strategy != "STRICT_PACK":
-        _leave_cpus_for_gpus(bundles, strategy, nodes, choices)
+        requests = [Request(bundle.shape, (bundle.selector,)) for bundle in bundles]
+        choices = leave_cpus_for_gpus(requests, nodes, choices, packs=strategy == "PACK")
     return [BundlePlacement(nodes[choice.node].node_id, choice.devices) for choice in choices]
 
 
-def _leave_cpus_for_gpus(
-    bundles: Sequence[Bundle], strategy: str, nodes: list[NodeView], choices: list[BundleChoice]
-) -> None:
-    """Changes the choice of each bundle that strands GPUs, if it would strand none elsewhere."""
-    left = [node.resource_pool.free.copy() for node in nodes]
-    for bundle, choice in zip(bundles, choices, strict=True):
-        left[choice.node].take(bundle.shape, choice.devices)
-    counts = Counter(choice.node for choice in choices)
-    immovable: set[tuple[Bundle, int]] = set()
-
-    def suits(bundle: Bundle, node: int, origin: int) -> bool:
-        if strategy not in _PACKING and counts[node] >= counts[origin]:  # It would spread less.
-            return False
-        if left[node].lacks(bundle.shape) or strands_gpus(bundle.shape, left[node]):
-            return False
-        return fit(Request(bundle.shape), nodes[node], bundle.selector).fit is Fit.NOW
-
-    for index in reversed(range(len(bundles))):  # Programs tend to want the first ones together.
-        bundle, origin = bundles[index], choices[index].node
-        if amount_in(bundle.shape, GPU) or (bundle, origin) in immovable:
-            continue
-        left[origin].give(bundle.shape, ())
-        targets = []
-        if strands_gpus(bundle.shape, left[origin]):
-            targets = [node for node in range(len(nodes)) if suits(bundle, node, origin)]
-        most_or_least = max if strategy in _PACKING else min
-        target = most_or_least(targets, key=counts.__getitem__, default=origin)
-        if target == origin:
-            immovable.add((bundle, origin))
-        left[target].take(bundle.shape, ())
-        counts[origin] -= 1
-        counts[target] += 1
-        choices[index] = BundleChoice(target, ())
+def _holds(node: NodeView, bundles: Sequence[Bundle], together: Shape) -> bool:
+    """For bundles without GPUs, whose amounts simply add up."""
+    request, selectors = Request(together), {bundle.selector for bundle in bundles}
+    return all(fit(request, node, selector).fit is Fit.NOW for selector in selectors)
 
 
 def _choose_nodes(

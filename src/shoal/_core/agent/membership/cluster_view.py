@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from shoal._core.protocol.addresses import (
     AGENT,
     CONTROL,
@@ -84,11 +86,11 @@ class ClusterView:
         """The node's drivers and workers."""
         return list(self._followers)
 
-    def snapshot(self) -> NodeView:
+    def snapshot(self, *, with_bundles: bool = True) -> NodeView:
         """A copy of this node's view, newer than all before it."""
         self.here.version += 1
         self._events.update_own_view()
-        return self.here.copy()
+        return (self.here if with_bundles else replace(self.here, bundles={})).copy()
 
     def report(self, peer: str = CONTROL) -> None:
         self._outbox[peer].append(NodeViewReport(self.snapshot()))

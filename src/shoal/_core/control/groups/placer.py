@@ -72,6 +72,8 @@ class GroupPlacer:
         self.place_soon()
 
     def on_bundles_prepared(self, peer: str, message: BundlesPrepared) -> None:
+        if (node := self._nodes.alive.get(message.view.node_id)) is not None:
+            message.view.bundles = node.view.bundles  # Only the node's own reports have them.
         self._update_view(message.view)
         group = self._groups.waiting.get(message.group)
         if group is None or group.attempt is None or group.attempts_made != message.attempt:
