@@ -381,7 +381,7 @@ class AsyncioActorExit(RayError):
 
 
 class UserCodeException(RayError):
-    """A library raises this from an error of its user's code, which `retry_exceptions` then sees."""
+    """A library raises this from an error of its user's code, which `retry_exceptions` sees."""
 
 
 class RpcError(RayError):

@@ -87,11 +87,15 @@ def test_an_application_outlives_the_commands_that_manage_it(shoal_run, world, t
     archive = shutil.make_archive(f"{world['SHOAL_TMPDIR']}/code", "zip", tmp_path)
     application["runtime_env"] = {"working_dir": f"file://{archive}"}
     (tmp_path / "config.yaml").write_text(yaml.dump({"applications": [application]}))
+    application["runtime_env"] = {"working_dir": "s3://bucket/code.zip"}
+    (tmp_path / "bucket.yaml").write_text(yaml.dump({"applications": [application]}))
     shoal("start", "--head", "--port=0", "--num-cpus=2")
     try:
         serve("run", "--non-blocking", "--working-dir=.", "greeter:app")
         assert greeting() == "hello"
         assert yaml.safe_load(serve("status"))["applications"]["default"]["status"] == "RUNNING"
+        refused = shoal_run(*SERVE, "deploy", "bucket.yaml", status=1, env=world)
+        assert "Cannot deploy 'default'" in refused.stderr
         serve("deploy", "config.yaml")
         eventually(lambda: greeting() == "welcome", PATIENCE_S)
         serve("shutdown", "--yes")

@@ -12,12 +12,34 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from shoal._api.options.runtime_env import check_runtime_env
+
 _RAYS_STATE_FILES = "experiment_state-*.json"
 
 
 def ask_no_metadata_server(module: types.ModuleType) -> None:
     """The TPU helpers of Ray's core then go by the environment, as outside Google's cloud."""
     vars(module)["_get_tpu_metadata"] = lambda key: None
+
+
+def refuse_to_deploy_unusable_environments(module: types.ModuleType) -> None:
+    """Serve's controller saves a config before it uses it, and could not restart with this one."""
+    deploy_apps = module.ServeControllerClient.deploy_apps
+
+    @functools.wraps(deploy_apps)
+    def guarded(client: Any, config: Any, *args: Any, **kwargs: Any) -> Any:
+        for application in getattr(config, "applications", [config]):
+            fields = dict(application.runtime_env)
+            for installer in "pip", "uv":
+                if isinstance(fields.get(installer), str):
+                    del fields[installer]  # A file on the controller's machine.
+            try:
+                check_runtime_env("runtime_env", fields)
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"Cannot deploy {application.name!r}: {error}") from None
+        return deploy_apps(client, config, *args, **kwargs)
+
+    module.ServeControllerClient.deploy_apps = guarded
 
 
 def refuse_to_restore_shoals_experiments(module: types.ModuleType) -> None:

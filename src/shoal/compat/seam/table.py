@@ -170,6 +170,7 @@ FROM_PACKAGE = (
 # Modules from the package in which a function is guarded, each with its function of `seam.guards`.
 GUARDED = {
     "ray._private.accelerators.tpu": "ask_no_metadata_server",
+    "ray.serve._private.client": "refuse_to_deploy_unusable_environments",
     "ray.train._internal.storage": "refuse_to_write_in_shoals_experiments",
     "ray.tune.analysis.experiment_analysis": "refuse_to_read_shoals_experiments",
     "ray.tune.tuner": "refuse_to_restore_shoals_experiments",
