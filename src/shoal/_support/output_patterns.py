@@ -37,9 +37,8 @@ def values_for_run(
     job_id: str, user: str, index: int | None, rank: int | None
 ) -> dict[str, str | int]:
     """What the placeholders stand for, apart from the host name."""
-    whole_id = (
-        job_id + ("" if index is None else f"_{index}") + ("" if rank is None else f".{rank}")
-    )
+    run_id = job_id if index is None else f"{job_id}_{index}"
+    whole_id = run_id if rank is None else f"{run_id}.{rank}"
     values = {"A": job_id, "a": index, "n": rank, "j": whole_id, "u": user}
     return {letter: value for letter, value in values.items() if value is not None}
 

@@ -106,9 +106,9 @@ class Command:
         """Returns the run's outcome if that fails."""
         if not self._spec.output:
             return None
-        path = output_path(self._spec, run)
+        path, remark = output_path(self._spec, run)
         try:
-            self._file = OutputFile(path, run.attempt)
+            self._file = OutputFile(path, run.attempt, remark)
         except OSError as error:
             text = f"It cannot write {path} on {os.uname().nodename}: {error.strerror}."
             return _failure(f"{text} Its command was not run.", SubmissionError.OUTPUT_FAILED)

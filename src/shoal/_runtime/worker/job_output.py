@@ -20,11 +20,14 @@ _LINE_TIMEOUT_S = 1.0
 _LONGEST_LINE = 2**20
 
 
-def output_path(spec: SubmissionSpec, run: RunAssignment) -> str:
-    """A relative path begins in the submitter's folder or, on a node without that, in the job's."""
+def output_path(spec: SubmissionSpec, run: RunAssignment) -> tuple[str, str]:
+    """The path of a run's output file, and a remark if that is not where its user expects it."""
     values = values_for_run(spec.submission_id, spec.user, run.index, run.rank)
     name = expand(spec.output, {"n": 0, **values, "N": os.uname().nodename.partition(".")[0]})
-    return os.path.join(spec.folder if os.path.isdir(spec.folder) else os.getcwd(), name)
+    if os.path.isabs(name) or os.path.isdir(spec.folder):
+        return os.path.join(spec.folder, name), ""
+    remark = f"Its node lacks {spec.folder}, so {name} is among the files of `shoal job fetch`."
+    return os.path.abspath(name), remark
 
 
 class OutputFile:
@@ -33,9 +36,10 @@ class OutputFile:
     The command is not ended for a full disk: its work may be worth more than its log.
     """
 
-    def __init__(self, path: str, earlier_attempts: int) -> None:
+    def __init__(self, path: str, earlier_attempts: int, remark: str = "") -> None:
         """The first attempt empties the file, and later ones add to it. May raise `OSError`."""
         self._path = path
+        self._remark = remark
         self._lost_bytes = 0
         self._unmarked_bytes = 0  # Lost since the last successful write.
         self._cause = ""
@@ -68,6 +72,8 @@ class OutputFile:
             os.close(self._fd)  # NFS may report a full disk or an exceeded quota only now.
         except OSError as error:
             problem = f"may be incomplete: {error.strerror}"
+        if self._remark:
+            outcome = replace(outcome, message=f"{outcome.message}\n{self._remark}")
         if not problem:
             return outcome
         if outcome.status is SubmissionStatus.SUCCEEDED:
