@@ -12,7 +12,7 @@ from job_tools import ended, job_command, python, run_job_command, running, unti
 
 from shoal._api.options.runtime_env_file import read_runtime_env
 from shoal._tools.cli.commands import shoal
-from shoal._tools.cli.parsing import parse_time_limit
+from shoal._tools.cli.parsing import parse_time
 
 
 @pytest.fixture
@@ -156,7 +156,7 @@ def test_a_bad_flag_is_named(client, job, flags, complaint):
 
 def test_times_as_people_write_them():
     written = ("90", "90s", "1.5m", "1m30s", "0:01:30", " 1M 30S ", "90000 ms", "9e1")
-    assert {parse_time_limit(text) for text in written} == {90}
+    assert {parse_time("--time-limit", text) for text in written} == {90}
 
 
 def test_a_mistake_in_an_environment_file_has_its_line(tmp_path):

@@ -1,27 +1,27 @@
 """The client of a cluster's job queue."""
 
 import codecs
-import logging
+import math
 import os
+import time
 import warnings
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from shoal._api.options.runtime_env import check_runtime_env
-from shoal._core.control.submissions.status_text import describe_losses
 from shoal._core.protocol.messages import (
     DeleteSubmission,
     DescribeSubmission,
-    FolderState,
     ListSubmissions,
-    ReadArchive,
-    ReadSubmissionLog,
+    RerunSubmission,
+    StopMatchingSubmissions,
     StopSubmission,
-    SubmissionFolder,
+    SubmissionFilter,
     SubmissionReport,
     SubmitJob,
 )
-from shoal._runtime.environments.resolver import EnvironmentResolver
+from shoal._core.scheduling.resources import UNIT, to_units
+from shoal._runtime.submitted_job import current_user
+from shoal._support.value_checks import check_flag
 from shoal.job_submission._details import JobDetails, JobStatus, details_of
 from shoal.job_submission._head import (
     LONG_TIMEOUT_S,
@@ -30,15 +30,11 @@ from shoal.job_submission._head import (
     JobError,
     unless_refused,
 )
-from shoal.job_submission._specs import (
-    check_metadata,
-    entrypoint_shape,
-    make_spec,
-)
+from shoal.job_submission._logs import LogReader, Printed
+from shoal.job_submission._specs import check_metadata, entrypoint_shape, make_filter, make_spec
 
-_POLL_S = 1.0
-
-_log = logging.getLogger("shoal")
+_LONGEST_POLL_S = 10.0
+_JOBS_PER_PAGE = 2000  # The head does nothing else while it makes a page.
 
 
 class JobSubmissionClient:
@@ -87,11 +83,20 @@ class JobSubmissionClient:
         quota: Mapping[str, float] | None = None,
         time_limit_s: float | None = None,
         max_kept_bytes: int | None = None,
+        account: str | None = None,
+        array: str | Iterable[int] | None = None,
+        after: str | Iterable[str] | None = None,
+        retries: int | None = None,
+        nodes: int | None = None,
+        output: str | os.PathLike[str] | None = None,
     ) -> str:
         """Queues a line for the shell, or a program with its arguments, and returns the job's id.
 
         `job_id` is an older name for `submission_id`. `max_kept_bytes` limits what is kept of the
-        files that the job writes in its folder.
+        files that the job writes in its folder. `array` is text such as "0-999%8", or the indices;
+        the run with index 7 has the id "ID_7". The job starts once those in `after` have succeeded.
+        It is requeued `retries` times if its node is lost. With `nodes`, it runs on so many at
+        once. `output` names a file on its node for its whole log.
         """
         shape = entrypoint_shape(
             entrypoint_num_cpus, entrypoint_num_gpus, entrypoint_memory, entrypoint_resources
@@ -107,21 +112,74 @@ class JobSubmissionClient:
             quota=quota,
             time_limit_s=time_limit_s,
             max_kept_bytes=max_kept_bytes,
+            account=account,
+            array=array,
+            after=after,
+            retries=retries,
+            nodes=nodes,
+            output=output,
         )
-        environment = check_runtime_env("runtime_env", {} if runtime_env is None else runtime_env)
-        self._head.await_head()
-        spec.environment = EnvironmentResolver(self._head.ask).resolve("", environment)
+        if runtime_env is not None:
+            spec.environment = self._upload(runtime_env)
         unless_refused(self._head.ask(SubmitJob(spec), LONG_TIMEOUT_S))
         return spec.submission_id
 
-    def stop_job(self, job_id: str) -> bool:
-        """Begins to stop a job. Returns False if it had ended already."""
-        return unless_refused(self._head.ask(StopSubmission(_checked_id(job_id))))
+    def stop_job(self, job_id: str, *, force: bool = False) -> bool:
+        """Begins to stop a job. Returns False if it had ended already.
 
-    def delete_job(self, job_id: str) -> bool:
+        Another user's job needs `force`, here and in the other methods that change a job.
+        """
+        question = StopSubmission(_checked_id(job_id), current_user(), check_flag("force", force))
+        return unless_refused(self._head.ask(question))
+
+    def stop_jobs(
+        self,
+        *,
+        status: str | Iterable[str] | None = None,
+        user: str | None = None,
+        account: str | None = None,
+        array: str | None = None,
+        force: bool = False,
+    ) -> list[str]:
+        """Begins to stop the jobs that `list_jobs` would give, and returns their ids.
+
+        A `status` alone means only the caller's own jobs.
+        """
+        wanted = self._filter(status, user, account, array)
+        if not (wanted.user or wanted.account or wanted.array):
+            if not wanted.statuses:
+                raise ValueError("Say which jobs to stop: by status, user, account or array.")
+            wanted.user = current_user()
+        question = StopMatchingSubmissions(wanted, current_user(), check_flag("force", force))
+        return unless_refused(self._head.ask(question))
+
+    def rerun_job(self, job_id: str, *, force: bool = False) -> int:
+        """Queues again a job that has failed or was stopped or, of an array, each such run.
+
+        Returns the number of runs.
+        """
+        reruns = self._describe(job_id).progress.reruns
+        question = RerunSubmission(job_id, reruns, current_user(), check_flag("force", force))
+        return unless_refused(self._head.ask(question))
+
+    def delete_job(self, job_id: str, *, force: bool = False) -> bool:
         """Forgets a job that has ended, with its log and its files."""
-        unless_refused(self._head.ask(DeleteSubmission(_checked_id(job_id))))
+        question = DeleteSubmission(_checked_id(job_id), current_user(), check_flag("force", force))
+        unless_refused(self._head.ask(question))
         return True
+
+    def wait_job(self, job_id: str, timeout_s: float | None = None) -> JobDetails:
+        """Returns once the job has ended, however it ended, or raises `TimeoutError`."""
+        allowed_s = math.inf if timeout_s is None else to_units("timeout_s", timeout_s) / UNIT
+        deadline = time.monotonic() + allowed_s
+        while True:
+            left_s = max(0.0, deadline - time.monotonic())
+            question = DescribeSubmission(_checked_id(job_id), min(left_s, _LONGEST_POLL_S))
+            report = unless_refused(self._head.ask(question, min(left_s, LONG_TIMEOUT_S)))
+            if report.progress.outcome is not None:
+                return details_of(report)
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"The job {job_id!r} is still {report.status}.")
 
     def fetch_job_files(
         self, job_id: str, folder: str | os.PathLike[str], *, overwrite: bool = False
@@ -130,26 +188,15 @@ class JobSubmissionClient:
 
         If the folder has other content under one of those names, this raises `FileExistsError`
         and writes nothing, unless `overwrite` is set. What was not kept is named in a warning.
+        Each run of an array gets a folder within it, named by its index.
         """
-        from shoal.job_submission._fetching import fetch  # zipfile is slow to import.
+        from shoal.job_submission._fetching import fetch_job  # zipfile is slow to import.
 
         report = self._describe(job_id, LONG_TIMEOUT_S)
         if report.progress.outcome is None:
             raise JobError(f"The job {job_id!r} has not ended. Its files are saved when it does.")
-
-        def read(copy: SubmissionFolder, offset: int) -> bytes:
-            question = ReadArchive(report.spec.key, copy.name, offset)
-            return unless_refused(self._head.ask(question, LONG_TIMEOUT_S))
-
-        copies = report.progress.folders
-        kept = [copy for copy in copies if copy.state is FolderState.KEPT and copy.file_count]
-        losses = describe_losses(copies)
-        if losses and not kept:
-            raise JobError(" ".join([f"The job {job_id!r} has no files to fetch.", *losses]))
-        names = fetch(kept, read, os.path.expanduser(folder), overwrite)
-        for line in losses:
-            _log.warning("%s", line)
-        return names
+        runs = self._list(SubmissionFilter(array=job_id)) if report.spec.array else ()
+        return fetch_job(self._head, report, runs, os.path.expanduser(folder), overwrite)
 
     def get_job_info(self, job_id: str) -> JobDetails:
         return details_of(self._describe(job_id))
@@ -157,45 +204,73 @@ class JobSubmissionClient:
     def get_job_status(self, job_id: str) -> JobStatus:
         return self.get_job_info(job_id).status
 
-    def list_jobs(self) -> list[JobDetails]:
-        """The submitted jobs, oldest first."""
-        return [details_of(report) for report in self._head.ask(ListSubmissions())]
+    def list_jobs(
+        self,
+        *,
+        status: str | Iterable[str] | None = None,
+        user: str | None = None,
+        account: str | None = None,
+        array: str | None = None,
+    ) -> list[JobDetails]:
+        """The submitted jobs that match, oldest first.
 
-    def get_job_logs(self, job_id: str) -> str:
-        """All that the job has printed so far."""
-        data, _ = next(self._read_log(job_id, TIMEOUT_S))
-        return data.decode(errors="replace")
+        An array counts as one. With its id as `array`, the result is its runs.
+        """
+        return list(map(details_of, self._list(self._filter(status, user, account, array))))
 
-    async def tail_job_logs(self, job_id: str) -> AsyncIterator[str]:
+    def get_job_logs(self, job_id: str, *, rank: int | None = None) -> str:
+        """All that the job, or one rank of a gang, has printed so far."""
+        pieces = self._read_log(job_id, follows=False, rank=rank)
+        return b"".join(piece.data for piece in pieces).decode(errors="replace")
+
+    async def tail_job_logs(self, job_id: str, *, rank: int | None = None) -> AsyncIterator[str]:
         """The log from its beginning, in pieces as they come, until the job has ended."""
         import asyncio  # It is slow to import.
 
-        pieces = self._read_log(job_id)
+        pieces = self._read_log(job_id, follows=True, rank=rank)
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         while piece := await asyncio.to_thread(next, pieces, None):
-            data, report = piece
-            if text := decoder.decode(data, final=report.progress.outcome is not None):
+            if text := decoder.decode(piece.data):
                 yield text
+        if text := decoder.decode(b"", final=True):
+            yield text
+
+    def _upload(self, runtime_env: Mapping[str, Any]) -> str:
+        """Returns the environment's description."""
+        # These are slow to import, and a script may submit thousands of jobs without them.
+        from shoal._api.options.runtime_env import check_runtime_env
+        from shoal._runtime.environments.resolver import EnvironmentResolver
+
+        environment = check_runtime_env("runtime_env", runtime_env)
+        self._head.await_head()
+        return EnvironmentResolver(self._head.ask).resolve("", environment)
 
     def _describe(self, job_id: str, timeout_s: float = TIMEOUT_S) -> SubmissionReport:
         return unless_refused(self._head.ask(DescribeSubmission(_checked_id(job_id)), timeout_s))
 
-    def _read_log(
-        self, job_id: str, timeout_s: float = LONG_TIMEOUT_S
-    ) -> Iterator[tuple[bytes, SubmissionReport]]:
-        """Yields the log in pieces, each with the job's state, until the job has ended.
+    def _filter(
+        self,
+        status: str | Iterable[str] | None,
+        user: str | None,
+        account: str | None,
+        array: str | None,
+    ) -> SubmissionFilter:
+        wanted = make_filter(status, user, account, array)
+        if wanted.array and self._describe(wanted.array).spec.array is None:
+            raise JobError(f"The job {array!r} is not an array.")
+        return wanted
 
-        The first comes at once, and then one at least each second, which may be empty.
-        """
-        question = ReadSubmissionLog(_checked_id(job_id), 0)
+    def _list(self, wanted: SubmissionFilter) -> Iterator[SubmissionReport]:
+        start = 0
         while True:
-            piece = unless_refused(self._head.ask(question, timeout_s))
-            dropped = piece.offset - question.offset
-            note = f"[{dropped:,} bytes of this log were not kept]\n" if dropped > 0 else ""
-            yield note.encode() + piece.data, piece.report
-            if piece.report.progress.outcome is not None:
+            page = self._head.ask(ListSubmissions(wanted, start, _JOBS_PER_PAGE))
+            yield from page
+            if len(page) < _JOBS_PER_PAGE:
                 return
-            question = ReadSubmissionLog(job_id, piece.offset + len(piece.data), _POLL_S)
+            start = page[-1].number + 1
+
+    def _read_log(self, job_id: str, follows: bool, rank: int | None = None) -> Iterator[Printed]:
+        return LogReader(self._head, _checked_id(job_id), follows).read(rank)
 
 
 def _checked_id(job_id: object) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 
 from shoal._core.protocol.messages import SubmissionReport
 from shoal._core.scheduling.resources import CPU, GPU, UNIT, to_floats
+from shoal._support.output_patterns import expand, values_for_run
 from shoal._support.redaction import redact_environment
+from shoal.job_submission._arrays import format_array
 
 
 class JobStatus(enum.StrEnum):
@@ -32,6 +34,8 @@ class JobErrorType(enum.StrEnum):
     JOB_ENTRYPOINT_COMMAND_ERROR = "JOB_ENTRYPOINT_COMMAND_ERROR"
     JOB_TIME_LIMIT_EXCEEDED = "JOB_TIME_LIMIT_EXCEEDED"
     JOB_NODE_DRAINED = "JOB_NODE_DRAINED"
+    JOB_OUT_OF_MEMORY = "JOB_OUT_OF_MEMORY"
+    JOB_OUTPUT_FAILED = "JOB_OUTPUT_FAILED"
     JOB_SUPERVISOR_ACTOR_START_FAILURE = "JOB_SUPERVISOR_ACTOR_START_FAILURE"
     JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE = "JOB_SUPERVISOR_ACTOR_UNKNOWN_FAILURE"
     JOB_SUPERVISOR_ACTOR_DIED = "JOB_SUPERVISOR_ACTOR_DIED"
@@ -91,6 +95,20 @@ class JobDetails(JobInfo):
     quota: dict[str, float] | None = None
     time_limit_s: float | None = None
     max_kept_bytes: int | None = None
+    user: str | None = None  # Who submitted it.
+    account: str | None = None
+    stopped_by: str | None = None
+    place: int | None = None  # In the queue, from 1, by priority and then by arrival.
+    estimated_run_time: int | None = None  # When its command may begin, if that can be told.
+    array: str | None = None
+    run_counts: dict[str, int] | None = None  # How many runs of an array have each status.
+    array_index: int | None = None  # Of one run.
+    after: list[str] | None = None
+    retries: int = 0
+    attempts: int = 0  # How often its command has begun.
+    nodes: int | None = None
+    node_ids: list[str] | None = None  # Of a gang, by rank.
+    output: str | None = None
 
     def model_dump(self, *, exclude_none: bool = False) -> dict[str, Any]:
         """Ray's details are a Pydantic model, and programs call this."""
@@ -131,7 +149,31 @@ def details_of(report: SubmissionReport) -> JobDetails:
         quota={name: amount / UNIT for name, amount in spec.quota} or None,
         time_limit_s=spec.time_limit_s,
         max_kept_bytes=spec.max_kept_bytes,
+        user=spec.user or None,
+        account=spec.account or None,
+        stopped_by=progress.stopped_by or None,
+        place=report.place,
+        estimated_run_time=_milliseconds(report.estimated_start),
+        array=format_array(spec.array) if spec.array else None,
+        run_counts={str(status): count for status, count in report.run_counts.items()} or None,
+        array_index=report.index,
+        after=spec.after or None,
+        retries=spec.retries,
+        attempts=progress.attempts,
+        nodes=spec.nodes or None,
+        node_ids=progress.gang_node_ids or None,
+        output=_output_of(report) if spec.output else None,
     )
+
+
+def _output_of(report: SubmissionReport) -> str:
+    """The file's name, with only those placeholders that stand for several files."""
+    spec, index = report.spec, report.index
+    job_id = spec.submission_id if index is None else spec.submission_id.rpartition("_")[0]
+    values = values_for_run(job_id, spec.user, index, rank=None)
+    if spec.array or spec.nodes:
+        del values["j"]
+    return expand(spec.output, values)
 
 
 def _milliseconds(seconds: float | None) -> int | None:

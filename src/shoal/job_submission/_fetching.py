@@ -7,12 +7,20 @@ import shutil
 import stat
 import tempfile
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from shoal._core.protocol.messages import SubmissionFolder
+from shoal._core.control.submissions.status_text import describe_losses
+from shoal._core.protocol.messages import (
+    FolderState,
+    ReadArchive,
+    SubmissionFolder,
+    SubmissionReport,
+)
 from shoal._formats.job_archives import member_mode, member_modified_ns, member_name
+from shoal.job_submission._head import LONG_TIMEOUT_S, HeadConnection, JobError, unless_refused
 
 _NAMES_SHOWN = 10
 _PIECE_BYTES = 2**20
@@ -40,7 +48,46 @@ class _Member(NamedTuple):
         return self.mode, self.info.file_size, self.info.CRC
 
 
-def fetch(
+def fetch_job(
+    head: HeadConnection,
+    job: SubmissionReport,
+    runs: Iterable[SubmissionReport],
+    target: str,
+    overwrite: bool,
+) -> list[str]:
+    """Fetches the job's own files, and each run's into a folder of its own. Returns their names."""
+    sources = [("", job), *((str(run.index), run) for run in runs if run.progress.folders)]
+    losses = [
+        f"{report.spec.submission_id}: {line}" if folder else line
+        for folder, report in sources
+        for line in describe_losses(report.progress.folders)
+    ]
+    if losses and not any(_kept_copies(report) for _, report in sources):
+        nothing = f"The job {job.spec.submission_id!r} has no files to fetch."
+        raise JobError(" ".join([nothing, *losses[:_NAMES_SHOWN]]))
+    names = []
+    for folder, report in sources:
+        if (copies := _kept_copies(report)) or not folder:
+            read = partial(_read_archive, head, report.spec.key)
+            written = _fetch(
+                copies, read, os.path.join(target, folder) if folder else target, overwrite
+            )
+            names += [os.path.join(folder, name) for name in written]
+    for line in losses:
+        _log.warning("%s", line)
+    return names
+
+
+def _kept_copies(report: SubmissionReport) -> list[SubmissionFolder]:
+    copies = report.progress.folders
+    return [copy for copy in copies if copy.state is FolderState.KEPT and copy.file_count]
+
+
+def _read_archive(head: HeadConnection, key: str, copy: SubmissionFolder, offset: int) -> bytes:
+    return unless_refused(head.ask(ReadArchive(key, copy.name, offset), LONG_TIMEOUT_S))
+
+
+def _fetch(
     folders: list[SubmissionFolder],
     read: Callable[[SubmissionFolder, int], bytes],
     target: str,

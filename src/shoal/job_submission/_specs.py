@@ -1,26 +1,34 @@
-"""Checks the arguments of `submit_job`, and makes a `SubmissionSpec` of them."""
+"""Checks the arguments of the job client, and makes a job's spec or a filter of them."""
 
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from shoal._core.protocol.messages import SubmissionSpec
+from shoal._core.protocol.messages import SubmissionFilter, SubmissionSpec, SubmissionStatus
 from shoal._core.scheduling.labels import parse_selector
 from shoal._core.scheduling.resources import CPU, GPU, UNIT, Shape, make_shape, to_units
 from shoal._core.scheduling.validation import (
+    check_account,
     check_priority,
     check_quota,
     check_resources,
     check_weight,
 )
+from shoal._runtime.submitted_job import current_user, default_account, enclosing_jobs
+from shoal._support.output_patterns import placeholders_in
+from shoal._support.value_checks import check_choice, check_integer, check_nonempty_text
+from shoal.job_submission._arrays import make_array
 
 LARGEST_COMMAND = 120_000  # Linux allows one argument 128 KiB.
 LARGEST_METADATA = 64 * 1024
 _LONGEST_ID = 200
+_LONGEST_PATH = 4000
+_MOST_DEPENDENCIES = 10_000
+_MOST_NODES = 10_000
 
 
 def make_spec(
@@ -35,10 +43,16 @@ def make_spec(
     quota: Mapping[str, float] | None,
     time_limit_s: float | None,
     max_kept_bytes: int | None,
+    account: str | None,
+    array: str | Iterable[int] | None,
+    after: str | Iterable[str] | None,
+    retries: int | None,
+    nodes: int | None,
+    output: str | os.PathLike[str] | None,
 ) -> SubmissionSpec:
     """The job without its runtime environment, which has yet to be uploaded."""
     key, words = os.urandom(16).hex(), _words(entrypoint)
-    return SubmissionSpec(
+    spec = SubmissionSpec(
         submission_id=f"job-{key[:10]}" if submission_id is None else _check_id(submission_id),
         key=key,
         entrypoint=_printable(words[0] if len(words) == 1 else shlex.join(words)),
@@ -52,6 +66,31 @@ def make_spec(
         quota=() if quota is None else check_quota(quota),
         time_limit_s=None if time_limit_s is None else _check_time_limit(time_limit_s),
         max_kept_bytes=None if max_kept_bytes is None else _check_kept_bytes(max_kept_bytes),
+        user=current_user(),
+        account=check_account(default_account() if account is None else account),
+        array=None if array is None else make_array(array),
+        after=[] if after is None else _check_dependencies(after),
+        retries=0 if retries is None else check_integer("retries", retries, 0),
+        nodes=0 if nodes is None else _check_nodes(nodes),
+        parent_jobs=enclosing_jobs(),
+    )
+    if output is not None:
+        spec.output = _check_output(output, spec)
+    return spec
+
+
+def make_filter(
+    status: str | Iterable[str] | None, user: str | None, account: str | None, array: str | None
+) -> SubmissionFilter:
+    """Empty text is refused, since an unset variable in a script must not come to mean all jobs."""
+    statuses = [status] if isinstance(status, str) else list(status or ())
+    known = tuple(map(str, SubmissionStatus))
+    names = [check_nonempty_text("status", each).upper() for each in statuses]
+    return SubmissionFilter(
+        statuses=[SubmissionStatus(check_choice("status", name, known)) for name in names],
+        user="" if user is None else check_nonempty_text("user", user),
+        account="" if account is None else check_nonempty_text("account", account),
+        array="" if array is None else check_nonempty_text("array", array),
     )
 
 
@@ -75,6 +114,57 @@ def check_metadata(metadata: Any) -> dict[str, str]:
     if len(msgspec.msgpack.encode(dict(metadata))) > LARGEST_METADATA:
         raise ValueError(f"A job's metadata may take {LARGEST_METADATA} bytes at most")
     return dict(metadata)
+
+
+def _check_dependencies(after: object) -> list[str]:
+    if not isinstance(after, Iterable):
+        raise TypeError(f"after must be a job's id or a list of them, not {after!r:.200}")
+    ids = [after] if isinstance(after, str) else list(after)
+    if len(ids) > _MOST_DEPENDENCIES:
+        raise ValueError(f"A job can come after {_MOST_DEPENDENCIES:,} others at most")
+    return list(dict.fromkeys(check_nonempty_text("after", each) for each in ids))
+
+
+def _check_nodes(nodes: object) -> int:
+    if (count := check_integer("nodes", nodes, 1)) > _MOST_NODES:
+        raise ValueError(f"A gang can have {_MOST_NODES:,} nodes at most")
+    return count
+
+
+def _check_output(output: object, spec: SubmissionSpec) -> str:
+    path = os.fspath(output) if isinstance(output, os.PathLike) else output
+    pattern = os.path.expanduser(check_nonempty_text("output", path))
+    if "\0" in pattern or len(pattern) > _LONGEST_PATH:
+        raise ValueError(f"The output file's name is not a path: {pattern!r:.200}")
+    if pattern.endswith("/") or os.path.isdir(pattern):
+        example = os.path.join(pattern, "%j.out")
+        raise ValueError(f"The output file {pattern} is a folder. Name a file, as in {example}")
+    letters = placeholders_in(pattern)
+    if "a" in letters and spec.array is None:
+        raise ValueError(f"{pattern} has %a, the index in an array, but the job is not an array")
+    needed = ["a"] * (spec.array is not None) + ["n"] * (spec.nodes > 1)
+    missing = [letter for letter in needed if letters.isdisjoint((letter, "j"))]
+    if missing and pattern != os.devnull:
+        stem, extension = os.path.splitext(pattern)
+        example = stem + "".join(f"-%{letter}" for letter in missing) + extension
+        raise ValueError(
+            f"Several runs would write over each other in {pattern}. Give each a file, with %a "
+            f"for its index in an array and %n for its rank in a gang: {example}"
+        )
+    if not os.path.isabs(pattern):  # Otherwise it may be a path that only the nodes have.
+        _check_writable(pattern)
+    return pattern
+
+
+def _check_writable(path: str) -> None:
+    """Says now what the job would otherwise find only when its turn has come."""
+    existing = path
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing) or "."
+    if existing != path and not os.path.isdir(existing):
+        raise ValueError(f"The output file {path} cannot be made: {existing} is not a folder")
+    if os.path.exists(existing) and not os.access(existing, os.W_OK):
+        raise ValueError(f"The output file {path} cannot be made: {existing} is not writable")
 
 
 def _check_kept_bytes(size: object) -> int:

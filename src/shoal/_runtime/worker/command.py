@@ -13,7 +13,6 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -129,15 +128,14 @@ class Command:
         os.set_blocking(self._pipe, False)
         self._loop.watch(self._pipe, lambda _: self._read())
         try:
-            process = _spawn(spec.command, variables, writing, before_exec)
+            pid = _spawn(spec.command, variables, writing, before_exec)
         except OSError as error:
             text = f"Cannot run {os.fsdecode(spec.command[0])!r} in {os.getcwd()!r}"
             code = 127 if error.errno == errno.ENOENT else 126  # As a shell has it.
             return _failure(f"{text}: {error.strerror}.", SubmissionError.COMMAND_NOT_STARTED, code)
         finally:
             os.close(writing)
-        process.returncode = 0  # Or Popen would try to reap it too.
-        threading.Thread(target=self._reap, args=[process.pid], name="reaper", daemon=True).start()
+        threading.Thread(target=self._reap, args=[pid], name="reaper", daemon=True).start()
         return None
 
     def _reap(self, command_pid: int) -> None:
@@ -254,16 +252,21 @@ def _spawn(
     variables: dict[str, str],
     output_fd: int,
     before_exec: Callable[[], None] | None,
-) -> "subprocess.Popen[bytes]":
-    """A command of one word is a line for the shell, unless it names a program."""
-    start = partial(
-        subprocess.Popen,
-        env=variables,
-        stdin=subprocess.DEVNULL,
-        stdout=output_fd,
-        stderr=output_fd,
-        preexec_fn=before_exec,
-    )
+) -> int:
+    """Returns the process id. One word is a line for the shell, unless it names a program."""
+
+    def start(arguments: list[str]) -> int:
+        process = subprocess.Popen(
+            arguments,
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output_fd,
+            stderr=output_fd,
+            preexec_fn=before_exec,
+        )
+        process.returncode = 0  # Or Popen would try to reap it too.
+        return process.pid
+
     words = [os.fsdecode(word) for word in command]
     if len(words) > 1:
         return start(words)

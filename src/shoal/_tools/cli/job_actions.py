@@ -1,39 +1,41 @@
 """What the subcommands of `shoal job` do. A job's output goes to stdout, and Shoal's to stderr."""
 
+import contextlib
 import json
 import shlex
 import sys
 import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
 
-from shoal._api.options.runtime_env_file import read_runtime_env
-from shoal._support.durations import format_duration
-from shoal._tools.cli.columns import columns
+from shoal._core.scheduling.phrases import counted
+from shoal._tools.cli import job_text
 from shoal._tools.cli.parsing import (
     parse_json,
     parse_quota,
     parse_resources,
-    parse_time_limit,
+    parse_time,
 )
 from shoal.job_submission import JobDetails, JobErrorType, JobStatus, JobSubmissionClient
 from shoal.job_submission._details import details_of
-from shoal.job_submission._head import TIMEOUT_S
+from shoal.job_submission._head import JobError
 
 _TIMED_OUT = 124  # Like the `timeout` command.
 _INTERRUPTED = 130
-_LONGEST_CELL = 60
+_STILL_GOING = 254  # Next to the status for a lost cluster: the job's end is not known.
 
 
-def submit(no_wait: bool, **flags: Any) -> None:
+def submit(no_wait: bool, as_json: bool, **flags: Any) -> None:
     client, job_id = queue(**flags)
     if no_wait:
-        click.echo(job_id)
+        click.echo(job_text.as_json(client.get_job_info(job_id)) if as_json else job_id)
         return
     click.echo(f"Submitted job {job_id}.", err=True)
-    job = follow_submitted(client, job_id)
-    click.echo(_headline(job), err=True)
+    with leaving_it_running(client, job_id):
+        job = client.wait_job(job_id) if as_json else follow(client, job_id)
+    click.echo(job_text.as_json(job) if as_json else job_text.headline(job), err=not as_json)
     sys.exit(exit_status(job))
 
 
@@ -58,6 +60,8 @@ def queue(
         resources = parse_resources("--entrypoint-resources", entrypoint_resources)
     environment = parse_json("--runtime-env-json", runtime_env_json) or {}
     if runtime_env is not None:
+        from shoal._api.options.runtime_env_file import read_runtime_env  # YAML is slow to import.
+
         environment = read_runtime_env(runtime_env)
     if working_dir is not None:
         environment["working_dir"] = working_dir
@@ -68,16 +72,19 @@ def queue(
             "--entrypoint-label-selector", entrypoint_label_selector
         ),
         quota=None if quota is None else parse_quota(quota),
-        time_limit_s=None if time_limit is None else parse_time_limit(time_limit),
+        time_limit_s=None if time_limit is None else parse_time("--time-limit", time_limit),
     )
     client = JobSubmissionClient(address)
-    return client, client.submit_job(entrypoint=command, runtime_env=environment, **settings)
+    return client, client.submit_job(
+        entrypoint=command, runtime_env=environment or None, **settings
+    )
 
 
-def follow_submitted(client: JobSubmissionClient, job_id: str) -> JobDetails:
-    """Like `follow`, but if it is cut short it says that the job may go on."""
+@contextlib.contextmanager
+def leaving_it_running(client: JobSubmissionClient, job_id: str) -> Iterator[None]:
+    """If the wait for a job is cut short, this says that the job may go on."""
     try:
-        return follow(client, job_id)
+        yield
     except KeyboardInterrupt:
         stopping = shlex.join(["shoal", "job", "stop", f"--address={client.get_address()}", job_id])
         click.echo(f"\nThe job goes on. To end it: {stopping}", err=True)
@@ -89,74 +96,112 @@ def follow_submitted(client: JobSubmissionClient, job_id: str) -> JobDetails:
         raise ConnectionError(f"{error}\n{unknown}") from None
 
 
-def list_jobs(address: str | None, as_json: bool) -> None:
-    jobs = JobSubmissionClient(address).list_jobs()
-    if as_json:
-        click.echo(json.dumps([job.model_dump() for job in jobs], indent=2))
-        return
-    rows = [("ID", "STATUS", "EXIT", "PRIORITY", "WAITED", "RAN", "COMMAND")]
-    for job in jobs:
-        code = "" if job.driver_exit_code is None else str(job.driver_exit_code)
-        waited, ran = _times(job)
-        command = _one_line(job.entrypoint)
-        rows.append((job.submission_id, job.status, code, str(job.priority), waited, ran, command))
-    click.echo(columns(rows))
+def list_jobs(address: str | None, as_json: bool, **wanted: Any) -> None:
+    jobs = JobSubmissionClient(address).list_jobs(**wanted)
+    click.echo(job_text.as_json(jobs) if as_json else job_text.table(jobs))
 
 
 def show_status(address: str | None, job_id: str, as_json: bool) -> None:
     job = JobSubmissionClient(address).get_job_info(job_id)
+    click.echo(job_text.as_json(job) if as_json else job_text.full_status(job))
+
+
+def show_log(
+    address: str | None, job_id: str, follows: bool, rank: int | None = None, as_json: bool = False
+) -> None:
+    client = JobSubmissionClient(address)
     if as_json:
-        click.echo(json.dumps(job.model_dump(), indent=2))
-        return
-    waited, ran = _times(job)
-    facts = {
-        "Command": job.entrypoint,
-        "Submitted": time.strftime("%F %T", time.localtime((job.start_time or 0) / 1000)),
-        "Waited": waited,
-        "Ran": f"{ran}, on node {job.driver_node_id or '':.12}" if ran else "",
-    }
-    click.echo(_headline(job))
-    for name, fact in facts.items():
-        if fact:
-            click.echo(f"  {name + ':':11}{fact}")
-
-
-def show_log(address: str | None, job_id: str, follows: bool) -> None:
-    client = JobSubmissionClient(address)
-    if follows:
-        click.echo(_headline(follow(client, job_id)), err=True)
+        pieces = client._read_log(job_id, follows, rank)
+        log = b"".join(piece.data for piece in pieces).decode(errors="replace")
+        click.echo(json.dumps({"submission_id": job_id, "logs": log}))
+    elif follows:
+        click.echo(job_text.headline(follow(client, job_id, rank)), err=True)
     else:
-        click.echo(next(client._read_log(job_id, TIMEOUT_S))[0], nl=False)
+        for piece in client._read_log(job_id, follows, rank):
+            click.echo(piece.data, nl=False)
 
 
-def stop(address: str | None, job_id: str, waits: bool) -> None:
-    click.echo(_headline(stop_job(address, job_id, waits)))
-
-
-def stop_job(address: str | None, job_id: str, waits: bool) -> JobDetails:
+def wait(
+    address: str | None, job_ids: Sequence[str], timeout_s: float | None, as_json: bool
+) -> None:
     client = JobSubmissionClient(address)
-    client.stop_job(job_id)
-    for _, report in client._read_log(job_id):
-        job = details_of(report)
-        if job.status.is_terminal() or not waits:
-            break
-    return job
+    jobs = [client.get_job_info(job_id) for job_id in job_ids]  # A mistyped id is named at once.
+    deadline = None if timeout_s is None else time.monotonic() + timeout_s
+    for position, job_id in enumerate(job_ids):
+        left_s = None if deadline is None else max(0.0, deadline - time.monotonic())
+        try:
+            with leaving_it_running(client, job_id):
+                jobs[position] = client.wait_job(job_id, left_s)
+        except TimeoutError:
+            jobs[position] = client.get_job_info(job_id)
+        if not as_json:
+            click.echo(job_text.headline(jobs[position]))
+    if as_json:
+        click.echo(job_text.as_json(jobs))
+    if not all(job.status.is_terminal() for job in jobs):
+        sys.exit(_STILL_GOING)
+    sys.exit(next(filter(None, map(exit_status, jobs)), 0))
 
 
-def fetch(address: str | None, job_id: str, folder: str, overwrite: bool) -> None:
+def stop(
+    address: str | None, job_ids: Sequence[str], waits: bool, force: bool, as_json: bool
+) -> None:
+    client = JobSubmissionClient(address)
+    # The last first, or it might begin in the room that the first has left.
+    stopped = _for_each(job_ids[::-1], lambda job_id: client.stop_job(job_id, force=force))
+    look = client.wait_job if waits else client.get_job_info
+    jobs = [look(job_id) for job_id in job_ids if job_id in stopped]
+    _report(job_text.as_json(jobs) if as_json else "\n".join(map(job_text.headline, jobs)))
+    sys.exit(0 if stopped.keys() == set(job_ids) else 1)
+
+
+def stop_matching(
+    address: str | None, waits: bool, force: bool, as_json: bool, **wanted: Any
+) -> None:
+    client = JobSubmissionClient(address)
+    stopped = set(client.stop_jobs(**wanted, force=force))
+    if waits and stopped:
+        for job in client.list_jobs(**wanted | {"status": JobStatus.RUNNING}):
+            if job.submission_id in stopped:
+                client.wait_job(job.submission_id)
+    count = counted(len(stopped), "run" if wanted["array"] else "job")
+    verb = "Stopped" if waits else "Stopping"
+    click.echo(json.dumps(sorted(stopped)) if as_json else f"{verb} {count}.")
+
+
+def rerun(address: str | None, job_ids: Sequence[str], force: bool, as_json: bool) -> None:
+    client = JobSubmissionClient(address)
+    counts = _for_each(job_ids, lambda job_id: client.rerun_job(job_id, force=force))
+    lines = [
+        f"Queued {counted(count, 'run')} of job {name} again." for name, count in counts.items()
+    ]
+    _report(json.dumps(counts) if as_json else "\n".join(lines))
+    sys.exit(0 if counts.keys() == set(job_ids) else 1)
+
+
+def delete(address: str | None, job_ids: Sequence[str], force: bool, as_json: bool) -> None:
+    client = JobSubmissionClient(address)
+    deleted = _for_each(job_ids, lambda job_id: client.delete_job(job_id, force=force))
+    lines = [f"Deleted job {job_id}." for job_id in deleted]
+    _report(json.dumps(list(deleted)) if as_json else "\n".join(lines))
+    sys.exit(0 if deleted.keys() == set(job_ids) else 1)
+
+
+def fetch(address: str | None, job_id: str, folder: str, overwrite: bool, as_json: bool) -> None:
     names = JobSubmissionClient(address).fetch_job_files(job_id, folder, overwrite=overwrite)
-    if names:
-        count = "1 file" if len(names) == 1 else f"{len(names):,} files"
-        click.echo(f"Fetched {count} into {click.format_filename(folder)}.")
+    if as_json:
+        click.echo(json.dumps(names))
+    elif names:
+        click.echo(f"Fetched {counted(len(names), 'file')} into {click.format_filename(folder)}.")
     else:
         click.echo(f"No files are kept for job {job_id}.")
 
 
-def follow(client: JobSubmissionClient, job_id: str) -> JobDetails:
+def follow(client: JobSubmissionClient, job_id: str, rank: int | None = None) -> JobDetails:
     """Prints the job's output until it ends. A lasting problem is reported once for each status."""
     told: set[JobStatus] = set()
     earlier = None
-    for data, report in client._read_log(job_id):
+    for data, report in client._read_log(job_id, follows=True, rank=rank):
         job = details_of(report)
         click.echo(data, nl=False)
         is_lasting = not data and job.status is earlier and not job.status.is_terminal()
@@ -165,10 +210,6 @@ def follow(client: JobSubmissionClient, job_id: str) -> JobDetails:
             told.add(job.status)
         earlier = job.status
     return job
-
-
-def _headline(job: JobDetails) -> str:
-    return f"Job {job.submission_id}: {job.status}. {job.message}"
 
 
 def exit_status(job: JobDetails) -> int:
@@ -180,13 +221,17 @@ def exit_status(job: JobDetails) -> int:
     return code if code > 0 else 128 - code
 
 
-def _times(job: JobDetails) -> tuple[str, str]:
-    """How long it has waited, and how long it has run."""
-    end = job.end_time or time.time() * 1000
-    waited = format_duration(((job.run_time or end) - (job.start_time or 0)) / 1000)
-    return waited, format_duration((end - job.run_time) / 1000) if job.run_time else ""
+def _for_each(job_ids: Sequence[str], act: Callable[[str], int]) -> dict[str, int]:
+    """The results by id. A refusal is printed, and does not keep the other jobs from their turn."""
+    results = {}
+    for job_id in dict.fromkeys(job_ids):
+        try:
+            results[job_id] = act(job_id)
+        except JobError as error:
+            click.ClickException(str(error)).show()
+    return results
 
 
-def _one_line(text: str) -> str:
-    line = "".join(letter if letter.isprintable() else " " for letter in text[: _LONGEST_CELL + 1])
-    return line if len(line) <= _LONGEST_CELL else line[: _LONGEST_CELL - 3] + "..."
+def _report(text: str) -> None:
+    if text:
+        click.echo(text)

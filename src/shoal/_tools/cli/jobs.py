@@ -1,13 +1,43 @@
 """The flags of `shoal job`. What its subcommands do is in `job_actions`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
 from shoal._tools.cli.flags import MEMORY, Size, address_option
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+force_option = click.option("--force", is_flag=True, help="Even if it is another user's.")
 _id_argument = click.argument("job_id")
+_ids_argument = click.argument("job_ids", nargs=-1, required=True)
+
+_Function = TypeVar("_Function", bound=Callable[..., None])
+
+
+def _filter_options(command: _Function) -> _Function:
+    """Read them with `_wanted`."""
+    for option in (
+        click.option("--array", metavar="ID", help="The runs of this array."),
+        click.option("--account", help="The jobs of this account."),
+        click.option("--me", is_flag=True, help="Your own jobs."),
+        click.option("--user", help="The jobs that this user submitted."),
+        click.option(
+            "--status", "--state", multiple=True, help="Such as failed or pending,running."
+        ),
+    ):
+        command = option(command)
+    return command
+
+
+def _wanted(status: tuple[str, ...], user: str | None, me: bool, **others: Any) -> dict[str, Any]:
+    """The filter options, as the job client takes them."""
+    from shoal._runtime.submitted_job import current_user
+
+    if me and user is not None:
+        raise click.UsageError("Give --me or --user, not both.")
+    statuses = [name.strip() for names in status for name in names.split(",")]
+    return {"status": statuses or None, "user": current_user() if me else user, **others}
 
 
 class _NoCluster(click.ClickException):
@@ -40,7 +70,7 @@ def job_command() -> None:
 @click.option("--metadata-json", help="Strings to keep with the job, as a JSON object.")
 @click.option("--entrypoint-num-cpus", type=float, help="CPUs to reserve for the command itself.")
 @click.option("--entrypoint-num-gpus", type=float, help="GPUs to reserve for the command itself.")
-@click.option("--entrypoint-memory", type=MEMORY, help="Memory to reserve for it, such as 4G.")
+@click.option("--entrypoint-memory", type=MEMORY, help="Memory to reserve and hold it to: 4G.")
 @click.option("--entrypoint-resources", help="Other resources to reserve: Custom=1, or JSON.")
 @click.option("--entrypoint-label-selector", help='Where it may run, as JSON: \'{"zone": "a"}\'.')
 @click.option("--priority", type=int, help="Higher goes first, in the queue and for its tasks.")
@@ -53,7 +83,26 @@ def job_command() -> None:
     type=Size(least_without_unit=1024),
     help="A limit on the files that are kept from its working directory. Default: 1G.",
 )
+@click.option("--account", help="The account that it counts against. Default: your name.")
+@click.option(
+    "--array", help="Run it for each index: 0-999, 1,3,5-7, 0-15:4, or 0-999%8 for 8 at a time."
+)
+@click.option(
+    "--after", multiple=True, metavar="ID", help="Start once this job has succeeded. Repeatable."
+)
+@click.option(
+    "--retries",
+    type=click.IntRange(0),
+    help="How often to requeue it if its node is lost or drained.",
+)
+@click.option(
+    "--nodes", type=click.IntRange(1), help="Run it on so many nodes at once, or on none."
+)
+@click.option(
+    "--output", metavar="FILE", help="A file on its node for its whole log, such as logs/%A-%a.out."
+)
 @click.option("--no-wait", is_flag=True, help="Print the job's id and return.")
+@click.option("--json", "as_json", is_flag=True, help="Print its status as JSON, and not its log.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def submit(**flags: Any) -> None:
     """Queue a command, show its output, and exit with its status.
@@ -67,12 +116,13 @@ def submit(**flags: Any) -> None:
 
 @job_command.command("list")
 @address_option
+@_filter_options
 @_json_option
-def list_jobs(address: str | None, as_json: bool) -> None:
-    """List the submitted jobs, oldest first."""
+def list_jobs(address: str | None, as_json: bool, **filters: Any) -> None:
+    """List the submitted jobs, oldest first. An array takes one line."""
     from shoal._tools.cli import job_actions
 
-    job_actions.list_jobs(address, as_json)
+    job_actions.list_jobs(address, as_json, **_wanted(**filters))
 
 
 @job_command.command()
@@ -80,7 +130,10 @@ def list_jobs(address: str | None, as_json: bool) -> None:
 @_json_option
 @_id_argument
 def status(address: str | None, as_json: bool, job_id: str) -> None:
-    """Show a job's state and, if it waits, why."""
+    """Show a job's state and, if it waits, why.
+
+    Here and in the other commands, ID_7 means the run of the array ID that has the index 7.
+    """
     from shoal._tools.cli import job_actions
 
     job_actions.show_status(address, job_id, as_json)
@@ -89,43 +142,91 @@ def status(address: str | None, as_json: bool, job_id: str) -> None:
 @job_command.command()
 @address_option
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job has ended.")
+@click.option("--rank", type=click.IntRange(0), help="Only what this rank of a gang has printed.")
+@_json_option
 @_id_argument
-def logs(address: str | None, follow: bool, job_id: str) -> None:
+def logs(address: str | None, follow: bool, rank: int | None, as_json: bool, job_id: str) -> None:
     """Print what a job has printed."""
     from shoal._tools.cli import job_actions
 
-    job_actions.show_log(address, job_id, follow)
+    job_actions.show_log(address, job_id, follow, rank, as_json)
 
 
 @job_command.command()
 @address_option
-@click.option("--no-wait", is_flag=True, help="Return at once, not when it has ended.")
-@_id_argument
-def stop(address: str | None, no_wait: bool, job_id: str) -> None:
-    """Take a job out of the queue, or end all its processes."""
+@click.option("--timeout", help="Give up after this long, such as 90 or 2h, and exit with 254.")
+@_json_option
+@_ids_argument
+def wait(address: str | None, timeout: str | None, as_json: bool, job_ids: tuple[str, ...]) -> None:
+    """Wait until jobs have ended, and exit with the status of the first that did not succeed."""
+    from shoal._tools.cli import job_actions, parsing
+
+    timeout_s = None if timeout is None else parsing.parse_time("--timeout", timeout)
+    job_actions.wait(address, job_ids, timeout_s, as_json)
+
+
+@job_command.command()
+@address_option
+@_filter_options
+@force_option
+@click.option("--no-wait", is_flag=True, help="Return at once, not when they have ended.")
+@_json_option
+@click.argument("job_ids", nargs=-1)
+def stop(
+    address: str | None,
+    force: bool,
+    no_wait: bool,
+    as_json: bool,
+    job_ids: tuple[str, ...],
+    **filters: Any,
+) -> None:
+    """Take jobs out of the queue, or end all their processes.
+
+    Give their ids, or a filter. --status alone means only your own jobs.
+    """
     from shoal._tools.cli import job_actions
 
-    job_actions.stop(address, job_id, waits=not no_wait)
+    wanted = _wanted(**filters)
+    if bool(job_ids) == any(each is not None for each in wanted.values()):
+        raise click.UsageError("Give either the jobs' ids or a filter, such as --me or --status.")
+    if job_ids:
+        job_actions.stop(address, job_ids, not no_wait, force, as_json)
+    else:
+        job_actions.stop_matching(address, not no_wait, force, as_json, **wanted)
+
+
+@job_command.command()
+@address_option
+@force_option
+@_json_option
+@_ids_argument
+def rerun(address: str | None, force: bool, as_json: bool, job_ids: tuple[str, ...]) -> None:
+    """Queue a failed or stopped job again or, of an array, each such run."""
+    from shoal._tools.cli import job_actions
+
+    job_actions.rerun(address, job_ids, force, as_json)
 
 
 @job_command.command()
 @address_option
 @click.option("--overwrite", is_flag=True, help="Replace files that differ from the job's.")
+@_json_option
 @_id_argument
 @click.argument("folder")
-def fetch(address: str | None, overwrite: bool, job_id: str, folder: str) -> None:
+def fetch(address: str | None, overwrite: bool, as_json: bool, job_id: str, folder: str) -> None:
     """Put the files that a job wrote into a folder."""
     from shoal._tools.cli import job_actions
 
-    job_actions.fetch(address, job_id, folder, overwrite)
+    job_actions.fetch(address, job_id, folder, overwrite, as_json)
 
 
 @job_command.command()
 @address_option
-@_id_argument
-def delete(address: str | None, job_id: str) -> None:
-    """Forget a job that has ended, with its log and its files."""
-    from shoal.job_submission import JobSubmissionClient
+@force_option
+@_json_option
+@_ids_argument
+def delete(address: str | None, force: bool, as_json: bool, job_ids: tuple[str, ...]) -> None:
+    """Forget jobs that have ended, with their logs and their files."""
+    from shoal._tools.cli import job_actions
 
-    JobSubmissionClient(address).delete_job(job_id)
-    click.echo(f"Deleted job {job_id}.")
+    job_actions.delete(address, job_ids, force, as_json)

@@ -8,7 +8,6 @@ from shoal._core.scheduling.labels import check_labels
 from shoal._core.scheduling.validation import check_resources
 from shoal._support import pairs
 from shoal._support.durations import parse_duration
-from shoal._support.yamlfiles import read_yaml
 
 _LABELS_FILE_EXAMPLE = (
     "A labels file has one label on each line, as in:\n  zone: us-west1-a\n  market-type: spot"
@@ -41,13 +40,17 @@ def parse_json(flag: str, text: str | None) -> dict[str, Any] | None:
         return pairs.parse_json_object(text)
 
 
-def parse_time_limit(text: str) -> float:
-    with _naming_flag("--time-limit", example="1h30m"):
+def parse_time(flag: str, text: str) -> float:
+    try:
         return parse_duration(text)
+    except ValueError as error:  # It has examples of its own.
+        raise ValueError(f"{flag}: {error}") from None
 
 
 def read_labels_file(path: str) -> dict[str, str]:
     """Values are taken as written, so `rack: 01` and `spot: no` stay text."""
+    from shoal._support.yamlfiles import read_yaml  # It is slow to import.
+
     labels: dict[str, str] = {}
     try:
         for key, entry in read_yaml(path).mapping().items():

@@ -193,6 +193,7 @@ class SubmissionReport(Part):
     estimated_start: float | None = None
     index: int | None = None  # Of a run of an array.
     run_counts: dict[SubmissionStatus, int] = {}  # Of an array.
+    log_bytes: int = 0  # How much it has printed, kept or not.
 
 
 class SubmissionFilter(Part):

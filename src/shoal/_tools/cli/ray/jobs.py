@@ -12,6 +12,7 @@ from shoal._tools.cli import job_actions, jobs
 from shoal._tools.cli.ray.flags import F, address_option, logging_options, without_effect
 from shoal.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
+_OWN_FLAGS = ("address", "as_json")  # Those of `shoal job submit` that are not taken over.
 _ENDINGS = {
     JobStatus.SUCCEEDED: "succeeded",
     JobStatus.FAILED: "failed",
@@ -29,7 +30,7 @@ def job_command() -> None:
     """Run commands on a cluster, through its queue."""
 
 
-@job_command.command(params=[flag for flag in jobs.submit.params if flag.name != "address"])
+@job_command.command(params=[flag for flag in jobs.submit.params if flag.name not in _OWN_FLAGS])
 @_common_options
 def submit(
     address: str, command: tuple[str, ...], submission_id: str | None, no_wait: bool, **flags: Any
@@ -47,7 +48,8 @@ def submit(
         for verb in "logs", "status", "stop":
             click.echo(f"  ray job {verb} {job_id}")
         return
-    job = job_actions.follow_submitted(client, job_id)
+    with job_actions.leaving_it_running(client, job_id):
+        job = job_actions.follow(client, job_id)
     _print_status(job)
     sys.exit(job_actions.exit_status(job))
 
@@ -75,10 +77,13 @@ def logs(address: str, follow: bool, job_id: str) -> None:
 @job_command.command()
 @_common_options
 @click.option("--no-wait", is_flag=True, help="Return at once, not when it has ended.")
+@jobs.force_option
 @click.argument("job_id")
-def stop(address: str, no_wait: bool, job_id: str) -> None:
+def stop(address: str, no_wait: bool, force: bool, job_id: str) -> None:
     """Take a job out of the queue, or end all its processes."""
-    _print_status(job_actions.stop_job(address, job_id, waits=not no_wait))
+    client = JobSubmissionClient(address)
+    client.stop_job(job_id, force=force)
+    _print_status(client.get_job_info(job_id) if no_wait else client.wait_job(job_id))
 
 
 @job_command.command("list")
@@ -90,10 +95,11 @@ def list_jobs(address: str) -> None:
 
 @job_command.command()
 @_common_options
+@jobs.force_option
 @click.argument("job_id")
-def delete(address: str, job_id: str) -> None:
+def delete(address: str, force: bool, job_id: str) -> None:
     """Forget a job that has ended, with its log and its files."""
-    JobSubmissionClient(address).delete_job(job_id)
+    JobSubmissionClient(address).delete_job(job_id, force=force)
     click.echo(f"Job '{job_id}' deleted successfully")
 
 
