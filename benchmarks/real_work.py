@@ -22,7 +22,7 @@ def alone(unit, target, lower=False):
 
 @alone("s", 4, lower=True)
 def torch_actors(ray):
-    """Eight actors that each build a small network. The script has imported torch, as scripts do."""
+    """Eight actors that each build a small network. The script has imported torch."""
     import torch
 
     @ray.remote
@@ -124,7 +124,7 @@ def shuffle_two_nodes(ray):
 
 @alone("s", 2, lower=True)
 def frames_with_text(ray):
-    """Forty pandas frames of 100,000 rows with a text column, made by one task and summed by another."""
+    """Forty frames of 100,000 rows with a text column, made by one task and summed by another."""
     import numpy as np
     import pandas as pd
 
@@ -160,7 +160,7 @@ def ten_gigabytes_yielded(ray):
 
 @alone("/s", 15)
 def awaited_calls(ray):
-    """A web server's pattern: 32 coroutines, each awaiting one call to an async actor after another."""
+    """As in a web server: 32 coroutines each await one call to an async actor after another."""
     actor = ray.remote(AsyncEcho).remote()
 
     async def client():
