@@ -45,7 +45,7 @@ def test_the_node_behind_the_firewall_goes(network, hook, action, caller, callee
         host.join(address, *NODE, f"--labels=name={number}")
     with members[0].firewall(hook, action, but_port=6379):
         dead = head.python(CALL, caller, callee)
-        assert re.fullmatch(rf"\[\('1', .{reason}\. A firewall must allow all TCP.*\)\]\n", dead)
+        assert re.fullmatch(rf"\[\('1', .{reason}\. A firewall must let the cluster.*\)\]\n", dead)
         assert ": 3 nodes, 1 dead" in head.shoal("status")
     eventually(lambda: ": 4 nodes, 1 dead" in head.shoal("status"))
 

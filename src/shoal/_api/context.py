@@ -70,7 +70,7 @@ class RuntimeContext:
         return self._client.job.job_id
 
     def get_node_id(self) -> str:
-        return self._client.site.node_id
+        return self._client.node_id
 
     def get_worker_id(self) -> str:
         return self._client.worker_id

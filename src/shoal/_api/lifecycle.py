@@ -23,6 +23,7 @@ from shoal._runtime.client import current
 from shoal._runtime.client.driver import Driver
 from shoal._runtime.net import discovery
 from shoal._runtime.net.node_folder import dashboard_of
+from shoal._runtime.node.config import NodeConfig
 from shoal._runtime.node.options import node_config, warn_of_variables
 from shoal._support import ray_shim, variables
 from shoal._support.version import RAY_VERSION
@@ -54,7 +55,7 @@ class RayContext(Mapping[str, Any]):
         self.address_info: dict[str, Any] = {
             "address": site.cluster_address,
             "gcs_address": site.cluster_address,
-            "node_id": site.node_id,
+            "node_id": client.node_id,
             "node_ip_address": site.ip,
             "session_dir": site.folder,
             "webui_url": self.dashboard_url,
@@ -125,8 +126,9 @@ def init(
 ) -> RayContext:
     """Starts a runtime on this machine, or connects to a cluster.
 
-    `address` is "local" for a new runtime, "auto" for the one running here, or "host:port". Without
-    it, SHOAL_ADDRESS is used, then a cluster from `shoal start`, and otherwise a new runtime.
+    `address` is "local" for a new runtime, "auto" for the one running here, "host:port", or
+    "ray://host:port" to use only that port. Without it, SHOAL_ADDRESS is used, then a cluster from
+    `shoal start`, and otherwise a new runtime.
     `account`, `priority`, `weight` and `quota` say how this program shares a cluster with others.
     """
     global _driver
@@ -173,7 +175,7 @@ def init(
         environment = check_runtime_env("runtime_env", runtime_env or job_config.runtime_env or {})
         warn_of_variables(environment.get("env_vars", {}))
         sizes_given = [name for name, value in sizes.items() if value not in (None, {})]
-        cluster = _find_cluster(address, sizes_given)
+        cluster = _find_cluster(address, sizes_given, config)
         if include_dashboard is not False and (dashboard_host or dashboard_port is not None):
             include_dashboard = True
 
@@ -282,21 +284,22 @@ def _describe_job(
     )
 
 
-def _find_cluster(address: str | None, sizes_given: list[str]) -> str | None:
-    """The address to connect to, or None to start a runtime."""
+def _find_cluster(address: str | None, sizes_given: list[str], config: NodeConfig) -> str | None:
+    """The address to connect to, or None to start a runtime. It notes a `ray://` in `config`."""
     if address is None or address == "auto":
         address = discovery.address_from_environment() or address
     if address is None:
         return None if sizes_given else discovery.newest_cluster(only_started=True)
     if address == "local":
         return None
-    address = discovery.explicit_address(address)
+    explicit = discovery.explicit_address(address)
+    config.insists_on_relay = discovery.is_client_address(address)
     if sizes_given:
         raise ValueError(
             f"When connecting to an existing cluster, {' and '.join(sizes_given)} must not be "
             "provided: its nodes have their own."
         )
-    return address
+    return explicit
 
 
 atexit.register(shutdown)

@@ -78,6 +78,7 @@ class Node(Struct):
     began_at: float
     ended_at: float
     gpu_bytes: list[int] = []  # The memory of each device, or 0 if unknown. Empty if all are.
+    grace_s: float | None = None  # Of a relayed node: how long it may be silent.
 
 
 class Driver(Struct):

@@ -12,7 +12,14 @@ from collections.abc import Iterator
 RETRY_S = 0.1
 _MANY_FILES = 65_536
 
-SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS, errno.ENOMEM, errno.EAGAIN)
+SHORTAGES = (
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ETOOMANYREFS,
+    errno.ENOMEM,
+    errno.EAGAIN,
+    errno.EADDRINUSE,
+)
 
 
 def shortage_in(error: BaseException) -> int:
@@ -27,6 +34,8 @@ def shortage_in(error: BaseException) -> int:
 
 def describe_limit(code: int) -> str:
     """Names the limit behind one of `SHORTAGES`, with the setting that raises it."""
+    if code == errno.EADDRINUSE:
+        return "the limit on ports (all from --min-worker-port to --max-worker-port are in use)"
     if code == errno.ENFILE:
         return "the machine's limit on open files (sysctl fs.file-max)"
     if code == errno.ENOMEM:

@@ -15,6 +15,7 @@ HONOURED = (
     "RAY_ADDRESS",
     "RAY_API_SERVER_ADDRESS",
     "RAY_CHDIR_TO_TRIAL_DIR",
+    "RAY_CLIENT_RECONNECT_GRACE_PERIOD",
     "RAY_COLOR_PREFIX",
     "RAY_CONDA_HOME",
     "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES",
@@ -170,8 +171,8 @@ WITHOUT_EFFECT = (
         reason="A head keeps its state in the folder given with --state-dir.",
     ),
     NoEffect(
-        names=("RAY_CLIENT_*", "RAY_NAMESPACE", "RAY_RUNTIME_ENV"),
-        reason="There is no Ray Client. Give init() the namespace and the runtime_env.",
+        names=("RAY_CLIENT_MODE", "RAY_NAMESPACE", "RAY_RUNTIME_ENV"),
+        reason="Give init() the address, the namespace and the runtime_env.",
         quiet_values=("0",),  # Ray's libraries set RAY_CLIENT_MODE to this when they are imported.
     ),
     NoEffect(

@@ -18,7 +18,7 @@ import shoal as ray
 from shoal._core.protocol.addresses import split_host_port
 from shoal._core.protocol.framing import BadFrame, FrameReader
 from shoal._runtime.net import handshake
-from shoal._runtime.net.tcp import Credentials
+from shoal._runtime.net.credentials import Credentials
 from shoal.exceptions import AuthenticationError
 
 

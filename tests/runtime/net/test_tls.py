@@ -13,9 +13,9 @@ from support import PATIENCE_S, eventually
 
 import shoal as ray
 from shoal._runtime.net.connection import Connection
+from shoal._runtime.net.credentials import Credentials
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Tls
-from shoal._runtime.net.tcp import Credentials
 from shoal._runtime.net.tokens import write_token
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs the openssl command")

@@ -175,7 +175,9 @@ def test_a_blocking_node_ends_with_its_command(machine, ending):
         (("--address=127.0.0.1:1", "--port=1"), "put it in --address"),
         (("--address=127.0.0.1",), "host:port"),
         (("--address=auto",), "shoal start --head"),
-        (("--address=ray://head:10001",), "head:6379"),
+        (("--address=ray://head:10001",), "is for drivers"),
+        (("--head", "--min-worker-port=20010", "--max-worker-port=20000"), "is above"),
+        (("--head", "--worker-port-list=20000,2e4"), "has '2e4', which is not a port"),
         (("--head", "--num-cpus=-1"), "non-negative"),
         (("--head", "--object-store-memory=4"), "in bytes"),
         (("--head", "--node-ip-address=0.0.0.0"), "other nodes"),
@@ -202,9 +204,9 @@ def test_without_a_cluster_connecting_says_so(machine):
     assert not ray.is_initialized()
 
 
-def test_a_ray_client_address_is_refused_with_what_to_write():
-    with pytest.raises(ValueError, match=re.escape("init(address='head.example:6379')")):
-        ray.init("ray://head.example:10001")
+def test_an_address_of_another_scheme_is_refused_with_what_to_write():
+    with pytest.raises(ValueError, match=re.escape("'HOST:6379' or 'ray://HOST:6379'")):
+        ray.init("anyscale://head.example")
 
 
 def test_sizes_cannot_be_given_when_connecting(cluster):

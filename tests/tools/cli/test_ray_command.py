@@ -151,9 +151,9 @@ def test_a_node_without_the_token_cannot_join(pair, machine):
 def test_stop_ends_the_nodes_that_start_made_and_no_others(machine):
     assert "No cluster" in ray(machine, "stop", "--force").stdout
     flags = ["--head", "--port=0", *SMALL]
-    first = ray(machine, "start", *flags, "--redis-password=secret", "--min-worker-port", "10002")
+    first = ray(machine, "start", *flags, "--redis-password=secret", "--plasma-directory", "x")
     assert "--redis-password has no effect" in first.stderr and "secret" not in first.stderr
-    assert "--min-worker-port has no effect" in first.stderr
+    assert "--plasma-directory has no effect" in first.stderr
     second = ray(machine, "start", *flags)
     started = machine.pids()
     program = f"""

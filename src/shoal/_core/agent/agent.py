@@ -130,6 +130,7 @@ class Agent:
             clock,
             questions,
             is_head=info.is_head,
+            grace_s=info.grace_s,
             probe=probe,
             end_node=end_node,
         )

@@ -4,12 +4,16 @@ The name is the process's id in hex (or `agent`), and is also the name of its Un
 key* is the start of its node's id. Processes with the same key connect through the Unix sockets in
 their node's folder, and all others over TCP. A cluster that takes no other nodes has no
 `host:port`. The control service's address is just `control`.
+
+A node that can be reached only through the head's relay has the host `<node key>.relayed`.
 """
 
 from shoal._core.ids import ProcessId, short_id
 
 CONTROL = "control"
 AGENT = "agent"
+
+_RELAYED = ".relayed"
 
 
 def make_address(name: str, node_key: str, host_port: str = "") -> str:
@@ -35,6 +39,14 @@ def node_key_from_id(node_id: str) -> str:
 
 def host_port_of(address: str) -> str:
     return address.rpartition("/")[2]
+
+
+def relayed_host(node_key: str) -> str:
+    return node_key + _RELAYED
+
+
+def is_relayed(host_port: str) -> bool:
+    return host_port.rpartition(":")[0].endswith(_RELAYED)
 
 
 def join_host_port(host: str, port: int) -> str:

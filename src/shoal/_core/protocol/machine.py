@@ -94,6 +94,9 @@ class NetworkEvent(enum.StrEnum):
     BULK_CONNECTION = "on_bulk_connection"
     """(socket): a node has connected to fetch blobs. This one comes in a thread of its own."""
 
+    RELAY_CONNECTION = "on_relay_connection"
+    """(socket): a process has a request for the head's relay. It too has a thread of its own."""
+
 
 class Router:
     """Hands the messages and events of one address to the machines that live there.

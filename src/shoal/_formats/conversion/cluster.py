@@ -52,6 +52,7 @@ def store_node(node: NodeRecord) -> control_2.Node:
         cause_of_death=node.death,
         began_at=node.began_at,
         ended_at=node.ended_at,
+        grace_s=node.info.grace_s,
     )
 
 
@@ -79,6 +80,7 @@ def restore_node(stored: control_2.Node) -> NodeRecord:
             name=stored.name,
             is_head=stored.is_head,
             versions=_restore_versions(stored.versions) if stored.versions else None,
+            grace_s=stored.grace_s,
         ),
         death=stored.cause_of_death,
         began_at=stored.began_at,

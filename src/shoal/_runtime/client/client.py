@@ -23,11 +23,13 @@ from shoal._core.protocol.messages import (
     STREAMING,
     ActorState,
     Job,
+    ListNodes,
     Message,
     ObjectAndOwner,
     Question,
     ReplyT,
 )
+from shoal._core.scheduling.node_view import NodeView
 from shoal._runtime.client import actors, groups, objects, observer
 from shoal._runtime.client.actors import ActorIdentity, NewActor
 from shoal._runtime.client.awaiting import suspend
@@ -78,6 +80,7 @@ class Client:
         self._shell = shell
         self._functions = FunctionRegistry(shell)
         self._waiter = Waiter(shell)
+        self._head: NodeView | None = None
         # Every task needs these, so they are looked up once.
         self._reactor = shell.reactor
         self._references = shell.references
@@ -106,6 +109,16 @@ class Client:
     @property
     def worker_id(self) -> str:
         return worker_id_of(name_of(self.address))
+
+    @property
+    def node_id(self) -> str:
+        """For a driver outside the cluster it is the head's, as libraries place actors by it."""
+        if not self.site.is_guest:
+            return self.site.node_id
+        if self._head is None or self._head.address not in self._owner.members.nodes:
+            nodes = self.ask(ListNodes())
+            self._head = next(node.view for node in nodes if node.is_alive and node.info.is_head)
+        return self._head.node_id
 
     @property
     def is_connected(self) -> bool:

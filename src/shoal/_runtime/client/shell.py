@@ -213,7 +213,15 @@ class OwnerShell:
         self.wait_watcher.on_call_expired(peer, message)
 
     def on_peer_lost(self, peer: str) -> None:
-        if peer == self.agent:
+        if peer in (self.agent, CONTROL) and self.site.is_relayed:
+            self.reactor.fail(
+                RaySystemError(
+                    f"This program has lost the cluster at {self.site.control}. The cluster has "
+                    "ended, or the connection was down for longer than SHOAL_RECONNECT_GRACE_S "
+                    "(30 s by default), after which the cluster ends the program's work."
+                )
+            )
+        elif peer == self.agent:
             self.reactor.fail(
                 LocalRayletDiedError(
                     "The agent of this node is gone: it was stopped or killed, or lost the cluster."

@@ -8,8 +8,8 @@ from shoal._core.protocol.framing import FrameReader, encode
 from shoal._core.protocol.messages import Answer, Hello, Ping, Question, ReplyT
 from shoal._core.protocol.questions import decode_reply
 from shoal._runtime.net.connection import READ_BYTES
+from shoal._runtime.net.credentials import Credentials
 from shoal._runtime.net.node_folder import NodeFile, Site, connect_local
-from shoal._runtime.net.tcp import Credentials
 
 _TIMEOUT_S = 30.0
 

@@ -7,15 +7,26 @@ from collections.abc import Callable
 
 from shoal._core.protocol.framing import BadFrame, FrameReader, encode_refusal
 from shoal._core.protocol.messages import Message
+from shoal._runtime.linux.portable import TCP_USER_TIMEOUT
 from shoal._runtime.net.loop import WRITE, EventLoop
 
 READ_BYTES = 2**18
 _LINGER_S = 2.0
+_SILENCE_S = 5
 _TLS_WOULD_BLOCK = ("SSLWantReadError", "SSLWantWriteError")  # By name: ssl is slow to import.
 
 
-def _would_block(error: OSError) -> bool:
+def would_block(error: OSError) -> bool:
     return isinstance(error, BlockingIOError) or type(error).__name__ in _TLS_WOULD_BLOCK
+
+
+def detect_silence(sock: socket.socket) -> None:
+    """Has a TCP connection break when its other side falls silent. Another then takes its place."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_S)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        sock.setsockopt(socket.IPPROTO_TCP, TCP_USER_TIMEOUT, (_SILENCE_S + 2) * 1000)
 
 
 def clear_tls_error(sock: socket.socket) -> None:
@@ -45,7 +56,7 @@ def _linger(loop: EventLoop, sock: socket.socket) -> None:
             if not sock.recv(READ_BYTES):
                 close()
         except OSError as error:
-            if not _would_block(error):
+            if not would_block(error):
                 close()
 
     with contextlib.suppress(OSError):
@@ -141,7 +152,7 @@ class Connection:
                 return sock.send(data, socket.MSG_NOSIGNAL)
             return sock.send(data[:READ_BYTES])  # TLS reports no partial writes.
         except OSError as error:
-            if _would_block(error):
+            if would_block(error):
                 return 0
             clear_tls_error(sock)
             return len(data)  # The reading side closes the connection, after its last messages.
@@ -154,7 +165,7 @@ class Connection:
         try:
             count = sock.recv_into(self._scratch)
         except OSError as error:
-            if _would_block(error):
+            if would_block(error):
                 return False
             clear_tls_error(sock)
             count = 0

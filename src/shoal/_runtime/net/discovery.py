@@ -20,6 +20,9 @@ from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE, read_token
 from shoal._support import variables
 from shoal.exceptions import AuthenticationError
 
+CLIENT_PORT = 10001
+
+_CLIENT_SCHEME = "ray://"
 _TLS_VARIABLES = ("SHOAL_TLS_CERT", "SHOAL_TLS_KEY", "SHOAL_TLS_CA")
 _RAY_TLS_VARIABLES = ("RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
 
@@ -43,6 +46,11 @@ def newest_cluster(only_started: bool = False) -> str | None:
     return candidates[-1].site.cluster_address if candidates else None
 
 
+def is_client_address(address: str) -> bool:
+    """Whether it asks that all traffic go through this one port."""
+    return address.strip().startswith(_CLIENT_SCHEME)
+
+
 def explicit_address(address: object) -> str:
     """Turns "auto", or an address as a user wrote it, into the form that nodes record."""
     if not isinstance(address, str):
@@ -63,13 +71,14 @@ def explicit_address(address: object) -> str:
         )
     if address.startswith("/"):
         return address
-    if "://" in address:
-        location = address.partition("://")[2]
-        host = location.rpartition(":")[0] or location
+    if is_client_address(address):
+        address = address.removeprefix(_CLIENT_SCHEME).rstrip("/")
+        if address.endswith("]") or ":" not in address:
+            address += f":{CLIENT_PORT}"
+    elif "://" in address:
         raise ValueError(
-            f"{address!r} is not a Shoal address: there is no Ray Client (ray://) and no need for "
-            f"it. Give the head's own host and port, as in init(address='{host or 'HOST'}:6379'), "
-            f"and set {TOKEN_FILE_VARIABLE} if this machine is not in the cluster."
+            f"{address!r} is not the address of a cluster. Give the head's own host and port, as "
+            "in 'HOST:6379' or 'ray://HOST:6379'."
         )
     host, port = split_host_port(address)
     return _resolve_alias("127.0.0.1" if host == "localhost" else host, port)

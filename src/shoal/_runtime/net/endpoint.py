@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,9 +12,8 @@ from shoal._core.protocol.addresses import CONTROL, host_port_of, make_address, 
 from shoal._core.protocol.channels import ReliableChannels
 from shoal._core.protocol.machine import NetworkEvent, Outbox
 from shoal._runtime.limits import RETRY_S, shortage_in
-from shoal._runtime.linux.portable import TCP_USER_TIMEOUT
 from shoal._runtime.net.acceptor import Acceptor
-from shoal._runtime.net.connection import READ_BYTES, Connection
+from shoal._runtime.net.connection import READ_BYTES, Connection, detect_silence
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Site, connect_local, listen_local
 from shoal._runtime.net.shortages import warn_of_shortage
@@ -22,15 +21,12 @@ from shoal._runtime.net.shortages import warn_of_shortage
 if TYPE_CHECKING:  # A cluster of one machine starts sooner without the code for TCP.
     from shoal._runtime.net.tcp import TcpPort
 
-# A TCP connection whose other side is silent for this long is replaced. No message is lost by that.
-_SILENCE_S = 5
-
 
 class Endpoint:
     """One address on the network: a Unix socket, a TCP port if the cluster has any, and an outbox.
 
     It is the `Transport` of its `channels`, which `incarnation` and `before_sending` are passed to.
-    Without a `listener`, it listens on any free port.
+    Without `listeners`, it listens on any free port that the node may use.
     """
 
     def __init__(
@@ -38,7 +34,7 @@ class Endpoint:
         loop: EventLoop,
         site: Site,
         name: str,
-        listener: socket.socket | None = None,
+        listeners: Sequence[socket.socket] = (),
         incarnation: int = 1,
         before_sending: Callable[[], None] | None = None,
     ) -> None:
@@ -54,7 +50,7 @@ class Endpoint:
         if site.networked:
             from shoal._runtime.net import tcp
 
-            self.port = tcp.TcpPort(loop, site, listener, self._adopt, self._serve_bulk)
+            self.port = tcp.TcpPort(loop, site, listeners, self._adopt, self._serve_other)
         host_port = self.port.host_port if self.port else ""
         self.address = CONTROL if name == CONTROL else make_address(name, site.key, host_port)
         self.channels = ReliableChannels(
@@ -166,8 +162,11 @@ class Endpoint:
         _attach(connection, sock)
         connection.drain()
 
-    def _serve_bulk(self, sock: socket.socket) -> None:
-        if not self.router.announce(NetworkEvent.BULK_CONNECTION, sock):
+    def _serve_other(self, sock: socket.socket, purpose: str) -> None:
+        from shoal._runtime.net.credentials import BULK
+
+        event = NetworkEvent.BULK_CONNECTION if purpose == BULK else NetworkEvent.RELAY_CONNECTION
+        if not self.router.announce(event, sock):
             sock.close()
 
     def _new_connection(self) -> Connection:
@@ -184,9 +183,5 @@ class Endpoint:
 
 def _attach(connection: Connection, sock: socket.socket) -> None:
     if sock.family != socket.AF_UNIX:
-        with contextlib.suppress(OSError):
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_S)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-            sock.setsockopt(socket.IPPROTO_TCP, TCP_USER_TIMEOUT, (_SILENCE_S + 2) * 1000)
+        detect_silence(sock)
     connection.attach(sock)

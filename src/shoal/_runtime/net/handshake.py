@@ -38,7 +38,7 @@ class VersionMismatchError(ConnectionError):
 def greet(sock: socket.socket, token: bytes, purpose: str) -> None:
     """The client's side. Raises a `ConnectionError` that says what is wrong."""
     deadline = time.monotonic() + TIMEOUT_S
-    words = _read_line(sock, deadline, (b"SHOAL ", b"REFUSED ")).split()
+    words = read_line(sock, deadline, (b"SHOAL ", b"REFUSED ")).split()
     if words[:1] == ["REFUSED"]:
         raise ConnectionError(" ".join(words[2:]))
     if len(words) != 3 or words[0] != "SHOAL":
@@ -54,7 +54,7 @@ def greet(sock: socket.socket, token: bytes, purpose: str) -> None:
             error.theirs = Versions(int(found[1]), found[2])
         raise error
     sock.sendall(greeting)
-    status, _, rest = _read_line(sock, deadline, (b"OK ", b"REFUSED ")).partition(" ")
+    status, _, rest = read_line(sock, deadline, (b"OK ", b"REFUSED ")).partition(" ")
     if status != "OK":
         kind, _, why = rest.partition(" ")
         if kind == _BAD_TOKEN:
@@ -69,7 +69,7 @@ def admit(sock: socket.socket, token: bytes) -> str:
     ours = os.urandom(16).hex()
     sock.sendall(f"SHOAL {VERSIONS} {ours}\n".encode())
     try:
-        words = _read_line(sock, time.monotonic() + TIMEOUT_S, (b"SHOAL ",)).split()
+        words = read_line(sock, time.monotonic() + TIMEOUT_S, (b"SHOAL ",)).split()
     except TimeoutError:
         raise refuse(sock, "silence", f"no handshake came within {TIMEOUT_S:g} s") from None
     except ConnectionError:
@@ -94,11 +94,11 @@ def refuse(sock: socket.socket, kind: str, why: str) -> ConnectionError:
     """Tells the client why it is refused, and returns the error for the server to raise."""
     with contextlib.suppress(OSError):
         sock.sendall(f"REFUSED {kind} {why}\n".encode())
-    let_refusal_arrive(sock)
+    let_last_bytes_arrive(sock)
     return ConnectionError(why)
 
 
-def let_refusal_arrive(sock: socket.socket) -> None:
+def let_last_bytes_arrive(sock: socket.socket) -> None:
     """Reads on for a while: closing with unread input would reset the connection at once."""
     with contextlib.suppress(OSError):
         sock.shutdown(socket.SHUT_WR)
@@ -119,7 +119,7 @@ def _proof(token: bytes, *parts: str) -> str:
     return hmac.digest(token, " ".join(parts).encode(), "sha256").hex()
 
 
-def _read_line(sock: socket.socket, deadline: float, openings: tuple[bytes, ...]) -> str:
+def read_line(sock: socket.socket, deadline: float, openings: tuple[bytes, ...] = (b"",)) -> str:
     """Reads byte by byte, so as not to take any of the frames that follow the line."""
     line = bytearray()
     while len(line) < _LONGEST_LINE:

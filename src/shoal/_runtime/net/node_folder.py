@@ -21,6 +21,9 @@ NODE_FILE = "node.json"
 _ID_BYTES = 6
 _LONGEST_SOCKET_PATH = 100
 
+PortRanges = tuple[tuple[int, int], ...]
+"""The first and the last port of each range."""
+
 
 class Tls(msgspec.Struct, frozen=True):
     """The paths of the files for TLS."""
@@ -41,6 +44,9 @@ class Site(msgspec.Struct, frozen=True):
     networked: bool = False
     token_file: str = ""
     tls: Tls | None = None
+    ports: PortRanges = ()  # Where its processes may listen. Empty for anywhere.
+    is_guest: bool = False  # It only lets a driver outside the cluster take part.
+    is_relayed: bool = False  # It reaches other nodes, and is reached, through the head's port.
 
     @property
     def key(self) -> str:
@@ -173,10 +179,10 @@ def dashboard_of(site: Site) -> str | None:
         return None
 
 
-def write_alias_ports(site: Site, ports: list[int]) -> None:
+def add_alias_ports(site: Site, ports: list[int]) -> None:
     """Records that these ports, at any address of this machine, are to mean this head."""
-    with open(os.path.join(site.folder, _ALIAS_PORTS_FILE), "w") as file:
-        file.write(" ".join(map(str, ports)))
+    with open(os.path.join(site.folder, _ALIAS_PORTS_FILE), "a") as file:
+        file.writelines(f"{port}\n" for port in ports)
 
 
 def alias_ports_of(site: Site) -> list[int]:

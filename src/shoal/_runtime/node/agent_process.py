@@ -144,11 +144,12 @@ class _Node:
             self._limit_log_size(log_file)
 
         site = Site(folder, os.urandom(NODE_ID_SIZE).hex(), "", os.urandom(8).hex())
+        site = replace(site, ports=config.ports, is_guest=config.started_by == "driver")
         while_joining = self._cleanup.enter_context(contextlib.ExitStack())
         if self._is_rejoining:
             self._publish_rejoining(site, while_joining)
         site = self._find_cluster(site)
-        endpoint = Endpoint(self._loop, site, AGENT)
+        endpoint = Endpoint(self._loop, site, AGENT, self._listeners(site))
         self._endpoints.append(endpoint)
         agent = self._agent = self._join(endpoint, fork_server, log_file)
 
@@ -178,6 +179,13 @@ class _Node:
             return create_cluster(config, site, self._loop, self._stop, self._cleanup)
         self._endpoints.append(start_private_control_service(config, self._loop, site))
         return site
+
+    def _listeners(self, site: Site) -> list[socket.socket]:
+        if not site.networked:
+            return []
+        from shoal._runtime.node.joining import agent_listener
+
+        return [agent_listener(self._config, site)]
 
     def _join(self, endpoint: Endpoint, fork_server: Daemon, log_file: str) -> Agent:
         """Starts the agent, and returns it once the control service has registered it."""

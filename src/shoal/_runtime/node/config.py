@@ -6,7 +6,7 @@ They go over a socket pair between two processes of one version, and so are no p
 from msgspec import Struct
 
 from shoal._core.protocol.messages import Job, WorkerExit
-from shoal._runtime.net.node_folder import NodeFile, Site, Tls
+from shoal._runtime.net.node_folder import NodeFile, PortRanges, Site, Tls
 
 MAX_SETUP_BYTES = 200_000  # Of one such message.
 SHORTAGE_STATUS = 100  # A worker that a limit keeps from starting exits with this plus errno.
@@ -34,6 +34,11 @@ class NodeConfig(Struct):
     head: str = ""  # The host:port to join, or empty to be the head.
     port: int | None = None  # Of a head. None: no TCP at all. 0: any free port.
     any_port_will_do: bool = False  # If `port` is taken, use a free one.
+    client_port: int | None = None  # A second port of a head, which does all that the first does.
+    tries_client_port: bool = False  # It takes Ray's usual second port, if that is free.
+    agent_port: int | None = None
+    ports: PortRanges = ()  # For its other processes, and for its agent if that has no port.
+    insists_on_relay: bool = False  # Of a driver's node: even if it could do without the relay.
     ip: str = ""
     name: str = ""
     resources: dict[str, int] = {}  # CPU, GPU and memory default to what the machine has.
@@ -47,6 +52,7 @@ class NodeConfig(Struct):
     outlives_launcher: bool = False
     state_dir: str = ""  # Of a head that can be started again.
     node_timeout_s: float = 10.0
+    reconnect_grace_s: float = 30.0  # The node timeout of a relayed node.
     drain_deadline_s: float = 30.0  # After SIGTERM.
     memory_threshold: float = 0.95
     cluster_file: str = ""  # Of a head that is to have an autoscaler.

@@ -11,15 +11,19 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from shoal._core.control.settings import ControlSettings
-from shoal._core.protocol.addresses import host_port_of, join_host_port, split_host_port
+from shoal._core.protocol.addresses import AGENT, host_port_of, join_host_port, split_host_port
 from shoal._core.protocol.messages import CheckReachable, GetClusterId, ReachabilityResult
 from shoal._runtime.files.tmpfiles import keep_folder
 from shoal._runtime.linux.routes import own_address_towards
 from shoal._runtime.net.client import ask_control
+from shoal._runtime.net.credentials import Credentials
+from shoal._runtime.net.discovery import CLIENT_PORT
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
-from shoal._runtime.net.node_folder import Site
-from shoal._runtime.net.tcp import listen
+from shoal._runtime.net.node_folder import Site, add_alias_ports
+from shoal._runtime.net.ports import listen, listen_in_range
+from shoal._runtime.net.relay.guest import CallListener
+from shoal._runtime.net.relay.requests import is_forwarded
 from shoal._runtime.net.tokens import read_token, write_token
 from shoal._runtime.node.config import NodeConfig
 from shoal._runtime.node.head.control_supervisor import ControlSetup, ControlSupervisor
@@ -27,9 +31,11 @@ from shoal.exceptions import AuthenticationError
 
 _LOOPBACK = "127.0.0.1"
 _FIREWALL_ADVICE = (
-    "Shoal's processes listen on ports that the kernel chooses, so it must allow all TCP between "
-    "the cluster's machines, not only the head's port."
+    "Each of Shoal's processes listens on a port of its own, so it must allow more than the head's "
+    "port: all TCP between the cluster's machines, or the range that each node is given with "
+    "--min-worker-port and --max-worker-port."
 )
+_DIRECT_TRIAL_S = 1.0
 
 
 def join_cluster(config: NodeConfig, site: Site) -> Site:
@@ -40,23 +46,57 @@ def join_cluster(config: NodeConfig, site: Site) -> Site:
         raise ValueError(
             f"Other nodes cannot reach {ip}. Leave out --node-ip-address, or give {towards_head}."
         )
-    _listen(ip, 0, any_port_will_do=False).close()
+    _listen(ip, 0).close()
     site = _with_token(config, site, ip, config.token_file)
     try:
-        return replace(site, cluster_id=ask_control(site, GetClusterId()))
+        site = replace(site, cluster_id=ask_control(site, GetClusterId()))
+        if site.is_guest and (config.insists_on_relay or not _can_connect_directly(site)):
+            site = replace(site, ip=_LOOPBACK, is_relayed=True)
+            CallListener(site).start()
+        return site
     except OSError as error:
         kind = AuthenticationError if isinstance(error, AuthenticationError) else ConnectionError
         raise kind(f"Could not join the cluster at {site.control}: {error}") from None
 
 
-def check_reachable(endpoint: Endpoint, loop: EventLoop, turn: Callable[[], None]) -> None:
+def _can_connect_directly(site: Site) -> bool:
+    """Whether a driver's node and the cluster can connect to each other without the relay."""
+    if is_forwarded(Credentials(site.token_file, site.tls), site.control):
+        return False
+    loop = EventLoop()
+    endpoint = Endpoint(loop, site, AGENT)
+
+    def turn() -> None:
+        endpoint.flush()
+        loop.dispatch(loop.epoll.poll(loop.idle_s()))
+
+    try:
+        check_reachable(endpoint, loop, turn, _DIRECT_TRIAL_S)
+    except ConnectionError:
+        return False
+    finally:
+        endpoint.close()
+        loop.close()
+    return True
+
+
+def agent_listener(config: NodeConfig, site: Site) -> socket.socket:
+    if config.agent_port is None:
+        return listen_in_range(site.ip, site.ports)
+    return _listen(site.ip, config.agent_port, "--node-manager-port")
+
+
+def check_reachable(
+    endpoint: Endpoint, loop: EventLoop, turn: Callable[[], None], timeout_s: float | None = None
+) -> None:
     """Raises unless the cluster can connect to this node, and it to the head's own node."""
     site = endpoint.site
     answer = Future[ReachabilityResult]()
 
     def ask() -> None:  # In a thread, because the loop must accept the cluster's probes.
         try:
-            loop.post(answer.set_result, ask_control(site, CheckReachable(endpoint.address)))
+            question = CheckReachable(endpoint.address, timeout_s)
+            loop.post(answer.set_result, ask_control(site, question))
         except OSError as error:
             loop.post(answer.set_exception, error)
 
@@ -104,13 +144,30 @@ def create_cluster(
     if not os.path.exists(token_file):
         write_token(token_file)
     site = _with_token(config, site, ip, token_file)
-    listener = _listen(ip, config.port or 0, config.any_port_will_do and not config.state_dir)
-    site = replace(site, control=join_host_port(ip, listener.getsockname()[1]))
+    listeners = _head_listeners(config, ip)
+    site = replace(site, control=join_host_port(ip, listeners[0].getsockname()[1]))
+    add_alias_ports(site, [listener.getsockname()[1] for listener in listeners[1:]])
     settings = ControlSettings(site.node_id, config.node_timeout_s, bool(config.state_dir))
     setup = ControlSetup(site, settings, os.path.join(state_dir, "control.db"))
-    supervisor = ControlSupervisor(setup, listener, loop, give_up=stop_head)
+    supervisor = ControlSupervisor(setup, listeners, loop, give_up=stop_head)
     cleanup.callback(supervisor.close)
     return replace(site, cluster_id=supervisor.wait_until_serving())
+
+
+def _head_listeners(config: NodeConfig, ip: str) -> list[socket.socket]:
+    """The first is at the cluster's address."""
+    any_port_will_do = config.any_port_will_do and not config.state_dir
+    listeners = [_listen(ip, config.port or 0, "--port", any_port_will_do)]
+    if config.client_port is not None:
+        listeners.append(_listen(ip, config.client_port, "--ray-client-server-port"))
+    elif config.tries_client_port and config.agent_port != CLIENT_PORT:
+        with contextlib.suppress(OSError):
+            listeners.append(listen(ip, CLIENT_PORT))
+    if not _is_loopback(ip):  # `ssh -L` and `kubectl port-forward` connect to the loopback address.
+        for listener in listeners[:]:
+            with contextlib.suppress(OSError):
+                listeners.append(listen(_LOOPBACK, listener.getsockname()[1]))
+    return listeners
 
 
 def _with_token(config: NodeConfig, site: Site, ip: str, source: str) -> Site:
@@ -122,15 +179,15 @@ def _with_token(config: NodeConfig, site: Site, ip: str, source: str) -> Site:
     )
 
 
-def _listen(ip: str, port: int, any_port_will_do: bool) -> socket.socket:
+def _listen(ip: str, port: int, flag: str = "", any_port_will_do: bool = False) -> socket.socket:
     try:
         return listen(ip, port)
     except OSError as error:
         if error.errno == errno.EADDRINUSE and any_port_will_do:
-            return _listen(ip, 0, any_port_will_do=False)
+            return _listen(ip, 0)
         if error.errno == errno.EADDRINUSE:
             raise ValueError(
-                f"Port {port} of {ip} is in use. Choose another with --port."
+                f"Port {port} of {ip} is in use. Choose another with {flag}."
             ) from None
         raise ValueError(f"Cannot listen on {ip}: {error}. Is it this machine's?") from None
 

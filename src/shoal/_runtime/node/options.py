@@ -29,6 +29,9 @@ class _Setting(NamedTuple):
 
 _SETTINGS = {
     "node_timeout_s": _Setting(0.1, 86_400, ("SHOAL_NODE_TIMEOUT_S",)),
+    "reconnect_grace_s": _Setting(
+        0, 86_400, ("SHOAL_RECONNECT_GRACE_S", "RAY_CLIENT_RECONNECT_GRACE_PERIOD")
+    ),
     "drain_deadline_s": _Setting(0, 30 * 86_400, ("SHOAL_DRAIN_DEADLINE_S",)),
     "memory_threshold": _Setting(0, 1, ("SHOAL_MEMORY_THRESHOLD", "RAY_memory_usage_threshold")),
 }
@@ -87,6 +90,7 @@ def node_config(
         config.gpu_memory = list(check_gpu_sizes(gpu_memory, count))
     settings = {
         "node_timeout_s": node_timeout_s,
+        "reconnect_grace_s": None,
         "drain_deadline_s": drain_deadline_s,
         "memory_threshold": memory_threshold,
     }

@@ -75,7 +75,8 @@ class RunningAgent:
 
         name = config.name or site.ip
         is_head = not config.head
-        info = NodeInfo(site.ip, socket.gethostname(), name, is_head, OWN_VERSIONS)
+        grace_s = config.reconnect_grace_s if site.is_relayed else None
+        info = NodeInfo(site.ip, socket.gethostname(), name, is_head, OWN_VERSIONS, grace_s)
         self.agent = Agent(
             view,
             info,

@@ -23,9 +23,10 @@ from shoal._core.store.catalog import GONE, NO_ROOM, Catalog
 from shoal._core.store.storage import WhenPulled
 from shoal._runtime.limits import RETRY_S, shortage_in
 from shoal._runtime.net.connection import clear_tls_error
+from shoal._runtime.net.credentials import BULK
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.shortages import warn_of_shortage
-from shoal._runtime.net.tcp import BULK, TcpPort
+from shoal._runtime.net.tcp import TcpPort
 from shoal._runtime.store.arena import Arena
 from shoal.exceptions import OutOfDiskError
 
@@ -92,7 +93,7 @@ class BlobPuller:
     def __init__(self, address: str, loop: EventLoop, port: TcpPort, arena: Arena) -> None:
         self._address = address
         self._loop = loop
-        self._credentials = port.credentials
+        self._port = port
         self._arena = arena
         self._threads: dict[str, ThreadPoolExecutor] = {}  # By node, so none stalls another.
         self._idle_sockets: defaultdict[str, list[socket.socket]] = defaultdict(list)
@@ -150,7 +151,7 @@ class BlobPuller:
         try:
             sock = self._idle_sockets[agent].pop()
         except IndexError:
-            sock = self._credentials.connect(host_port_of(agent), BULK)
+            sock = self._port.connect(host_port_of(agent), BULK)
         try:
             sock.settimeout(_TIMEOUT_S)
             yield sock

@@ -13,6 +13,23 @@ from shoal._tools.cli.flags import MEMORY, Sizes, address_option
 @click.option(
     "--port", type=click.IntRange(0, 65535), help="The head's port, or 0 for any. Default: 6379."
 )
+@click.option(
+    "--ray-client-server-port",
+    type=click.IntRange(0, 65535),
+    help="A second port of the head, for drivers.",
+)
+@click.option(
+    "--min-worker-port",
+    type=click.IntRange(0, 65535),
+    help="The lowest port that the node's processes may listen on. Default: any.",
+)
+@click.option("--max-worker-port", type=click.IntRange(0, 65535), help="The highest such port.")
+@click.option("--worker-port-list", help="Those ports as a list, such as 20000,20005-20010.")
+@click.option(
+    "--node-manager-port",
+    type=click.IntRange(0, 65535),
+    help="The port of the node's agent. Default: one of the workers' ports.",
+)
 @click.option("--node-ip-address", help="The address to listen on. A head's default: 127.0.0.1.")
 @click.option("--node-name", help="A name to show for this node.")
 @click.option(

@@ -11,12 +11,13 @@ from shoal._core.autoscaler.instances import POD_NAME_VARIABLE
 from shoal._core.ids import short_id
 from shoal._core.protocol.addresses import split_host_port
 from shoal._runtime.net import discovery
-from shoal._runtime.net.node_folder import NodeFile, write_alias_ports
+from shoal._runtime.net.node_folder import NodeFile, add_alias_ports
 from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE
 from shoal._runtime.node.launch import NodeProcess
 from shoal._runtime.node.options import node_config
 from shoal._runtime.sidecar import Sidecar, host_port_of, link_to
 from shoal._tools.cli.parsing import parse_labels, parse_resources, read_labels_file
+from shoal._tools.cli.port_flags import port_ranges
 
 _DEFAULT_PORT = 6379
 
@@ -25,6 +26,11 @@ def start_node(
     head: bool,
     address: str | None,
     port: int | None,
+    ray_client_server_port: int | None,
+    min_worker_port: int | None,
+    max_worker_port: int | None,
+    worker_port_list: str | None,
+    node_manager_port: int | None,
     resources: str | None,
     labels: str | None,
     labels_file: str | None,
@@ -45,6 +51,10 @@ def start_node(
         raise click.UsageError("--port is only for --head. To join a cluster, put it in --address.")
     if not head and (state_dir or settings["node_timeout_s"] is not None):
         raise click.UsageError("--state-dir and --node-timeout are only for --head.")
+    if not head and ray_client_server_port is not None:
+        raise click.UsageError("--ray-client-server-port is only for --head.")
+    if address is not None and discovery.is_client_address(address):
+        raise click.UsageError("A ray:// address is for drivers. Give the head's own HOST:PORT.")
     if not head and autoscaling_config:
         raise click.UsageError("--autoscaling-config is only for --head.")
     if head and settings["drain_deadline_s"] is not None:
@@ -61,6 +71,10 @@ def start_node(
         **settings,
     )
     config.outlives_launcher = not block
+    config.ports = port_ranges(min_worker_port, max_worker_port, worker_port_list)
+    config.agent_port = node_manager_port or None
+    config.client_port = ray_client_server_port or None
+    config.tries_client_port = alias_port is not None and ray_client_server_port is None
     config.state_dir = os.path.abspath(state_dir) if state_dir else ""
     if autoscaling_config:
         from shoal._runtime.providers.deployments import read_deployment
@@ -92,7 +106,7 @@ def start_node(
     node_file = node.wait_until_started()
     if alias_port is not None:
         own_port = split_host_port(node_file.site.control)[1]
-        write_alias_ports(node_file.site, [own_port, alias_port])
+        add_alias_ports(node_file.site, [own_port, alias_port])
     sidecar.start(node_file.site, outlives_us=not block, lasts_as_the_node=True)
     _print_started(node_file, sidecar)
     if not block:

@@ -23,6 +23,7 @@ from shoal._core.protocol.messages import (
     Versions,
     Welcome,
 )
+from shoal._core.protocol.messages.nodes import silent_beats_allowed
 from shoal._core.protocol.probes import StartProbe
 from shoal._core.protocol.questions import Questions, ask_all
 
@@ -54,6 +55,7 @@ class Liveness:
         questions: Questions,
         *,
         is_head: bool,
+        grace_s: float | None,
         probe: StartProbe,
         end_node: Callable[[NodeExitReason], None],
     ) -> None:
@@ -63,6 +65,7 @@ class Liveness:
         self._clock = clock
         self._questions = questions
         self._is_head = is_head
+        self._grace_s = grace_s  # Of a relayed node.
         self._probe = probe
         self._end_node = end_node
         self._welcome: Welcome | None = None
@@ -153,6 +156,9 @@ class Liveness:
         """Counts one more heartbeat without a reply. Returns whether that is one too many."""
         self._beats_without_control += 1
         self._beats_without_anyone += 1
+        if self._grace_s is not None:
+            beat_s = welcome.node_timeout_s / BEATS_PER_TIMEOUT
+            return self._beats_without_control > silent_beats_allowed(self._grace_s, beat_s)
         if not welcome.is_durable:  # A head that can come back is always waited for.
             if self._beats_without_anyone > _TIMEOUTS_ALONE * BEATS_PER_TIMEOUT:
                 return True

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 
 from shoal._core.protocol.messages import BEATS_PER_TIMEOUT, OUTAGE_TIMEOUTS, NodeRecord
+from shoal._core.protocol.messages.nodes import silent_beats_allowed
 
 _PROMPT_TICKS = 3  # A node that has been silent for no longer than this is healthy.
 _QUIET_TICKS = BEATS_PER_TIMEOUT // 2  # A node that is silent for longer counts towards an outage.
@@ -26,10 +27,11 @@ class Outage(enum.Enum):
 class _Watched:
     """How long one node has been silent, and how long it may be."""
 
-    def __init__(self, record: NodeRecord) -> None:
+    def __init__(self, record: NodeRecord, tick_s: float) -> None:
         self.record = record
         self.ticks = 0
-        self.allowed_ticks = BEATS_PER_TIMEOUT
+        self.usual_ticks = silent_beats_allowed(record.info.grace_s, tick_s)
+        self.allowed_ticks = self.usual_ticks
         self.has_ended = False  # Its machine is known to be gone.
 
 
@@ -47,7 +49,7 @@ class HeartbeatMonitor:
         self._nodes: dict[str, _Watched] = {}  # By node key.
 
     def watch(self, node_key: str, record: NodeRecord) -> None:
-        node = self._nodes[node_key] = _Watched(record)
+        node = self._nodes[node_key] = _Watched(record, self.tick_s)
         if record.view.node_id == self._head_id:
             self._head_ip = record.info.ip
         else:
@@ -59,14 +61,14 @@ class HeartbeatMonitor:
     def hear(self, node_key: str) -> None:
         node = self._nodes[node_key]
         node.ticks = 0
-        node.allowed_ticks = BEATS_PER_TIMEOUT
+        node.allowed_ticks = node.usual_ticks
         node.has_ended = False
 
     def note_ended(self, node_key: str) -> None:
         """The silence of a node whose machine is known to be gone says nothing about the head."""
         if node := self._nodes.get(node_key):
             node.has_ended = True
-            node.allowed_ticks = BEATS_PER_TIMEOUT
+            node.allowed_ticks = node.usual_ticks
 
     def is_prompt(self, node_key: str) -> bool:
         return node_key in self._nodes and self._nodes[node_key].ticks <= _PROMPT_TICKS
@@ -79,7 +81,8 @@ class HeartbeatMonitor:
 
     def is_excused(self, node_key: str) -> bool:
         """Whether the node is given longer, because it has been silent since an outage."""
-        return self._nodes[node_key].allowed_ticks > BEATS_PER_TIMEOUT
+        node = self._nodes[node_key]
+        return node.allowed_ticks > node.usual_ticks
 
     def tick(self) -> list[str]:
         """Returns the keys of the overdue nodes. The head never is one: all would end with it."""
@@ -93,7 +96,12 @@ class HeartbeatMonitor:
         if not others:  # A head that is alone sends no heartbeats.
             for node_key in self._nodes:
                 self.hear(node_key)
-        members = [node for node in others.values() if not node.has_ended]
+        # A relayed node comes by a way of its own, so its silence says nothing about the head.
+        members = [
+            node
+            for node in others.values()
+            if not node.has_ended and node.record.info.grace_s is None
+        ]
         self.outage = self._find_outage(members)
         if self.outage is not None:
             longest = self.outage.value * BEATS_PER_TIMEOUT

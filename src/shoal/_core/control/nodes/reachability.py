@@ -83,7 +83,9 @@ class ReachabilityChecker:
         ip = split_host_port(host_port_of(message.address))[0]
         helpers = self._helpers(lambda node_key, record: record.info.ip != ip)
         head = next((agent for agent in helpers if node_key_of(agent) == self._head), "")
-        timeout_s = min(max(self._timeout_s, _SHORTEST_JOIN_S), _LONGEST_JOIN_S)
+        timeout_s = message.timeout_s or min(
+            max(self._timeout_s, _SHORTEST_JOIN_S), _LONGEST_JOIN_S
+        )
 
         def answer(reached: dict[str, list[str]], _: list[str]) -> None:
             failed = [agent for agent, addresses in reached.items() if not addresses]
@@ -149,7 +151,7 @@ class ReachabilityChecker:
         helpers = [helper for helper in check.helpers if helper in reached]
         inbound = sum(goal not in reached[helper] for helper in helpers)
         outbound = sum(helper not in reached[source] for helper in helpers)
-        advice = "A firewall must allow all TCP between the cluster's machines."
+        advice = "A firewall must let the cluster's machines connect to each other's ports."
         if inbound > outbound:
             return target, f"Other nodes cannot connect to {host_port_of(goal)}. {advice}"
         if outbound > inbound:

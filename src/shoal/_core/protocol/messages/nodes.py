@@ -1,5 +1,7 @@
 """Messages about nodes: joining, heartbeats, reachability, views, labels and leaving."""
 
+import math
+
 from shoal._core.protocol.messages.base import Message, Part, Question, Refusal
 from shoal._core.scheduling.node_view import NodeView
 
@@ -25,6 +27,13 @@ class Versions(Part):
         return f"Shoal {self.shoal}, {needed}" if self.shoal else needed
 
 
+def silent_beats_allowed(grace_s: float | None, beat_s: float) -> int:
+    """How many heartbeats a node may miss before it is declared dead."""
+    if grace_s is None:
+        return BEATS_PER_TIMEOUT
+    return max(BEATS_PER_TIMEOUT // 2, math.ceil(grace_s / beat_s) + 1)
+
+
 class NodeInfo(Part):
     """What never changes about a node."""
 
@@ -33,6 +42,7 @@ class NodeInfo(Part):
     name: str
     is_head: bool
     versions: Versions | None = None
+    grace_s: float | None = None  # Of a relayed node: how long it may be silent.
 
 
 class RegisterNode(Message, tag=76):
@@ -86,6 +96,7 @@ class CheckReachable(Question[ReachabilityResult], tag=81):
     """Asked by an agent before it joins."""
 
     address: str
+    timeout_s: float | None = None  # How long to try, if not for about a node timeout.
 
 
 class MachineEnded(Message, tag=82):

@@ -14,20 +14,24 @@ from shoal._core.control.service import ControlService
 from shoal._core.protocol.addresses import CONTROL
 from shoal._formats.control_records import DurableRecords
 from shoal._runtime.linux.routes import has_link_to
+from shoal._runtime.net.credentials import Credentials
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
+from shoal._runtime.net.relay.head import Relay
 from shoal._runtime.node.config import MAX_SETUP_BYTES
 from shoal._runtime.node.head.control_supervisor import ControlSetup, ControlStartResult
 from shoal._runtime.node.head.database import Database
 from shoal._runtime.node.head.job_archives import JobArchives
 
+_MOST_LISTENERS = 8
+
 
 def run_control(channel: socket.socket) -> NoReturn:
     try:
-        data, (listener,), _, _ = socket.recv_fds(channel, MAX_SETUP_BYTES, 1)
+        data, fds, _, _ = socket.recv_fds(channel, MAX_SETUP_BYTES, _MOST_LISTENERS)
         setup = msgspec.msgpack.decode(data, type=ControlSetup)
         try:
-            _serve(setup, socket.socket(fileno=listener), channel)
+            _serve(setup, [socket.socket(fileno=fd) for fd in fds], channel)
         except (ValueError, OSError) as error:
             channel.send(msgspec.msgpack.encode(ControlStartResult(problem=str(error))))
     except BaseException:
@@ -36,8 +40,7 @@ def run_control(channel: socket.socket) -> NoReturn:
         os._exit(1)
 
 
-def _serve(setup: ControlSetup, listener: socket.socket, channel: socket.socket) -> NoReturn:
-
+def _serve(setup: ControlSetup, listeners: list[socket.socket], channel: socket.socket) -> NoReturn:
     archives = JobArchives(os.path.dirname(setup.database), setup.settings.is_durable)
     database = Database(setup.database, setup.settings.is_durable)
     records = DurableRecords(database.rows)
@@ -50,7 +53,7 @@ def _serve(setup: ControlSetup, listener: socket.socket, channel: socket.socket)
             records.changes.clear()
 
     endpoint = Endpoint(
-        loop, setup.site, CONTROL, listener, cluster.incarnation, before_sending=commit
+        loop, setup.site, CONTROL, listeners, cluster.incarnation, before_sending=commit
     )
     control = ControlService(
         cluster,
@@ -63,6 +66,7 @@ def _serve(setup: ControlSetup, listener: socket.socket, channel: socket.socket)
         has_link_to=has_link_to,
     )
     control.join(endpoint.router)
+    endpoint.router.add(Relay(Credentials(setup.site.token_file, setup.site.tls)))
     commit()
     channel.send(msgspec.msgpack.encode(ControlStartResult(cluster.cluster_id)))
     loop.watch(channel.fileno(), lambda _: os._exit(0))  # The head's agent has ended.

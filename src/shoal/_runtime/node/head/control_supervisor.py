@@ -1,6 +1,6 @@
 """The head agent's side of the control service's process.
 
-The agent holds the listening socket, so while the service restarts, callers wait and are not
+The agent holds the listening sockets, so while the service restarts, callers wait and are not
 refused. A refusal therefore means that the whole head has gone.
 """
 
@@ -27,7 +27,7 @@ _SHORTAGE_PAUSE_S = 1.0
 
 
 class ControlSetup(msgspec.Struct):
-    """The one message to the service's process. The listening socket comes with it."""
+    """The one message to the service's process. The listening sockets come with it."""
 
     site: Site
     settings: ControlSettings
@@ -50,12 +50,12 @@ class ControlSupervisor:
     def __init__(
         self,
         setup: ControlSetup,
-        listener: socket.socket,
+        listeners: list[socket.socket],
         loop: EventLoop,
         give_up: Callable[[], None],
     ) -> None:
         self._setup = msgspec.msgpack.encode(setup)
-        self._listener = listener
+        self._listeners = listeners
         self._loop = loop
         self._give_up = give_up
         self._start_times: deque[float] = deque(maxlen=_MAX_RESTARTS)
@@ -70,7 +70,8 @@ class ControlSupervisor:
         return result.cluster_id
 
     def close(self) -> None:
-        self._listener.close()
+        for listener in self._listeners:
+            listener.close()
         if self._process.channel.fileno() >= 0:
             self._process.kill()
 
@@ -79,7 +80,8 @@ class ControlSupervisor:
         self._start_times.append(time.monotonic())
         self._process.channel.setblocking(True)
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._process.channel, [self._setup], [self._listener.fileno()])
+            fds = [listener.fileno() for listener in self._listeners]
+            socket.send_fds(self._process.channel, [self._setup], fds)
 
     def _read_result(self) -> ControlStartResult | None:
         """None if the process has ended."""

@@ -7,6 +7,7 @@ import click
 
 from shoal._runtime.linux.routes import own_main_address
 from shoal._tools.cli import cluster
+from shoal._tools.cli.port_flags import RAY_FIRST_PORT
 from shoal._tools.cli.ray.addresses import DASHBOARD_PORT, HEAD_PORT, wait_for_head
 from shoal._tools.cli.ray.flags import logging_options, note_no_effect, refused, without_effect
 from shoal._tools.cli.start import start_node
@@ -29,12 +30,8 @@ def _flags_of_shoal_start() -> list[click.Parameter]:
 @click.command("start", params=_flags_of_shoal_start())
 @click.option("--no-monitor", is_flag=True, help="Start no autoscaler.")
 @without_effect(
-    "Only the head's port is fixed, so a firewall must allow all TCP between the nodes.",
+    "Its agent does that work, at --node-manager-port or one of the workers' ports.",
     "--object-manager-port",
-    "--node-manager-port",
-    "--min-worker-port",
-    "--max-worker-port",
-    "--worker-port-list",
     "--dashboard-agent-listen-port",
     "--dashboard-agent-grpc-port",
     "--runtime-env-agent-port",
@@ -45,7 +42,6 @@ def _flags_of_shoal_start() -> list[click.Parameter]:
     "--redis-password",
     "--redis-shard-ports",
 )
-@without_effect("Programs connect at the head's own port.", "--ray-client-server-port")
 @without_effect("The object store is in memory, and in no folder.", "--plasma-directory")
 @without_effect("It holds settings of Ray's own processes.", "--system-config")
 @without_effect("For a trace of tasks, use `ray timeline`.", "--tracing-startup-hook")
@@ -66,11 +62,16 @@ def start_command(no_monitor: bool, **flags: Any) -> None:
         flags["autoscaling_config"] = None
     if flags["node_ip_address"] in _ANY_ADDRESS:
         flags["node_ip_address"] = own_main_address() if flags["head"] else None
+    if flags["min_worker_port"] is None and flags["max_worker_port"] is None:
+        flags["min_worker_port"] = RAY_FIRST_PORT  # Firewalls are set up for Ray's usual range.
     if flags["head"]:
         if flags["port"] is None:
             flags["port"] = HEAD_PORT  # Never another, since the script names this one elsewhere.
         start_node(**flags, alias_port=flags["dashboard_port"] or DASHBOARD_PORT)
         return
+    if flags["ray_client_server_port"] is not None:
+        flags["ray_client_server_port"] = None
+        note_no_effect("--ray-client-server-port", "Only a head has that port.")
     for name in "dashboard_host", "dashboard_port":
         if flags[name] is not None:
             note_no_effect(f"--{name.replace('_', '-')}", "Only a head serves the dashboard.")

@@ -1,0 +1,55 @@
+"""A port forward on loopback, like that of `ssh -L`, which a test can cut and start again."""
+
+import contextlib
+import socket
+import threading
+
+
+class Forward:
+    def __init__(self, target):
+        host, port = target.rsplit(":", 1)
+        self._target = (host, int(port))
+        self._port = 0
+        self._sockets = []
+        self._lock = threading.Lock()
+        self.start()
+        self.address = f"127.0.0.1:{self._port}"
+
+    def start(self):
+        listener = socket.create_server(("127.0.0.1", self._port), backlog=128)
+        self._port = listener.getsockname()[1]
+        self._sockets = [listener]
+        threading.Thread(target=self._accept, args=(self._sockets,), daemon=True).start()
+
+    def cut(self):
+        """Ends every connection, with whatever was on its way, and refuses new ones."""
+        with self._lock:
+            while self._sockets:
+                sock = self._sockets.pop()
+                with contextlib.suppress(OSError):
+                    sock.shutdown(socket.SHUT_RDWR)
+                sock.close()
+
+    def _accept(self, sockets):
+        with contextlib.suppress(OSError, IndexError):
+            listener = sockets[0]
+            while True:
+                near = listener.accept()[0]
+                far = socket.create_connection(self._target)
+                with self._lock:
+                    if not sockets:
+                        near.close()
+                        far.close()
+                        return
+                    sockets += [near, far]
+                for ends in (near, far), (far, near):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=_copy, args=ends, daemon=True).start()
+
+
+def _copy(source, target):
+    with contextlib.suppress(OSError):
+        while data := source.recv(2**18):
+            target.sendall(data)
+    with contextlib.suppress(OSError):
+        target.shutdown(socket.SHUT_WR)
