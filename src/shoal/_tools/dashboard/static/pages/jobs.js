@@ -24,6 +24,12 @@ const JOBS = [
   ["Began", (row) => clock(row.start_time), "soft"],
   ["Lasted", (row) => lasted(row.start_time, row.end_time), "number"],
 ];
+const SUBMITTED = [
+  ...JOBS,
+  ["User", (row) => row.user],
+  ["Account", (row) => row.account],
+  ["Message", (row) => row.message, "wrap"],
+];
 
 export const jobs = {
   title: "Jobs",
@@ -36,7 +42,7 @@ export const jobs = {
     return [
       card("Connected programs", null, shares.length ? table(SHARES, shares)
         : empty("No program is connected", "One that calls init() with this cluster's address appears here.", "shoal run app.py")),
-      card("Submitted jobs", null, submitted.length ? table([...JOBS, ["Message", (row) => row.message, "wrap"]], submitted)
+      card("Submitted jobs", null, submitted.length ? table(SUBMITTED, submitted)
         : empty("No job has been submitted", "A submitted job waits its turn, and runs on the cluster.", "shoal job submit -- python app.py")),
       ended.length > 0 && card("Programs that have left", null, table(JOBS.filter(([title]) => title !== "Status"), ended)),
     ];
@@ -54,6 +60,10 @@ export const job = {
     card(id, badge(row.status), facts({
       Command: h("span.mono", row.entrypoint),
       Message: row.message,
+      User: row.user,
+      Account: row.account,
+      Array: row.array,
+      Output: row.output,
       Began: clock(row.start_time),
       Lasted: lasted(row.start_time, row.end_time),
       Node: nodeLink(row.driver_node_id),
@@ -61,6 +71,7 @@ export const job = {
       "Its work": row.job_id && [h("a", { href: href("tasks", { job: row.job_id }) }, "Tasks"), " · ",
         h("a", { href: href("actors", { job: row.job_id }) }, "Actors")],
     })),
-    card("Log", null, log(pieces, !row.submission_id)),
+    card("Log", null, row.array ? empty("Each run has a log of its own", "This prints them all.", `shoal job logs ${id}`)
+      : log(pieces, !row.submission_id)),
   ] : card("", null, empty("There is no such job", "It may have been deleted."))),
 };
