@@ -1,8 +1,10 @@
 """A cluster that the tests of jobs share."""
 
 import pytest
+from click.testing import CliRunner
 from job_tools import ended
 
+from shoal._tools.cli.commands import shoal
 from shoal.cluster_utils import Cluster
 from shoal.job_submission import JobSubmissionClient
 
@@ -22,5 +24,16 @@ def client(_shared_cluster):
     client = JobSubmissionClient(f"http://{_shared_cluster.address}")
     yield client
     for job in reversed(client.list_jobs()):
-        client.stop_job(job.submission_id)
-        client.delete_job(ended(client, job.submission_id).submission_id)
+        client.stop_job(job.submission_id, force=True)
+        client.delete_job(ended(client, job.submission_id).submission_id, force=True)
+
+
+@pytest.fixture
+def job(client):
+    """Runs a subcommand of `shoal job` in this process."""
+
+    def invoke(verb, *arguments):
+        words = ["job", verb, f"--address={client.get_address()}", *map(str, arguments)]
+        return CliRunner().invoke(shoal, words, catch_exceptions=False)
+
+    return invoke

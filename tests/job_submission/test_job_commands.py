@@ -7,23 +7,10 @@ import subprocess
 from functools import partial
 
 import pytest
-from click.testing import CliRunner
 from job_tools import ended, job_command, python, run_job_command, running, until
 
 from shoal._api.options.runtime_env_file import read_runtime_env
-from shoal._tools.cli.commands import shoal
 from shoal._tools.cli.parsing import parse_time
-
-
-@pytest.fixture
-def job(client):
-    """Runs a subcommand of `shoal job` in this process."""
-
-    def invoke(verb, *arguments):
-        words = ["job", verb, f"--address={client.get_address()}", *map(str, arguments)]
-        return CliRunner().invoke(shoal, words, catch_exceptions=False)
-
-    return invoke
 
 
 def test_arguments_reach_the_program_intact(client, tmp_path):
