@@ -1,5 +1,8 @@
 """`gpu_memory` on tasks, actors, bundles and nodes. The GPUs need not exist."""
 
+import subprocess
+import sys
+
 import pytest
 from support import PATIENCE_S, eventually
 
@@ -79,6 +82,21 @@ def test_the_autoscaler_launches_the_type_whose_cards_are_large_enough():
     finally:
         ray.shutdown()
         cluster.shutdown()
+
+
+def test_a_scenario_shares_cards_and_says_why_the_rest_cannot_run(tmp_path):
+    (tmp_path / "cards.yaml").write_text("""
+        nodes: [{resources: {GPU: 2}, gpu_memory: [20G, 80G]}]
+        available_node_types: {unsized: {resources: {GPU: 1}}}
+        jobs:
+          - work:
+            - {tasks: 10, duration: 1m, resources: {gpu_memory: 20G}}
+            - {tasks: 1, duration: 1m, resources: {gpu_memory: 100G}}
+    """)
+    command = [sys.executable, "-m", "shoal", "simulate", tmp_path / "cards.yaml"]
+    report = subprocess.run(command, capture_output=True, text=True).stdout
+    for said in "2m00s", "GPU 100.0%", "The largest GPU has 80 GiB", "does not state the size":
+        assert said in report
 
 
 def node_type(text):

@@ -26,6 +26,7 @@ _NODE: dict[str, float] = {
     "object_store_memory": 2**20,
 }
 _QUOTA = (("CPU", 2 * UNIT), ("GPU", UNIT), (GROUP_SLOT, 3 * UNIT), (TASK_SLOT, UNIT))
+_GPU_SIZES = (24 * 2**30, 16 * 2**30, 40 * 2**30)  # Of the GPU of each node but the head.
 _CONTENTION_EVERY = 20
 _LIBRARY_FEATURES_EVERY = 5
 _NODE_TIMEOUT_S = 2.0
@@ -97,7 +98,9 @@ def _make_cluster(world: World) -> Cluster:
     extras = [{SCARCE: 1}, {LICENCE: 1}, {}]
     zones = [*ZONES, random.choice(ZONES)]
     for number in range(random.randint(2, 3)):
-        cluster.add_node({**_NODE, **extras[number]}, {ZONE: zones[number]})
+        cluster.add_node(
+            {**_NODE, **extras[number]}, {ZONE: zones[number]}, gpu_sizes=(_GPU_SIZES[number],)
+        )
     return cluster
 
 

@@ -10,6 +10,7 @@ from shoal._core.autoscaler.planner.model import Demand
 from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling import phrases
 from shoal._core.scheduling.quotas import over_quota
+from shoal._core.scheduling.resources import GPU_MEMORY
 
 _MOST_TYPES_SHOWN = 6
 _MOST_LAUNCH_DETAILS = 2
@@ -93,6 +94,8 @@ def _rejection(rejected: RejectedType) -> str:
             return f"would do, but the cluster is at max_workers, {limit}"
         case Unlaunchable.TOO_FEW_FOR_GROUP:
             return f"suits a bundle, but {limit} more (max_workers) cannot hold the group"
+        case Unlaunchable.TOO_SMALL if detail == GPU_MEMORY and not rejected.node_type.gpu_sizes:
+            return "does not state the size of its GPUs (gpu_memory)"
         case Unlaunchable.TOO_SMALL:
             return f"has too little {detail}"
         case Unlaunchable.NO_MATCH:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shoal._core.scheduling.labels import Selector, failed_constraint
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
 from shoal._core.scheduling.request import Request
-from shoal._core.scheduling.resources import CPU, UNIT
+from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, UNIT, amount_in
 
 
 class Fit(enum.IntEnum):
@@ -96,5 +96,7 @@ def _fit_pool(request: Request, pool: ResourcePool) -> FitResult:
     if short_after_tasks is None:
         return FitResult(Fit.AFTER_TASKS, short_now)
     if short_when_empty := pool.total.lacks(request.shape):
+        if short_when_empty == GPU and pool.total.gpus and amount_in(request.shape, GPU_MEMORY):
+            short_when_empty = GPU_MEMORY
         return FitResult(Fit.TOO_LARGE, short_when_empty)
     return FitResult(Fit.AFTER_ACTORS, short_after_tasks)

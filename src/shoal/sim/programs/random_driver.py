@@ -7,7 +7,7 @@ from functools import partial
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import AwaitGroup
 from shoal._core.scheduling.request import Membership
-from shoal._core.scheduling.resources import CPU, GPU, UNIT, Shape
+from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, UNIT, Shape, make_shape
 from shoal.sim.cluster import Cluster
 from shoal.sim.faults import Faults
 from shoal.sim.processes.node import Node
@@ -30,6 +30,7 @@ _SHAPES: tuple[Shape, ...] = (
     ((CPU, UNIT), (TASK_SLOT, UNIT)),
     ((GPU, UNIT),),
     ((GPU, 6 * UNIT // 10),),
+    make_shape({GPU_MEMORY: 9 * 2**30 * UNIT}),
 )
 _ANY_ZONE = ""
 _ZONE_CHOICES = [*ZONES, "!a", "nowhere,b"] + [_ANY_ZONE] * 12

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from shoal._core.scheduling.node_type import Limits, NodeType
-from shoal._core.scheduling.resources import to_floats
+from shoal._core.scheduling.resources import GPU_MEMORY, to_floats
 from shoal.sim.processes.autoscaler import AutoscalerProcess, Cloud
 from shoal.sim.whatif.cluster import ScenarioCluster
 from shoal.sim.whatif.record import BillingPeriod
@@ -64,6 +64,7 @@ class ScenarioAutoscaler:
         if name in self._launched:
             view = kind.view()
             resources = to_floats(view.resource_pool.total.amounts)
+            resources.pop(GPU_MEMORY, None)  # It follows from the sizes.
             self._cluster.add_node(NodeSpec(name, resources, view.labels, gpu_sizes=kind.gpu_sizes))
 
     def _stop(self, name: str) -> None:

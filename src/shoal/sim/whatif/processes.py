@@ -183,7 +183,9 @@ class SleepingWorker(WorkerProcess):
 
     def _begin(self, handle: bytes) -> WorkItem:
         item = self._item = self._recorder.arrived[handle]
-        self._recorder.note_start(item, [(self.node.node_id, item.batch.request.shape)])
+        worker = self.node.agent.workers.find(self.address)
+        holds = [(self.node.node_id, item.batch.request.shape)]
+        self._recorder.note_start(item, holds, worker.key.devices if worker else ())
         return item
 
     def _end(self, is_finished: bool) -> None:

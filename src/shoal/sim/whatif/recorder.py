@@ -3,7 +3,7 @@
 import heapq
 
 from shoal._core.protocol.questions import stop_waiting
-from shoal._core.scheduling.resources import Shape
+from shoal._core.scheduling.resources import GPU_MEMORY, Devices, Shape, with_gpu_share
 from shoal.sim.engine.timeline import Action
 from shoal.sim.engine.world import World
 from shoal.sim.whatif.record import Execution, NodeLifetime, RunRecord, WorkItem
@@ -30,7 +30,7 @@ class Recorder:
         self.last_delivery = 0.0  # When a message last arrived.
         self.last_expected = 0.0  # The time of the last thing that is known to be coming.
         self._expected_times: list[float] = []  # A heap, in the world's time.
-        self._node_names: dict[str, str] = {}  # By node id.
+        self._nodes: dict[str, NodeSpec] = {}  # By node id.
 
     @property
     def now(self) -> float:
@@ -49,7 +49,7 @@ class Recorder:
         return self._expected_times[0] if self._expected_times else float("inf")
 
     def note_node_joined(self, node_id: str, spec: NodeSpec) -> NodeLifetime:
-        self._node_names[node_id] = spec.name
+        self._nodes[node_id] = spec
         self.last_event = max(0.0, self.now)
         lifetime = NodeLifetime(spec, joined=self.last_event)
         self.record.nodes.append(lifetime)
@@ -62,9 +62,23 @@ class Recorder:
         self.arrived[item.handle] = item
         self.last_event = self.now
 
-    def note_start(self, item: WorkItem, holds: list[tuple[str, Shape]]) -> None:
-        """`holds` is what the work now holds on each node, by node id."""
-        by_name = [(self._node_names[node_id], shape) for node_id, shape in holds]
+    def note_start(
+        self, item: WorkItem, holds: list[tuple[str, Shape]], devices: Devices = ()
+    ) -> None:
+        """`holds` is what the work now holds on each node, by node id.
+
+        GPU memory is recorded as a share of its device or, for a group, as a quota counts it.
+        """
+        by_name = []
+        for node_id, shape in holds:
+            node = self._nodes[node_id]
+            sizes = [
+                size
+                for device, size in enumerate(node.gpu_sizes)
+                if not devices or device in devices
+            ]
+            held = tuple(item for item in with_gpu_share(shape, sizes) if item[0] != GPU_MEMORY)
+            by_name.append((node.name, held))
         item.executions.append(Execution(by_name, self.now))
         self.last_event = self.now
         if item.duration is None:
