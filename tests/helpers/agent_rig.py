@@ -69,7 +69,7 @@ class AgentRig:
         self._queues = itertools.count(1)
         self._worker_gates = {}
 
-    def spawn(self, job, environment):
+    def spawn(self, job, environment, imports, threads):
         self.spawned += 1
         name = f"worker{self.spawned}"
         workers = self.agent.workers

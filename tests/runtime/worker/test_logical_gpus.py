@@ -28,9 +28,15 @@ def test_a_gpu_task_gets_a_fresh_process_that_ends_with_it(start):
     start(num_gpus=1)
     pid = ray.remote(lambda: os.getpid())
     used = set(ray.get([pid.remote() for _ in range(50)]))
-    pids = ray.get([pid.options(num_gpus=1).remote() for _ in range(4)])
+    pids = ray.get([ray.remote(num_gpus=1)(lambda: os.getpid()).remote() for _ in range(4)])
     assert len(set(pids) - used) == 4
     eventually(lambda: not any(map(is_running, pids)))
+
+
+def test_a_task_that_gets_its_gpu_from_options_reuses_its_process(start):
+    start(num_gpus=1)
+    pid = ray.remote(lambda: os.getpid()).options(num_gpus=1)
+    assert len(set(ray.get([pid.remote() for _ in range(4)]))) == 1
 
 
 def test_a_reused_gpu_worker_does_not_pass_its_device_on(start):

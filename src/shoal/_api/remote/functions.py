@@ -15,6 +15,8 @@ from typing import (
     overload,
 )
 
+from msgspec.structs import replace
+
 from shoal._api.lifecycle import require_client
 from shoal._api.objects.refs import ObjectRef
 from shoal._api.options.checks import TASK, Options, option, written_num_returns
@@ -24,7 +26,6 @@ from shoal._api.remote.submission import submit_call
 from shoal._core.owner.tasks import Function, TaskSpec
 from shoal._core.protocol.messages import DYNAMIC, STREAMING
 from shoal._core.scheduling.accelerators import NUMBERED_ACCELERATORS
-from shoal._core.scheduling.resources import GPU
 from shoal._runtime.client.client import Client
 from shoal._runtime.client.context import InheritedOptions
 from shoal._support import variables
@@ -133,7 +134,13 @@ class RemoteFunction(Generic[P, R]):
     ) -> "RemoteFunction[..., Any]":
         is_intercepted = hasattr(function, "__ray_invocation_decorator__")
         kind = _InterceptedFunction if is_intercepted else RemoteFunction
-        wrapper: RemoteFunction[..., Any] = kind(_FunctionDefinition(function), TASK.check(given))
+        options = TASK.check(given)
+        # GPU libraries seldom give memory back. As in Ray, `.options()` has no say in this.
+        if options.get("max_calls") is None and (
+            options.get("num_gpus") or options.get("gpu_memory")
+        ):
+            options["max_calls"] = 1
+        wrapper: RemoteFunction[..., Any] = kind(_FunctionDefinition(function), options)
         wrapper.__doc__ = function.__doc__
         return wrapper
 
@@ -258,12 +265,12 @@ class RemoteFunction(Generic[P, R]):
         yields = definition.is_generator_with(options)
         spec = make_task_spec(definition.name, options, yields, retries)
         spec.request = make_request(client, options, definition.name, for_actor=False)
-        # GPU libraries seldom give memory back, so by default the process ends with its task.
-        has_devices = any(
-            name == GPU or name in NUMBERED_ACCELERATORS for name, _ in spec.request.shape
-        )
+        # A process keeps such a device to itself for as long as it lives.
+        has_devices = any(name in NUMBERED_ACCELERATORS for name, _ in spec.request.shape)
         max_calls = option(options, "max_calls", 1 if has_devices else 0)
         spec.function = definition.register(client, max_calls)
+        if spec.function.imports.starts_cold:
+            spec.request = replace(spec.request, starts_cold=True)
         return spec
 
 

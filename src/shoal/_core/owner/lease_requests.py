@@ -4,13 +4,20 @@ A queue asks for a few at first, and for as many more as it holds once those are
 burst of quick tasks takes few workers, and a long queue soon fills the cluster.
 """
 
+import itertools
 from collections.abc import Callable
 
 from shoal._core.owner.members import ClusterMembers
 from shoal._core.owner.queue_table import QueueTable
 from shoal._core.owner.queues import TaskQueue
 from shoal._core.protocol.machine import Outbox
-from shoal._core.protocol.messages import Job, LeaseRequest, WithdrawLeaseRequest
+from shoal._core.protocol.messages import (
+    NO_IMPORTS,
+    ExpectedImports,
+    Job,
+    LeaseRequest,
+    WithdrawLeaseRequest,
+)
 
 FIRST_REQUEST_SIZE = 4
 
@@ -62,6 +69,7 @@ class LeaseRequester:
             prefer_local=bool(queue.preferred_agent),
             is_retriable=queue.is_retriable,
             round=queue.round,
+            imports=_next_imports(queue),
         )
 
     def withdraw(self, queue: TaskQueue) -> None:
@@ -77,3 +85,10 @@ class LeaseRequester:
             if have_some_left:  # The request may have been waiting on one of those nodes.
                 self.withdraw(queue)
             self.request_enough(queue)
+
+
+def _next_imports(queue: TaskQueue) -> ExpectedImports:
+    """Those of a task at the front of the queue."""
+    earlier = (task for _, _, task in queue.out_of_order)
+    task = next(itertools.chain(earlier, queue.in_order, queue.deposited.values()), None)
+    return task.spec.function.imports if task and task.spec.function else NO_IMPORTS

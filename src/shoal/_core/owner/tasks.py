@@ -7,20 +7,28 @@ from shoal._core.ids import NO_TASK, ActorId, TaskId
 from shoal._core.owner.records import ObjectRecord, ReleaseMessage, Value
 from shoal._core.owner.references import InputRecords
 from shoal._core.owner.streams import Stream
-from shoal._core.protocol.messages import CallOptions, TaskKind
+from shoal._core.protocol.messages import NO_IMPORTS, CallOptions, ExpectedImports, TaskKind
 from shoal._core.scheduling.request import Request
 
 
 class Function:
     """A pickled function. Workers know it by its number once it has been defined for them."""
 
-    __slots__ = ("number", "name", "code", "max_calls", "is_quick", "release_message")
+    __slots__ = ("number", "name", "code", "max_calls", "imports", "is_quick", "release_message")
 
-    def __init__(self, number: int, name: str, code: Value, max_calls: int) -> None:
+    def __init__(
+        self,
+        number: int,
+        name: str,
+        code: Value,
+        max_calls: int,
+        imports: ExpectedImports = NO_IMPORTS,
+    ) -> None:
         self.number = number
         self.name = name
         self.code = code
         self.max_calls = max_calls
+        self.imports = imports
         self.is_quick = False  # Whether its last call was.
         # For a function that keeps much alive: has workers forget it once the program has.
         self.release_message: ReleaseMessage | None = None

@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from shoal._core.scheduling.labels import Selector
-from shoal._core.scheduling.resources import Shape
+from shoal._core.scheduling.resources import CPU, UNIT, Shape, amount_in
 
 
 class NodeAffinity(Struct, frozen=True, array_like=True):
@@ -45,6 +45,12 @@ class Request(Struct, frozen=True, array_like=True, cache_hash=True):
     time_limit_s: float | None = None  # Each task or command ends within this, killed if need be.
     is_command: bool = False  # It runs a submitted job's command, which is counted on to end.
     awaited_by: tuple[str, ...] = ()  # The submitted jobs whose commands may be waiting for it.
+    starts_cold: bool = False  # Its worker must not come with packages that were preloaded.
+
+    @property
+    def threads(self) -> int:
+        """How many threads its numerical libraries get."""
+        return max(1, amount_in(self.shape, CPU) // UNIT)
 
     @property
     def preemption_priority(self) -> int:

@@ -72,6 +72,7 @@ def _prepare(shell: OwnerShell, actor: NewActor) -> PendingActor:
             interface=actor.interface,
             is_async=actor.is_async,
             concurrency_limits=actor.concurrency_limits,
+            imports=code.imports,
         ),
         code=PackedValue(code.data, code.contained) if info.detached else code.value,
         arguments=_place_arguments(shell, info, actor.arguments),

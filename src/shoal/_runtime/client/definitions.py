@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from shoal._core.owner.records import ReleaseMessage, Value
 from shoal._core.owner.tasks import Function
-from shoal._core.protocol.messages import FunctionDropped
+from shoal._core.protocol.messages import ExpectedImports, FunctionDropped
 from shoal._runtime.client import observer
 from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.serialization import import_path
+from shoal._runtime.serialization.expected_imports import expected_imports
 from shoal._runtime.serialization.inspection import pickling_error
-from shoal._runtime.serialization.pickling import dumps_standalone
+from shoal._runtime.serialization.pickling import dumps_with_contents
 from shoal._support.sizes import format_size
 
 LARGEST_DEFINITION = 95 * 2**20
@@ -24,12 +25,13 @@ class PickledDefinition(NamedTuple):
     data: bytes
     contained: list[Any]  # The records of the references that it captures.
     value: Value  # The same, as a call carries it. A large one is in the object store.
+    imports: ExpectedImports
 
 
 def pickle_definition(shell: OwnerShell, target: object, description: str) -> PickledDefinition:
     began = time.monotonic()
     try:
-        data, contained = dumps_standalone(target)
+        data, contained, contents = dumps_with_contents(target)
     except Exception as error:
         raise pickling_error(error, target, description) from None
     if len(data) > LARGEST_DEFINITION:
@@ -42,7 +44,7 @@ def pickle_definition(shell: OwnerShell, target: object, description: str) -> Pi
     if observer.current is not None:
         observer.current.on_register(target, len(data), time.monotonic() - began)
     value = shell.values.pack_pickle(data, contained, shell.address)
-    return PickledDefinition(data, contained, value)
+    return PickledDefinition(data, contained, value, expected_imports(target, contents))
 
 
 class FunctionRegistry:
@@ -54,8 +56,8 @@ class FunctionRegistry:
 
     def register(self, target: object, name: str, max_calls: int) -> Function:
         shell = self._shell
-        code = pickle_definition(shell, target, f"the function {name}").value
-        function = Function(shell.references.next_number(), name, code, max_calls)
+        _, _, code, imports = pickle_definition(shell, target, f"the function {name}")
+        function = Function(shell.references.next_number(), name, code, max_calls, imports)
         if not isinstance(code, bytes):
             # It is large or holds references, so workers must drop it when the program does.
             dropped = FunctionDropped(function.number)

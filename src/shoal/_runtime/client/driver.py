@@ -35,6 +35,7 @@ from shoal.exceptions import RayError
 
 if TYPE_CHECKING:  # Imported when first used, to keep start-up quick.
     from shoal._runtime.client.client import Client
+    from shoal._runtime.client.import_reports import ImportReporter
     from shoal._runtime.client.shell import OwnerShell
     from shoal._runtime.sidecar import Sidecar
 
@@ -55,6 +56,7 @@ class Driver:
         self._shell: OwnerShell | None = None
         self._client: Client | None = None
         self._sidecar: Sidecar | None = None
+        self._import_reporter: ImportReporter | None = None
 
     @property
     def dashboard_url(self) -> str | None:
@@ -78,6 +80,7 @@ class Driver:
         # Imported while a new node is starting, so that the two take their time side by side.
         from shoal._runtime.client.client import Client
         from shoal._runtime.client.context import InheritedOptions
+        from shoal._runtime.client.import_reports import ImportReporter
         from shoal._runtime.client.process_report import ProcessReporter
         from shoal._runtime.client.shell import OwnerShell
 
@@ -97,6 +100,9 @@ class Driver:
         client = self._client = Client(shell, InheritedOptions(job_environment, priority))
         resolved = client.environments.resolve(job_environment, environment)
         client.inherited = InheritedOptions(resolved, priority)
+        self._import_reporter = ImportReporter(shell)
+        if not resolved and submission is None:  # Otherwise workers import in another setting.
+            self._import_reporter.start()
         return client
 
     def serve(
@@ -124,6 +130,8 @@ class Driver:
                 steps.callback(self._finish_work, self._shell)
             if self._sidecar is not None:
                 steps.callback(self._sidecar.stop)
+            if self._import_reporter is not None:
+                steps.callback(self._import_reporter.stop)
 
     def _find_or_launch_node(
         self, cluster: str | None, config: NodeConfig

@@ -34,6 +34,10 @@ def encode_setup_hook(hook: Callable[..., object]) -> str:
     return PICKLED_HOOK_PREFIX + base64.b64encode(dumps_standalone(hook)[0]).decode()
 
 
+def has_setup_hook(description: str) -> bool:
+    return json.loads(description or "{}").get("worker_process_setup_hook") is not None
+
+
 def run_setup_hook(description: str) -> None:
     """Runs the `worker_process_setup_hook` of an environment, if it has one."""
     hook = json.loads(description or "{}").get("worker_process_setup_hook")

@@ -20,6 +20,12 @@ def open_descriptors() -> list[int]:
     return [int(name) for name in os.listdir("/proc/self/fd")]
 
 
+def open_files() -> dict[int, str]:
+    """What each of this process's descriptors leads to."""
+    paths = {fd: descriptor_path(fd) for fd in open_descriptors()}
+    return {fd: os.readlink(path) for fd, path in paths.items() if os.path.lexists(path)}
+
+
 def descriptor_path(fd: int, pid: int | str = "self") -> str:
     """A path to what a process has open, whether or not that has a name."""
     return f"/proc/{pid}/fd/{fd}"

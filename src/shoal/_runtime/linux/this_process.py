@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import fcntl
+import os
 import signal
 import sys
+from collections.abc import Iterator
 
 from shoal._runtime.linux.libc import LIBC
 from shoal._runtime.linux.processes import stat_fields
@@ -21,6 +24,34 @@ def adopt_orphans() -> None:
 
 def die_with_parent() -> None:
     LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def dying_on_input(fd: int) -> Iterator[None]:
+    """Until the block ends, the kernel ends this process if the socket gets input or is closed."""
+    flags = fcntl.fcntl(fd, fcntl.F_GETFL)
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_ASYNC)
+    try:
+        yield
+    finally:
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+
+
+def other_threads() -> list[str]:
+    """The names of all threads but the main one, whether Python knows of them or not."""
+    names = []
+    for thread in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
+        with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/comm", "rb") as file:
+            names.append(file.read().decode(errors="replace").strip())
+    return names
+
+
+def loaded_libraries() -> set[str]:
+    """The paths of this process's shared libraries."""
+    with open("/proc/self/maps", "rb") as maps:
+        return {os.fsdecode(line.split(maxsplit=5)[-1].strip()) for line in maps if b".so" in line}
 
 
 def volunteer_for_oom_kill() -> None:

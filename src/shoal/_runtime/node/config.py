@@ -83,15 +83,42 @@ class ForkServerSetup(Struct):
     sees_drivers_packages: bool = True  # Not so for a `py_executable` or `conda`.
 
 
+class Workplace(Struct, frozen=True):
+    """The variables and folders with which a job's workers run in one runtime environment."""
+
+    job: Job
+    variables: tuple[tuple[str, str], ...] = ()
+    working_dir: str = ""
+    modules: tuple[str, ...] = ()  # Folders for `sys.path`.
+
+
 class WorkerSetup(Struct, tag=True):
     """Asks a fork server for a new worker."""
 
     name: str
-    job: Job
     environment: str
-    variables: dict[str, str] = {}
-    working_dir: str = ""
-    modules: list[str] = []
+    workplace: Workplace
+
+
+class ImportModules(Struct, tag=True):
+    """Asks a fork server for a fork of itself that imports these, and serves the enclosed socket.
+
+    The reply comes through that socket.
+    """
+
+    workplace: Workplace
+    threads: int  # For numerical libraries.
+    modules: list[str]
+
+
+class ModulesImported(Struct, tag=True):
+    is_new: bool  # If not, the server that was asked has them already, and there is no new one.
+    packages: list[str]  # All the heavy ones that it has now.
+    modification_times: dict[str, int] = {}  # One changes if a package is replaced on disk.
+
+
+class ImportFailed(Struct, tag=True):
+    reason: str
 
 
 class KillWorker(Struct, tag=True):
@@ -109,4 +136,4 @@ class WorkerEnded(Struct, tag=True):
     shortage: int = 0  # If it had not become ready: the errno of the limit that it ran into.
 
 
-WorkerEvent = WorkerForked | WorkerEnded
+ForkServerEvent = WorkerForked | WorkerEnded | ModulesImported | ImportFailed

@@ -18,7 +18,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.questions import Questions
 from shoal._core.protocol.versions import OWN_VERSIONS
-from shoal._core.scheduling.resources import STORE, UNIT
+from shoal._core.scheduling.resources import CPU, STORE, UNIT
 from shoal._runtime.linux.memory import private_memory_exceeds
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
@@ -69,7 +69,10 @@ class RunningAgent:
             log_file=log_file,
         )
         questions = Questions(endpoint.outbox)
-        self._processes = WorkerProcesses(loop, endpoint, fork_server, setup, questions, self)
+        has_cpus = view.resource_pool.total.amounts.get(CPU, 0) > 0
+        self._processes = WorkerProcesses(
+            loop, endpoint, fork_server, setup, questions, self, has_cpus=has_cpus
+        )
         cleanup.callback(self._processes.close)
         cleanup.callback(endpoint.abandon)  # So that nobody waits on a node that is ending.
 
@@ -99,9 +102,10 @@ class RunningAgent:
                 self.agent.memory_pressure,
                 config.memory_threshold,
                 workers=self._processes.pids,
+                free_fork_servers=self._processes.fork_servers.free_memory,
                 is_busy=lambda: self.agent.leases.is_any_in_use,
             )
-        endpoint.router.add(self._processes)
+        endpoint.router.add(self._processes, self._processes.fork_servers)
         storage.serve(self.agent.catalog)
         after_workers_end.callback(self.agent.catalog.close)
         self.agent.join(endpoint.router)

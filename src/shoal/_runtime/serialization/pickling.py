@@ -28,6 +28,7 @@ from shoal._support.writable import Writable
 if TYPE_CHECKING:
     from shoal._runtime.serialization.tensors.table import TensorTable
 
+_LARGEST_LISTED = 2**20
 INLINE_LIMIT = 100 * 1024
 """Larger values go to the object store."""
 
@@ -200,6 +201,19 @@ def dumps_standalone(value: object) -> tuple[bytes, list[Any]]:
     pickler = _Pickler(file)
     pickler.dump(value)
     return file.getvalue(), pickler.contained
+
+
+def dumps_with_contents(value: object) -> tuple[bytes, list[Any], list[object]]:
+    """Like `dumps_standalone`, followed by every object that the pickle holds or names.
+
+    A large pickle may hold millions, so for that the list has only the value itself.
+    """
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    is_small = file.tell() <= _LARGEST_LISTED
+    contents = [each for _, each in sorted(pickler.memo.copy().values())] if is_small else [value]
+    return file.getvalue(), pickler.contained, contents
 
 
 def register(

@@ -3,6 +3,9 @@
 It has one thread, has imported nothing of the user's and holds no connection but the one to its
 agent, so a fork inherits no lock, socket or device. As their parent it reaps the workers, and ends
 whatever they started. When the agent goes, however it goes, this process ends them all.
+
+To preload packages it forks another server, which has its own connection and workers. Servers stay
+in the first one's process group, which tells them from what workers have started.
 """
 
 import contextlib
@@ -13,28 +16,41 @@ import signal
 import socket
 import sys
 import traceback
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
 from shoal._core.protocol.messages import ExitReason, ExitStatus, WorkerExit
 from shoal._runtime.limits import SHORTAGES, shortage_in
 from shoal._runtime.linux.processes import children, initial_variable
-from shoal._runtime.linux.this_process import adopt_orphans, die_with_parent, volunteer_for_oom_kill
+from shoal._runtime.linux.this_process import (
+    adopt_orphans,
+    die_with_parent,
+    dying_on_input,
+    volunteer_for_oom_kill,
+)
 from shoal._runtime.net.node_folder import log_to
 from shoal._runtime.node.config import (
     MAX_SETUP_BYTES,
     SHORTAGE_STATUS,
+    ForkServerEvent,
     ForkServerSetup,
+    ImportFailed,
+    ImportModules,
     KillWorker,
+    ModulesImported,
     WorkerEnded,
-    WorkerEvent,
     WorkerForked,
     WorkerSetup,
 )
 from shoal._runtime.node.left_files import clear_node_folder
 from shoal._runtime.worker.main import run_worker
+from shoal._runtime.worker.workplace import enter_workplace
 
+if TYPE_CHECKING:  # Many nodes never need it.
+    from shoal._runtime.worker.preloading.importing import Preloaded
+
+_LONGEST_REASON = 1000
 _WORKER_VARIABLE = "SHOAL_WORKER"  # Tells whose a process is after it has left its group.
 
 
@@ -44,9 +60,8 @@ class ForkServer:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._names: dict[int, str] = {}  # Of the living workers, by pid.
-        self._decode = msgspec.msgpack.Decoder(WorkerSetup | KillWorker).decode
-        # A signal writes to this pipe, so that `select` returns when a child has ended.
-        self._wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._decode = msgspec.msgpack.Decoder(WorkerSetup | KillWorker | ImportModules).decode
+        self._preloaded: Preloaded | None = None
 
     def serve(self) -> NoReturn:
         first = self._channel.recv(MAX_SETUP_BYTES)
@@ -55,9 +70,7 @@ class ForkServer:
         self._setup = msgspec.msgpack.decode(first, type=ForkServerSetup)
         if self._setup.log_file:
             log_to(self._setup.log_file)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
-        adopt_orphans()
+        self._watch_children()
         _keep_freed_pages()
         gc.freeze()  # Or each worker's first collection would copy every page.
         try:
@@ -68,6 +81,22 @@ class ForkServer:
         finally:
             self._end_all()
         os._exit(0)
+
+    def _watch_children(self) -> None:
+        # A signal writes to this pipe, so that `select` returns when a child has ended.
+        self._wakeup_reader, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wakeup_writer, warn_on_full_buffer=False)
+        adopt_orphans()
+
+    def _leave_parents_role(self) -> None:
+        """In a new fork."""
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._channel.close()
+        os.close(self._wakeup_reader)
+        os.close(self._wakeup_writer)
+        self._names = {}
 
     def _handle_events(self) -> bool:
         """Waits for a request or for a child's end. Returns False once the agent has gone."""
@@ -82,6 +111,8 @@ class ForkServer:
             request = self._decode(data)
             if isinstance(request, WorkerSetup):
                 self._fork(request, fds)
+            elif isinstance(request, ImportModules):
+                self._fork_server(request, socket.socket(fileno=fds[0]))
             else:
                 for pid in [pid for pid, name in self._names.items() if name == request.name]:
                     _kill_with_group(pid)
@@ -110,23 +141,53 @@ class ForkServer:
                 os._exit(1)
             os.environ[_WORKER_VARIABLE] = setup.name
             volunteer_for_oom_kill()  # A worker is the cheapest loss.
-            signal.set_wakeup_fd(-1)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            self._channel.close()
+            self._leave_parents_role()
             gate, stdout, stderr = fds
             os.set_inheritable(gate, False)
             os.dup2(stdout, 1)
             os.dup2(stderr, 2)
-            for fd in stdout, stderr, self._wakeup_reader, self._wakeup_writer:
+            for fd in stdout, stderr:
                 os.close(fd)
             # A .pth file may have imported it. Then all workers would draw the same numbers.
             if "numpy.random" in sys.modules:
                 sys.modules["numpy.random"].seed()
-            run_worker(self._setup, setup, gate)
+            run_worker(self._setup, setup, gate, self._preloaded)
         except BaseException:
             os.write(2, traceback.format_exc().encode())
         finally:
             os._exit(1)
+
+    def _fork_server(self, request: ImportModules, channel: socket.socket) -> None:
+        """In the new server too this returns, when that is ready to serve."""
+        with contextlib.suppress(OSError):  # The agent learns of that when the socket closes.
+            if self._preloaded is not None and all(map(self._preloaded.has, request.modules)):
+                reply = ModulesImported(is_new=False, packages=self._preloaded.heavy_packages())
+                channel.send(msgspec.msgpack.encode(reply))
+            elif os.fork() == 0:
+                self._become_preloading_server(request, channel)
+                return
+        channel.close()
+
+    def _become_preloading_server(self, request: ImportModules, channel: socket.socket) -> None:
+        try:
+            self._leave_parents_role()
+            self._channel = channel
+            channel.set_inheritable(False)
+            with dying_on_input(channel.fileno()):  # The agent may give up, or go.
+                from shoal._runtime.worker.preloading.importing import Preloaded
+
+                if self._preloaded is None:
+                    devices = enter_workplace(request.workplace, self._setup)
+                    self._preloaded = Preloaded(devices, request.threads)
+                self._preloaded.add(request.modules)
+            self._watch_children()
+            packages, times = self._preloaded.heavy_packages(), self._preloaded.modification_times()
+            self._tell(ModulesImported(True, packages, times))
+        except BaseException as error:
+            try:
+                self._tell(ImportFailed(repr(error)[:_LONGEST_REASON]))
+            finally:
+                os._exit(1)
 
     def _reap(self) -> None:
         may_have_orphans = False
@@ -159,20 +220,28 @@ class ForkServer:
             if initial_variable(pid, _WORKER_VARIABLE) in self._names.values():
                 continue  # The worker that started it is still alive.
             with contextlib.suppress(ProcessLookupError):
-                if os.getpgid(pid) not in self._names:
+                if os.getpgid(pid) not in (*self._names, os.getpgrp()):
                     _kill_with_group(pid)
 
-    def _tell(self, event: WorkerEvent) -> None:
+    def _tell(self, event: ForkServerEvent) -> None:
         self._channel.send(msgspec.msgpack.encode(event))
 
     def _end_all(self) -> None:
-        while left := children(os.getpid()):
+        """A server that has preloaded packages is outlived by those that it has forked."""
+        is_first = self._preloaded is None
+        while left := [
+            pid for pid in children(os.getpid()) if is_first or not self._is_server(pid)
+        ]:
             for pid in left:
                 _kill_with_group(pid)
             for pid in left:
                 os.waitpid(pid, 0)
-        for folder in self._setup.folders_to_remove:
-            clear_node_folder(folder)
+        if is_first:
+            for folder in self._setup.folders_to_remove:
+                clear_node_folder(folder)
+
+    def _is_server(self, child: int) -> bool:
+        return child not in self._names and os.getpgid(child) == os.getpgrp()
 
 
 def _keep_freed_pages() -> None:

@@ -67,7 +67,7 @@ def _boundary(text: bytes) -> int:
 
 
 class Printing:
-    """Replaces `sys.stdout` and `sys.stderr`. `label` gives what each line is marked with."""
+    """Takes over `sys.stdout` and `sys.stderr`. `label` gives what each line is marked with."""
 
     def __init__(self, shell: OwnerShell, label: Callable[[], str]) -> None:
         self.unfinished: set[_Forwarder] = set()  # Those that may hold a line without its end.
@@ -78,9 +78,8 @@ class Printing:
             [shell.job.driver, shell.agent] if shell.job.log_to_driver else [shell.agent]
         )
         # Kept, or they would close their buffers when a program wraps those anew.
-        self._streams = self._stream(1), self._stream(2)
+        self._streams = self._redirect(sys.__stdout__, 1), self._redirect(sys.__stderr__, 2)
         sys.stdout, sys.stderr = self._streams
-        sys.__stdout__, sys.__stderr__ = self._streams  # type: ignore[misc]
 
     def finish_lines(self) -> None:
         """Sends the lines that lack their end."""
@@ -95,9 +94,13 @@ class Printing:
                 stream.flush()
         self.finish_lines()
 
-    def _stream(self, fd: int) -> io.TextIOWrapper:
+    def _redirect(self, stream: io.TextIOWrapper | None, fd: int) -> io.TextIOWrapper:
+        """The stream stays the same object, since preloaded packages have log handlers on it."""
+        assert stream is not None
         forwarder = _Forwarder(fd, self._send, self.unfinished)
-        stream = io.TextIOWrapper(forwarder, "utf-8", "backslashreplace", write_through=True)
+        io.TextIOWrapper.__init__(
+            stream, forwarder, "utf-8", "backslashreplace", write_through=True
+        )
         stream.mode = "w"  # type: ignore[misc]
         return stream
 

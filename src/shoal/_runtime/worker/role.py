@@ -15,7 +15,6 @@ from shoal._core.protocol.messages import (
     WaitQuery,
     WaitReport,
 )
-from shoal._core.scheduling.resources import CPU, UNIT, amount_in
 from shoal._core.worker.invocations import DefinedFunction, Invocation
 from shoal._core.worker.machine import WorkerMachine
 from shoal._core.worker.waits import STALL_S, Wait
@@ -27,6 +26,7 @@ from shoal._runtime.worker.actor import ActorInstance
 from shoal._runtime.worker.cleanup import CallThread
 from shoal._runtime.worker.devices import VisibleDevices
 from shoal._runtime.worker.exiting import Exit
+from shoal._runtime.worker.thread_pools import resize_thread_pools
 
 _LONGEST_POLL_S = 5.0  # A wait that gives up sooner than this cannot be a deadlock.
 
@@ -57,6 +57,7 @@ class Role:
         self._devices = devices
         self._is_async = False
         self._sets_thread_count = "OMP_NUM_THREADS" not in os.environ
+        self._thread_count = 0  # Of the last lease.
 
     def become_actor(self, creation: ConstructActor) -> None:
         assert creation.assignment is not None
@@ -83,8 +84,15 @@ class Role:
         if inherited != self._client.inherited:  # A new object makes the API rebuild its requests.
             self._client.inherited = inherited
         if self._sets_thread_count:
-            os.environ["OMP_NUM_THREADS"] = str(max(1, amount_in(request.shape, CPU) // UNIT))
+            self._set_thread_count(request.threads)
         self._devices.assign(assignment)
+
+    def running_code(self) -> str:
+        """The name of the actor's class or of the task's function. Empty if there is neither."""
+        if self.info is not None:
+            return self.info.class_name
+        call = self._worker.running.main
+        return call.target.name if call and isinstance(call.target, DefinedFunction) else ""
 
     def main_call(self) -> RunningCall | None:
         return self._worker.running.main
@@ -150,6 +158,12 @@ class Role:
         wait = Wait(self._current_call(), awaited, fail, is_binding)
         self._worker.waits.suspend(wait, keeps_cpu_s=BRIEF_WAIT_S)
         return partial(self._worker.waits.end, wait)
+
+    def _set_thread_count(self, count: int) -> None:
+        os.environ["OMP_NUM_THREADS"] = str(count)
+        if self._thread_count not in (0, count):
+            resize_thread_pools()
+        self._thread_count = count
 
     def _current_call(self) -> Invocation | None:
         call = concurrent_call.get() or self._worker.running.main

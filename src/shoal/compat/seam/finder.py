@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import BuiltinImporter, ModuleSpec, SourceFileLoader
 from typing import Any
 
 import shoal
@@ -79,7 +79,7 @@ def become_ray(namespace: dict[str, Any]) -> None:
         on_ray.ray()  # The import system takes whatever it finds in sys.modules after this.
         return
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(sys.meta_path.index(BuiltinImporter), _Finder())
     namespace.update(
         __getattr__=__getattr__,
         __dir__=lambda: shoal.__all__,

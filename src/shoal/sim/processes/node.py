@@ -13,6 +13,7 @@ from shoal._core.protocol.messages import (
     BlobLocation,
     Block,
     ExitStatus,
+    ExpectedImports,
     Job,
     NodeInfo,
     NodeLeaving,
@@ -111,7 +112,9 @@ class Node(Process):
     def check(self) -> None:
         self.agent.check()
 
-    def spawn(self, job: Job, environment: str) -> tuple[str, AgentGate]:
+    def spawn(
+        self, job: Job, environment: str, imports: ExpectedImports, threads: int
+    ) -> tuple[str, AgentGate]:
         name = new_process_id(job.job_id, self.world.random.randbytes).hex()
         ticket_word = 0  # Stands for the shared memory that a real agent and worker both change.
 

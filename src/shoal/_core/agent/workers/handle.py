@@ -22,6 +22,7 @@ class WorkerKey(NamedTuple):
     environment: str
     devices: Devices  # CUDA reads its list of devices only once.
     accelerators: DeviceIds
+    starts_cold: bool = False
 
 
 class WorkerPhase(enum.Enum):

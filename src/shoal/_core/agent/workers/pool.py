@@ -19,8 +19,10 @@ from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
     EXIT_GRACE_S,
+    NO_IMPORTS,
     AskWorkerExit,
     ExitReason,
+    ExpectedImports,
     Job,
     Output,
     Ping,
@@ -45,7 +47,9 @@ _MOST_FAILED_STARTS = 5
 class WorkerHost(Protocol):
     """The machine, real or simulated, on which the workers run."""
 
-    def spawn(self, job: Job, environment: str) -> tuple[str, AgentGate]:
+    def spawn(
+        self, job: Job, environment: str, imports: ExpectedImports, threads: int
+    ) -> tuple[str, AgentGate]:
         """Starts a worker and returns its name. Even if that fails, its end is reported later."""
 
     def kill(self, name: str) -> None: ...
@@ -98,8 +102,11 @@ class WorkerPool:
         self._transition(worker, WorkerPhase.BUSY, cause="leased")
         return worker
 
-    def start(self, key: WorkerKey) -> WorkerHandle:
-        name, gate = self._host.spawn(key.job, key.environment)
+    def start(
+        self, key: WorkerKey, imports: ExpectedImports = NO_IMPORTS, threads: int = 1
+    ) -> WorkerHandle:
+        """`imports` and `threads` are those of the worker's first work."""
+        name, gate = self._host.spawn(key.job, key.environment, imports, threads)
         worker = self.by_name[name] = WorkerHandle(name, key, gate, self._clock.now())
         driver = key.job.driver
         if driver not in self._living_drivers:

@@ -35,9 +35,16 @@ class ActorLeaseRequester:
         self.by_queue[queue] = actor
         if not self._nodes.is_alive(agent):
             self._unheard.append(actor)
-        self._outbox[agent].append(
-            LeaseRequest(CONTROL, queue, placing.job, placing.request, 1, placing.prefer_local)
+        request = LeaseRequest(
+            holder=CONTROL,
+            queue=queue,
+            job=placing.job,
+            request=placing.request,
+            count=1,
+            prefer_local=placing.prefer_local,
+            imports=placing.actor_spec.imports,
         )
+        self._outbox[agent].append(request)
 
     def request_again(self, actor: Actor) -> None:
         self.release(actor)

@@ -54,6 +54,7 @@ from shoal._core.protocol.messages.base import (
 from shoal._core.protocol.messages.calls import (
     ALL_ITEMS,
     DYNAMIC,
+    NO_IMPORTS,
     STREAMING,
     ActorExiting,
     Assignment,
@@ -63,6 +64,7 @@ from shoal._core.protocol.messages.calls import (
     CallOptions,
     CancelTask,
     DefineFunction,
+    ExpectedImports,
     ForgetFunctions,
     InputLost,
     ItemsConsumed,
@@ -183,6 +185,11 @@ from shoal._core.protocol.messages.nodes import (
     SuspectNode,
     Versions,
     Welcome,
+)
+from shoal._core.protocol.messages.preloading import (
+    DriverImporting,
+    StopPreloading,
+    WorkerImporting,
 )
 from shoal._core.protocol.messages.quotas import (
     QuotaGrant,

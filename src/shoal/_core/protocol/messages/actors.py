@@ -4,7 +4,7 @@ import enum
 
 from shoal._core.ids import ActorId
 from shoal._core.protocol.messages.base import Message, Part, Question
-from shoal._core.protocol.messages.calls import Assignment
+from shoal._core.protocol.messages.calls import NO_IMPORTS, Assignment, ExpectedImports
 from shoal._core.protocol.messages.leases import Job
 from shoal._core.protocol.messages.values import WireInputs, WireValue
 from shoal._core.scheduling.request import Request
@@ -34,6 +34,7 @@ class ActorSpec(Part):
     is_async: bool
     # How many calls may run at a time, by concurrency group. The default group's name is empty.
     concurrency_limits: dict[str, int]
+    imports: ExpectedImports = NO_IMPORTS
 
 
 class NamedActor(Part):

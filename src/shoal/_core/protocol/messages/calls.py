@@ -20,6 +20,18 @@ ALL_ITEMS = 2**62
 """As the count of `ItemsConsumed`: the generator need not wait for its reader any more."""
 
 
+class ExpectedImports(Struct, frozen=True, array_like=True):
+    """The heavy packages that a function or an actor class will need in its worker."""
+
+    name: str = ""  # Of the function or class. An agent learns what else is imported under it.
+    modules: tuple[str, ...] = ()
+    likely: tuple[str, ...] = ()  # Worth importing in the background, but not worth waiting for.
+    starts_cold: bool = False  # It sets variables that such packages read when they are imported.
+
+
+NO_IMPORTS = ExpectedImports()
+
+
 class CallOptions(Struct, array_like=True, frozen=True):
     """The options of a call that its worker needs to know. A call with none sends None."""
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from shoal._core.ids import JobId
 from shoal._core.protocol.messages.base import Message
-from shoal._core.protocol.messages.calls import Assignment
+from shoal._core.protocol.messages.calls import NO_IMPORTS, Assignment, ExpectedImports
 from shoal._core.scheduling.request import JobPolicy, Request
 
 QueueKey = tuple[str, int]
@@ -51,6 +51,7 @@ class LeaseRequest(Message, tag=31):
     # How often the queue has withdrawn its request. A withdrawal may take a longer way than the
     # next request, which it must not cancel.
     round: int = 0
+    imports: ExpectedImports = NO_IMPORTS  # Of the work that is to run first.
 
     @property
     def queue_key(self) -> QueueKey:

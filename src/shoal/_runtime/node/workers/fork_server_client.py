@@ -13,24 +13,15 @@ import msgspec
 from shoal._core.protocol.machine import Debounce
 from shoal._runtime.limits import RETRY_S
 from shoal._runtime.net.loop import WRITE, EventLoop
-from shoal._runtime.node.accelerators import (
-    CUDA_VARIABLE,
-    HIP_VARIABLE,
-    NEURON_VARIABLE,
-    TPU_VARIABLE,
-)
-from shoal._runtime.node.config import (
-    WorkerEvent,
-)
+from shoal._runtime.node.accelerators import DEVICE_VARIABLES
+from shoal._runtime.node.config import MAX_SETUP_BYTES, ForkServerEvent
 from shoal._runtime.node.launch import Daemon, code_command, own_import_folders, spawn_daemon_with
 from shoal._runtime.node.runtime_envs.environment import Environment
 
 # These are read once, when an interpreter starts, so setting them after a fork has no effect.
 _STARTUP_VARIABLES = ("LD_", "PYTHON", "MALLOC_", "GLIBC_", "LC_", "LANG", "TZ")
-# A worker must see the node's values of these before it gets an environment's.
-_DEVICE_VARIABLES = (CUDA_VARIABLE, HIP_VARIABLE, NEURON_VARIABLE, TPU_VARIABLE)
 
-_decode_event = msgspec.msgpack.Decoder(WorkerEvent).decode
+_decode_event = msgspec.msgpack.Decoder(ForkServerEvent).decode
 
 
 class Interpreter(NamedTuple):
@@ -44,7 +35,8 @@ class Interpreter(NamedTuple):
     def for_environment(cls, environment: Environment) -> "Interpreter":
         given = sorted(environment.variables.items())
         if environment.shoal_folder:  # Its command may be any program, which reads any variable.
-            variables = [(name, value) for name, value in given if name not in _DEVICE_VARIABLES]
+            # A worker must see the node's devices before it gets an environment's.
+            variables = [(name, value) for name, value in given if name not in DEVICE_VARIABLES]
         else:
             variables = [
                 (name, value)
@@ -74,9 +66,9 @@ class ForkServerClient:
         self,
         loop: EventLoop,
         process: Daemon,
-        on_event: Callable[["ForkServerClient", WorkerEvent | None], None],
+        on_event: Callable[["ForkServerClient", ForkServerEvent | None], None],
     ) -> None:
-        self._pid = process.pid
+        self._pid = process.pid  # 0 if another server has forked it.
         self.workers: set[str] = set()  # Asked for, and not yet ended.
         self._loop = loop
         self._channel = process.channel
@@ -92,13 +84,14 @@ class ForkServerClient:
         self._flush()
 
     def close(self) -> None:
-        """Returns when the server has ended its workers and itself."""
+        """The server ends its workers and itself. If it is the agent's child, this waits."""
         self._loop.unwatch(self._channel.fileno())
         self._channel.close()
         while self._backlog:
             close_all(self._backlog.pop()[1])
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(self._pid, 0)
+        if self._pid:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
 
     def _flush(self) -> None:
         is_blocked = False
@@ -122,7 +115,7 @@ class ForkServerClient:
         if mask & WRITE:
             self._flush()
         try:
-            data = self._channel.recv(4096)
+            data = self._channel.recv(MAX_SETUP_BYTES)
         except BlockingIOError:
             return
         except ConnectionError:

@@ -9,13 +9,15 @@ from shoal._runtime.linux.memory import MemoryGauge, memory_of_processes, oom_ki
 
 _LONGEST_PAUSE_S = 0.5
 _SHORTEST_PAUSE_S = 0.01
+_FORK_SERVER_EXIT_S = 0.05
 _FASTEST_GROWTH = 2 * 2**30  # Bytes a second, by one process.
 
 
 class MemoryMonitor:
     """Measures more often the less memory is left, and reports when the threshold is passed.
 
-    `workers` returns the workers' names by process id.
+    `workers` returns the workers' names by process id. `free_fork_servers` ends those that keep
+    preloaded packages for future workers, and returns whether there were any.
     """
 
     def __init__(
@@ -24,12 +26,14 @@ class MemoryMonitor:
         pressure: MemoryPressure,
         threshold: float,
         workers: Callable[[], dict[int, str]],
+        free_fork_servers: Callable[[], bool],
         is_busy: Callable[[], bool],
     ) -> None:
         self._clock = clock
         self._pressure = pressure
         self._threshold = threshold
         self._workers = workers
+        self._free_fork_servers = free_fork_servers
         self._is_busy = is_busy
         self._gauge = MemoryGauge()
         self._last_used = 0
@@ -71,6 +75,8 @@ class MemoryMonitor:
         headroom = limit * self._threshold - used
         if headroom > 0:
             self._pressure.relax()
+        elif self._free_fork_servers():
+            return _FORK_SERVER_EXIT_S
         elif (workers := self._workers()) and self._pressure.is_ready:
             self._pressure.relieve(MemoryShortage(used, limit, self._threshold, _users(workers)))
         # Measure again before the rest can have been used up.

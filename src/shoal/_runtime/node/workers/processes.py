@@ -1,7 +1,7 @@
 """Starts and kills worker processes for the agent's pool, and reports their output and exits.
 
-A worker's runtime environment is built first, if it has one. The worker is then forked by the fork
-server for its interpreter, which is started on demand and ends with its last worker.
+A worker's runtime environment is built first, if it has one. The worker is then forked by one of
+the node's fork servers.
 """
 
 import contextlib
@@ -20,8 +20,10 @@ from msgspec.structs import replace
 from shoal._core.agent.scheduler.worker_limit import WorkerCap
 from shoal._core.ids import NO_TASK, new_process_id
 from shoal._core.protocol.messages import (
+    NO_IMPORTS,
     DescribeWrittenFiles,
     ExitReason,
+    ExpectedImports,
     Job,
     Output,
     Printed,
@@ -30,6 +32,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.questions import Questions
 from shoal._core.protocol.tickets import AgentGate
+from shoal._runtime.environments.description import has_setup_hook
 from shoal._runtime.limits import describe_limit, shortage_in
 from shoal._runtime.linux.portable import memfd_create
 from shoal._runtime.linux.shared_word import shared_word
@@ -40,20 +43,21 @@ from shoal._runtime.node.config import (
     MAX_SETUP_BYTES,
     ForkServerSetup,
     KillWorker,
-    WorkerEvent,
+    WorkerEnded,
     WorkerForked,
     WorkerSetup,
+    Workplace,
 )
 from shoal._runtime.node.launch import Daemon
 from shoal._runtime.node.runtime_envs.environment import NO_ENVIRONMENT, BuildFailed, Environment
 from shoal._runtime.node.workers.fork_server_client import ForkServerClient, Interpreter, close_all
+from shoal._runtime.node.workers.fork_servers import ForkServers
 from shoal._runtime.node.workers.output_pipe import OutputPipe
 from shoal.exceptions import RuntimeEnvSetupError
 
 if TYPE_CHECKING:  # It is slow to import, and most nodes never need it.
     from shoal._runtime.node.runtime_envs.builder import EnvironmentBuilder
 
-_NODE_INTERPRETER = Interpreter()
 _MAX_OUTPUT_BACKLOG = 16 * 2**20  # Bytes waiting for a driver. Beyond it, output is not sent.
 _FILES_PER_WORKER = 5  # Its gate, two pipes, and connections to the agent and the control service.
 _SPARE_FILES = 64  # At least: for the agent itself, other nodes, drivers and commands.
@@ -69,13 +73,18 @@ def max_workers_for_file_limit() -> WorkerCap:
 class _Process:
     """A worker from when it is asked for until it has ended."""
 
-    def __init__(self, name: str, job: Job) -> None:
+    def __init__(self, name: str, job: Job, imports: ExpectedImports, threads: int) -> None:
         self.name = name
         self.job = job
+        self.imports = imports
+        self.threads = threads
+        self.setup: WorkerSetup | None = None  # Known once its environment has been built.
+        self.interpreter = Interpreter()
         self.gate_fd = -1
         self.pid = 0
         self.pipes: list[OutputPipe] = []
         self.fork_server: ForkServerClient | None = None
+        self.is_cancelled = False  # It was killed before it was forked.
         self._final_gate_value = 0
 
     def add_to_gate(self, amount: int) -> int:
@@ -116,6 +125,8 @@ class WorkerProcesses:
         setup: ForkServerSetup,
         questions: Questions,
         events: ProcessEvents,
+        *,
+        has_cpus: bool,
     ) -> None:
         self._questions = questions
         self._events = events
@@ -123,20 +134,21 @@ class WorkerProcesses:
         self._endpoint = endpoint
         self._processes: dict[str, _Process] = {}
         self._environments: EnvironmentBuilder | None = None
-        base = ForkServerClient(loop, fork_server, self._on_event)
-        base.send(setup)
-        self._base_setup = setup
-        self._fork_servers = {_NODE_INTERPRETER: base}
+        self.fork_servers = ForkServers(loop, fork_server, setup, self, has_cpus=has_cpus)
 
-    def spawn(self, job: Job, environment: str) -> tuple[str, AgentGate]:
+    def spawn(
+        self, job: Job, environment: str, imports: ExpectedImports, threads: int
+    ) -> tuple[str, AgentGate]:
+        if has_setup_hook(environment):  # It counts on running before any import.
+            imports = NO_IMPORTS
         name = new_process_id(job.job_id).hex()
-        process = self._processes[name] = _Process(name, job)
+        process = self._processes[name] = _Process(name, job, imports, threads)
         try:
             process.gate_fd = memfd_create("shoal-gate")
             if environment or job.submission or not can_enter(job.cwd):
                 self._prepare(name, job, environment)
             else:
-                self._loop.clock.after(0, self._fork, name, "", NO_ENVIRONMENT)
+                self._loop.clock.after(0, self._choose_server, name, "", NO_ENVIRONMENT)
         except (OSError, RuntimeError) as error:
             self._loop.clock.after(0, self._fail_start, name, error)
         return name, AgentGate(process.add_to_gate)
@@ -146,6 +158,7 @@ class WorkerProcesses:
         if server is not None:
             server.send(KillWorker(name))
         else:
+            self._processes[name].is_cancelled = True
             self._loop.clock.after(0, self._end, name, WorkerExit(ExitReason.NOT_NEEDED))
 
     def log_warning(self, text: str) -> None:
@@ -169,8 +182,7 @@ class WorkerProcesses:
     def close(self) -> None:
         if self._environments is not None:
             self._environments.close()
-        for server in reversed(self._fork_servers.values()):
-            server.close()
+        self.fork_servers.close()
 
     def _prepare(self, name: str, job: Job, environment: str) -> None:
         if self._environments is None:
@@ -180,31 +192,43 @@ class WorkerProcesses:
                 self._loop, self._questions, self._endpoint.site, self._warn
             )
             self._endpoint.router.add(self._environments.folders)
-        self._environments.prepare(name, job, environment, partial(self._fork, name, environment))
+        self._environments.prepare(
+            name, job, environment, partial(self._choose_server, name, environment)
+        )
 
     def _warn(self, driver: str, text: str) -> None:
         self._endpoint.outbox[driver].append(Output(text + "\n", True, "shoal"))
 
-    def _fork(self, name: str, description: str, environment: Environment | BuildFailed) -> None:
+    def _choose_server(
+        self, name: str, description: str, environment: Environment | BuildFailed
+    ) -> None:
         process = self._processes.get(name)
         if process is None:  # It was killed while its environment was being built.
             return
         if isinstance(environment, BuildFailed):
             self._fail_environment(name, str(environment))
             return
-        interpreter = Interpreter.for_environment(environment)
-        setup = WorkerSetup(
-            name=name,
+        interpreter = process.interpreter = Interpreter.for_environment(environment)
+        workplace = Workplace(
             job=process.job,
-            environment=description,
-            variables=interpreter.variables_after_fork(environment),
+            variables=tuple(interpreter.variables_after_fork(environment).items()),
             working_dir=environment.working_dir,
-            modules=environment.modules,
+            modules=tuple(environment.modules),
         )
+        setup = process.setup = WorkerSetup(name, description, workplace)
         if len(msgspec.msgpack.encode(setup)) > MAX_SETUP_BYTES:
             problem = f"It and the driver's sys.path take more than {MAX_SETUP_BYTES} bytes."
             self._fail_environment(name, problem)
             return
+        self.fork_servers.choose_server(setup, interpreter, process.imports, process.threads)
+
+    # From the fork servers: `ForkEvents`.
+
+    def server_chosen(self, name: str, server: int) -> None:
+        process = self._processes.get(name)
+        if process is None or process.is_cancelled:
+            return
+        assert process.setup is not None
         fds: list[int] = []  # For the worker: its gate, its stdout and its stderr.
         try:
             fds.append(os.dup(process.gate_fd))
@@ -213,13 +237,29 @@ class WorkerProcesses:
                 fds.append(writing)
                 forward = partial(self._forward_output, process, is_stderr)
                 process.pipes.append(OutputPipe(self._loop, reading, forward))
-            process.fork_server = self._fork_server_for(interpreter)
+            process.fork_server = self.fork_servers.fork(
+                server, process.interpreter, process.setup, fds
+            )
         except OSError as error:
             close_all(fds)
-            self._fail_start(name, error)
-            return
-        process.fork_server.workers.add(name)
-        process.fork_server.send(setup, fds)
+            self._loop.clock.after(0, self._fail_start, name, error)
+
+    def worker_forked(self, event: WorkerForked) -> None:
+        self._processes[event.name].pid = event.pid
+        self._events.process_started(event.name, event.pid)
+
+    def worker_ended(self, event: WorkerEnded) -> None:
+        exit = event.exit
+        if exit.status is not None and exit.status.signal == signal.SIGKILL:
+            exit = replace(exit, error=self._events.explain_kill(event.name))
+        self._end(event.name, exit, event.shortage)
+
+    def worker_orphaned(self, name: str) -> None:
+        """Nobody would report its exit, so it is killed."""
+        if pid := self._processes[name].pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+        self._end(name, WorkerExit(ExitReason.FORK_SERVER_DIED))
 
     def _fail_environment(self, name: str, problem: str) -> None:
         error = RuntimeEnvSetupError(problem)
@@ -228,53 +268,6 @@ class WorkerProcesses:
     def _fail_start(self, name: str, error: Exception) -> None:
         exit = WorkerExit(ExitReason.SPAWN_FAILED, detail=str(error))
         self._end(name, exit, shortage_in(error))
-
-    def _fork_server_for(self, interpreter: Interpreter) -> ForkServerClient:
-        if interpreter not in self._fork_servers:
-            server = ForkServerClient(self._loop, interpreter.start_fork_server(), self._on_event)
-            self._fork_servers[interpreter] = server
-            if interpreter == _NODE_INTERPRETER:  # The first one has died.
-                server.send(self._base_setup)
-            else:
-                setup = ForkServerSetup(
-                    self._endpoint.site,
-                    self._endpoint.address,
-                    is_isolated=bool(interpreter.command),
-                    sees_drivers_packages=not interpreter.shoal_folder,
-                )
-                server.send(setup)
-        return self._fork_servers[interpreter]
-
-    def _on_event(self, server: ForkServerClient, event: WorkerEvent | None) -> None:
-        if isinstance(event, WorkerForked):
-            self._processes[event.name].pid = event.pid
-            self._events.process_started(event.name, event.pid)
-            return
-        if event is None:
-            self._on_fork_server_died(server)
-        else:
-            server.workers.remove(event.name)
-            exit = event.exit
-            if exit.status is not None and exit.status.signal == signal.SIGKILL:
-                exit = replace(exit, error=self._events.explain_kill(event.name))
-            self._end(event.name, exit, event.shortage)
-        is_needed = server.workers or server is self._fork_servers.get(_NODE_INTERPRETER)
-        if event is None or not is_needed:
-            self._fork_servers = {
-                interpreter: other
-                for interpreter, other in self._fork_servers.items()
-                if other is not server
-            }
-            server.close()
-
-    def _on_fork_server_died(self, server: ForkServerClient) -> None:
-        """Nobody would report the exits of its workers, so they are killed."""
-        for name in list(server.workers):
-            server.workers.remove(name)
-            if pid := self._processes[name].pid:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(pid, signal.SIGKILL)
-            self._end(name, WorkerExit(ExitReason.FORK_SERVER_DIED))
 
     def _forward_output(self, process: _Process, is_stderr: bool, text: str) -> None:
         driver = process.job.driver
