@@ -144,3 +144,16 @@ def test_what_a_trial_wrote_in_its_working_folder_outlasts_the_node(run_program,
         print(tune.Tuner(objective, run_config=settings).fit()[0].metrics["path"])
     """
     assert Path(run_program(program).stdout.splitlines()[-1]).read_text() == "weights"
+
+
+def test_a_trial_passes_on_what_its_trainer_reports(tmp_path):
+    def trial(config):
+        from ray import train
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+        from ray.tune.integration.ray_train import TuneReportCallback
+
+        settings = train.RunConfig(storage_path=str(tmp_path), callbacks=[TuneReportCallback()])
+        DataParallelTrainer(lambda: train.report({"loss": 3}), run_config=settings).fit()
+
+    (result,) = tune.Tuner(trial, run_config=tune.RunConfig(storage_path=str(tmp_path))).fit()
+    assert (result.error, result.metrics["loss"]) == (None, 3)

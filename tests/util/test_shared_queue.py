@@ -94,3 +94,21 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises((ValueError, TypeError), match=words):
             mistake()
+
+
+def test_its_actor_has_rays_methods_which_tune_calls():
+    shared = Queue(2)
+    actor = shared.actor
+    waiting = actor.get.remote()
+    shared.put("first")
+    assert shoal.get(waiting) == "first"
+    shoal.get([actor.put.remote(None), actor.put_nowait.remote("last")])
+    assert shoal.get([actor.full.remote(), actor.empty.remote()]) == [True, False]
+    for refused in actor.put.remote(1, timeout=0.01), actor.put_nowait_batch.remote([1]):
+        with pytest.raises(Full):
+            shoal.get(refused)
+    assert shoal.get(actor.get_nowait.remote()) is None
+    assert shoal.get(actor.get_nowait_batch.remote(1)) == ["last"]
+    for refused in actor.get.remote(0.01), actor.get_nowait_batch.remote(1):
+        with pytest.raises(Empty):
+            shoal.get(refused)

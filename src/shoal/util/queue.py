@@ -85,8 +85,8 @@ class Queue:
         if not isinstance(items, Iterable):
             raise TypeError(f"Argument 'items' must be an Iterable, not {type(items).__name__}")
         batch = list(items)
-        if not shoal.get(self._actor.put_batch.remote(batch)):
-            raise Full(f"Cannot add {len(batch)} items: the queue's maxsize is {self.maxsize}.")
+        if not shoal.get(self._actor.offer_batch.remote(batch)):
+            raise _too_many(len(batch), self.maxsize)
 
     def get_nowait_batch(self, num_items: int) -> list[Any]:
         """Takes that many items, or raises `Empty` and takes none."""
@@ -94,9 +94,9 @@ class Queue:
             raise TypeError(f"Argument 'num_items' must be an int, not {num_items!r}")
         if num_items < 0:
             raise ValueError(f"'num_items' must be nonnegative, not {num_items}")
-        items: list[Any] = shoal.get(self._actor.get_batch.remote(num_items))
+        items: list[Any] = shoal.get(self._actor.take_batch.remote(num_items))
         if len(items) < num_items:
-            raise Empty(f"Cannot get {num_items} items: the queue has fewer.")
+            raise _too_few(num_items)
         return items
 
     def shutdown(self, force: bool = False, grace_period_s: float = 5) -> None:
@@ -116,12 +116,12 @@ class Queue:
 
     def _putting(self, item: Any, block: bool, timeout: float | None) -> Any:
         call_id = os.urandom(8)
-        ref = self._actor.put.remote(item, _effective_timeout(block, timeout), call_id)
+        ref = self._actor.offer.remote(item, _effective_timeout(block, timeout), call_id)
         return self._withdrawn_if_interrupted(ref, call_id, is_get=False)
 
     def _getting(self, block: bool, timeout: float | None) -> Any:
         call_id = os.urandom(8)
-        ref = self._actor.get.remote(_effective_timeout(block, timeout), call_id)
+        ref = self._actor.take.remote(_effective_timeout(block, timeout), call_id)
         return self._withdrawn_if_interrupted(ref, call_id, is_get=True)
 
     @contextlib.contextmanager
@@ -148,6 +148,14 @@ def _item_or_raise(items: list[Any]) -> Any:
     if not items:
         raise Empty
     return items[0]
+
+
+def _too_many(count: int, maxsize: int) -> Full:
+    return Full(f"Cannot add {count} items: the queue's maxsize is {maxsize}.")
+
+
+def _too_few(count: int) -> Empty:
+    return Empty(f"Cannot get {count} items: the queue has fewer.")
 
 
 class _Waiters:
@@ -185,7 +193,11 @@ class _Waiters:
 
 @entry_point("QueueActor")
 class _QueueActor:
-    """Holds a queue's items. `get` returns a list, which is empty if there was no item."""
+    """Holds a queue's items.
+
+    `Queue` calls the `offer` and `take` methods, which return whether or what they moved. The `put`
+    and `get` methods are Ray's, which raise instead: Tune and others call them on `Queue.actor`.
+    """
 
     def __init__(self, maxsize: int) -> None:
         self._maxsize = maxsize
@@ -196,26 +208,54 @@ class _QueueActor:
     def qsize(self) -> int:
         return len(self._items)
 
-    async def put(self, item: Any, timeout: float | None, call_id: bytes) -> bool:
-        if self.put_batch([item]):
+    def empty(self) -> bool:
+        return not self._items
+
+    def full(self) -> bool:
+        return 0 < self._maxsize <= len(self._items)
+
+    async def put(self, item: Any, timeout: float | None = None) -> None:
+        if not await self.offer(item, timeout, os.urandom(8)):
+            raise Full
+
+    async def get(self, timeout: float | None = None) -> Any:
+        return _item_or_raise(await self.take(timeout, os.urandom(8)))
+
+    def put_nowait(self, item: Any) -> None:
+        self.put_nowait_batch([item])
+
+    def get_nowait(self) -> Any:
+        return _item_or_raise(self.take_batch(1))
+
+    def put_nowait_batch(self, items: list[Any]) -> None:
+        if not self.offer_batch(items):
+            raise _too_many(len(items), self._maxsize)
+
+    def get_nowait_batch(self, num_items: int) -> list[Any]:
+        if num_items > len(self._items):
+            raise _too_few(num_items)
+        return self.take_batch(num_items)
+
+    async def offer(self, item: Any, timeout: float | None, call_id: bytes) -> bool:
+        if self.offer_batch([item]):
             return True
         if timeout == 0:
             return False
         return bool(await self._putters.wait(call_id, timeout, item))
 
-    async def get(self, timeout: float | None, call_id: bytes) -> list[Any]:
+    async def take(self, timeout: float | None, call_id: bytes) -> list[Any]:
         if self._items or timeout == 0:
-            return self.get_batch(1)
+            return self.take_batch(1)
         return await self._getters.wait(call_id, timeout) or []
 
-    def put_batch(self, items: list[Any]) -> bool:
+    def offer_batch(self, items: list[Any]) -> bool:
         if 0 < self._maxsize < len(self._items) + len(items):
             return False
         self._items.extend(items)
         self._serve_getters()
         return True
 
-    def get_batch(self, count: int) -> list[Any]:
+    def take_batch(self, count: int) -> list[Any]:
         if count > len(self._items):
             return []
         items = [self._items.popleft() for _ in range(count)]
