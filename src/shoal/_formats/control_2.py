@@ -448,6 +448,50 @@ class SubmittedJobStatus(Struct):
     gang_node_ids: list[str] = field(default_factory=list)
 
 
+# Accounts
+
+
+class Account(Struct):
+    """What has been set for an account."""
+
+    weight: float
+    quota: Resources
+
+
+class PastUse(Struct):
+    """An account's CPU and GPU seconds, faded by the half-life up to a time."""
+
+    faded_at: float
+    cpu_s: float
+    gpu_s: float
+    contested_cpu_s: float  # The part for which another account's work was waiting.
+    contested_gpu_s: float
+
+
+class Usage(Struct):
+    """The CPU and GPU seconds of one user under one account."""
+
+    account: str
+    user: str
+    cpu_s: float
+    gpu_s: float
+
+
+class UsagePeriod(Struct):
+    """All use of the cluster in one period. Periods of different lengths overlap."""
+
+    start: int
+    length_s: int
+    totals: list[Usage]
+
+
+class NodeUsage(Struct):
+    """How much of a live node's use the periods contain."""
+
+    reported_at: float
+    totals: list[Usage]
+
+
 RECORD_TYPES: dict[str, Any] = {
     "cluster": Cluster,  # Its key is empty.
     "node": Node,  # By node id.
@@ -461,6 +505,11 @@ RECORD_TYPES: dict[str, Any] = {
     "job order": SubmittedJob,  # By submission id.
     "job progress": SubmittedJobStatus,  # By submission id.
     "job log": bytes,  # A piece of a log, by "submission id/offset".
+    "account": Account,  # By name.
+    "half-life": float,  # Of past use, in seconds. Its key is empty.
+    "past use": PastUse,  # By account.
+    "usage period": UsagePeriod,  # By "length/start".
+    "node usage": NodeUsage,  # By node id.
     "key-value": bytes,  # A value of the key-value store, by "namespace/key", both in hex.
     "key-value write": int,  # How many keys a recent write added or deleted, by the write's id.
 }

@@ -7,7 +7,7 @@ import msgspec
 
 from shoal._core.control.records import Records
 from shoal._formats.control_2 import RECORD_TYPES
-from shoal._formats.conversion import actors, cluster, submissions
+from shoal._formats.conversion import accounts, actors, cluster, submissions
 
 T = TypeVar("T")
 
@@ -36,6 +36,11 @@ _CONVERSIONS = {
     "job order": _Conversion(submissions.store_submission, submissions.restore_submission),
     "job progress": _Conversion(submissions.store_progress, submissions.restore_progress),
     "job log": _Conversion(bytes, bytes),
+    "account": _Conversion(accounts.store_account, accounts.restore_account),
+    "half-life": _Conversion(float, float),
+    "past use": _Conversion(accounts.store_past_use, accounts.restore_past_use),
+    "usage period": _Conversion(accounts.store_period, accounts.restore_period),
+    "node usage": _Conversion(accounts.store_node_usage, accounts.restore_node_usage),
     "key-value": _Conversion(bytes, bytes),
     "key-value write": _Conversion(int, int),
 }

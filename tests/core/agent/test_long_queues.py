@@ -9,7 +9,9 @@ from agent_rig import JOB, AgentRig, request, view
 from msgspec.structs import replace
 
 import shoal
+from shoal._core.control.accounts.table import AccountTable
 from shoal._core.control.quotas import QuotaManager
+from shoal._core.control.records import Records
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import LeaseGranted, LeaseRequest, QuotaGrant, QuotaUsage
@@ -92,8 +94,9 @@ def test_work_is_linear_under_a_quota_too_and_the_order_is_kept():
     job = replace(JOB, job_policy=JobPolicy("job", quota=request({"CPU": 2}).shape))
 
     def work(count):
-        rig, nodes = AgentRig({"CPU": 8}), Mock(restored=())
-        quotas = QuotaManager(rig.outbox, rig.clock, nodes, group_granted=Mock())
+        rig, nodes = AgentRig({"CPU": 8}), Mock(restored=(), alive={})
+        accounts = AccountTable(rig.clock, nodes, Records())
+        quotas = QuotaManager(rig.outbox, rig.clock, nodes, accounts, group_granted=Mock())
 
         def settle():
             rig.advance()

@@ -12,6 +12,7 @@ from shoal._core.autoscaler.planner.plan import plan
 from shoal._core.scheduling.bundles import STRATEGIES, Bundle, place
 from shoal._core.scheduling.labels import parse_selector
 from shoal._core.scheduling.node_type import NodeType
+from shoal._core.scheduling.quotas import Quota
 from shoal._core.scheduling.request import Membership, NodeAffinity, Request
 from shoal._core.scheduling.resources import UNIT, make_shape
 
@@ -24,10 +25,13 @@ def node_type(name, labels=None, min_workers=0, max_workers=100, cost=None, **am
     return NodeType(name, units(amounts), labels or {}, min_workers, max_workers, cost)
 
 
-def waiting(copies, *selectors, account="", options=None, **amounts):
+QUOTA = Quota((("CPU", 3 * UNIT),), job="j")
+
+
+def waiting(copies, *selectors, quotas=(), options=None, **amounts):
     choices = tuple(map(parse_selector, selectors or [{}]))
     return RequestDemand(
-        Request(make_shape(units(amounts)), choices, **options or {}), copies, account
+        Request(make_shape(units(amounts)), choices, **options or {}), copies, quotas
     )
 
 
@@ -129,10 +133,14 @@ def test_accelerators():
 
 
 def test_a_quota_bounds_what_is_launched_for_its_job():
-    wanted = waiting(9, account="j", CPU=1), waiting(9, account="j", CPU=2), waiting(1, CPU=1)
-    assert launches([SMALL], *wanted, quota_left={"j": units({"CPU": 3})}) == {"small": 4}
-    group = GroupDemand((bundles(4, CPU=1),), account="j")
-    assert launches([SMALL], group, quota_left={"j": units({"CPU": 3})}) == {}
+    wanted = (
+        waiting(9, quotas=(QUOTA,), CPU=1),
+        waiting(9, quotas=(QUOTA,), CPU=2),
+        waiting(1, CPU=1),
+    )
+    assert launches([SMALL], *wanted, quota_left={QUOTA: units({"CPU": 3})}) == {"small": 4}
+    group = GroupDemand((bundles(4, CPU=1),), quotas=(QUOTA,))
+    assert launches([SMALL], group, quota_left={QUOTA: units({"CPU": 3})}) == {}
 
 
 def test_minimums_and_requested_resources_count_what_is_there():

@@ -16,6 +16,7 @@ from shoal._core.scheduling.feasibility import (
 )
 from shoal._core.scheduling.labels import parse_selector
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
+from shoal._core.scheduling.quotas import Quota
 from shoal._core.scheduling.request import Membership, Request
 from shoal._core.scheduling.resources import UNIT, ResourceSet, make_shape
 
@@ -69,8 +70,10 @@ def test_a_full_node_will_do_but_a_draining_one_will_not(nodes):
 
 def test_a_request_beyond_the_whole_quota(nodes):
     quota = make_shape(units({"CPU": 2}))
-    assert why_infeasible(request(CPU=2), nodes, quota) is None
-    assert why_infeasible(request(CPU=3), nodes, quota) == OverQuota("CPU", 2 * UNIT)
+    assert why_infeasible(request(CPU=2), nodes, [Quota(quota, job="j")]) is None
+    assert why_infeasible(request(CPU=3), nodes, [Quota(quota, job="j")]) == OverQuota(
+        "CPU", 2 * UNIT
+    )
 
 
 def test_requests_that_fail_for_one_cause_get_equal_records(nodes):

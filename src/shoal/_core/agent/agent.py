@@ -33,6 +33,7 @@ from shoal._core.agent.scheduler.scheduler import Scheduler
 from shoal._core.agent.scheduler.time_slicing import TimeSlicer
 from shoal._core.agent.scheduler.worker_limit import NO_WORKER_CAP, WorkerCap, WorkerLimit
 from shoal._core.agent.stuck_work import StuckWorkDetector
+from shoal._core.agent.usage_meter import UsageMeter
 from shoal._core.agent.workers.handle import WorkerHandle
 from shoal._core.agent.workers.idle_memory import IdleMemory
 from shoal._core.agent.workers.job_exit import JobExitWaiter
@@ -43,15 +44,18 @@ from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.machine import Clock, Debounce, Outbox, Router
 from shoal._core.protocol.messages import (
     Answer,
+    BundleTerms,
     LeaseGranted,
     NodeInfo,
     Ping,
     RegisterNode,
     RelabelNode,
+    UpdateAccounts,
     WorkerExit,
 )
 from shoal._core.protocol.probes import StartProbe
 from shoal._core.protocol.questions import Questions
+from shoal._core.scheduling.accounts import DEFAULT_ACCOUNT, Account
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.resources import CPU, STORE, UNIT, Shape
 from shoal._core.store.catalog import Catalog
@@ -84,7 +88,9 @@ class Agent:
         self._outbox = outbox
         self._clock = clock
         self._schedule_soon = Debounce(clock, self._schedule_now)
+        self._accounts: dict[str, Account] = {}  # As the control service last sent them.
         self.questions = questions
+        self.usage_meter = UsageMeter(outbox, clock)
         self.cluster = ClusterView(here, outbox, clock, events=self, fence=fence)
 
         totals = here.resource_pool.total.amounts
@@ -103,7 +109,7 @@ class Agent:
             here, leases, revoker, self.queue, self.requests, outbox, clock, questions
         )
         self.bundles = NodeBundles(
-            self.cluster, leases, revoker, self.requests, outbox, self.resources_changed
+            self.cluster, leases, revoker, self.requests, outbox, events=self
         )
         self.job_exit = JobExitWaiter(workers, leases, revoker, outbox, clock)
         self.memory_pressure = MemoryPressure(leases, revoker, workers, self.catalog, clock)
@@ -173,7 +179,7 @@ class Agent:
         schedule_soon = self._schedule_soon
         copies = RequestCopies(self.cluster, outbox)
         self.queue = RequestQueue(self.cluster, leases.open_counts)
-        self.fair_share = FairShare(self.cluster.here, clock)
+        self.fair_share = FairShare(self.cluster.here, self._accounts, clock)
         self.reservations = Reservations(
             self.cluster.here.resource_pool,
             leases,
@@ -185,7 +191,7 @@ class Agent:
         )
         gpu_sizes = self.cluster.here.resource_pool.total.gpu_sizes
         self.quotas = QuotaClient(
-            gpu_sizes, leases, revoker, self.preemptor, outbox, clock, schedule_soon
+            self._accounts, gpu_sizes, leases, revoker, self.preemptor, outbox, clock, schedule_soon
         )
         self.worker_limit = WorkerLimit(
             worker_cap, self.workers, leases, self.granter, revoker, outbox, clock, schedule_soon
@@ -219,7 +225,7 @@ class Agent:
         router.add(self.requests, self.reservations, self.quotas, self.bundles)
         router.add(self.task_leases, self.actor_leases, self.time_limits, self.deposits)
         router.add(self.workers, self.job_exit, self.worker_registry, self.catalog)
-        router.add(self.reporter, self.stuck_work, self.garbage)
+        router.add(self.reporter, self.usage_meter, self.stuck_work, self.garbage)
         self._outbox[CONTROL].append(RegisterNode(self.cluster.snapshot(), self._info))
 
     def check(self) -> None:
@@ -260,6 +266,7 @@ class Agent:
         # The rest after registering, so that the service knows who is speaking.
         self.questions.on_peer_restarted(peer)
         self.requests.peer_restarted(peer)
+        self.usage_meter.peer_restarted(peer)
 
     def on_ping(self, peer: str, message: Ping) -> None:
         """`Questions` is kept out of the router, so that the two methods above can order it."""
@@ -273,6 +280,19 @@ class Agent:
         self.cluster.relabel({key: value for key, value in merged.items() if value is not None})
         self.revoker.revoke_all_but_actors(cause="it was granted under the old labels")
         self._outbox[peer].append(message.answer(None))
+
+    def on_update_accounts(self, peer: str, message: UpdateAccounts) -> None:
+        before = self._accounts.copy()
+        self._accounts.clear()
+        self._accounts.update(message.accounts)
+        for name in sorted(before.keys() | self._accounts):
+            old, new = before.get(name, DEFAULT_ACCOUNT), self._accounts.get(name, DEFAULT_ACCOUNT)
+            if old.quota != new.quota:
+                self.quotas.quota_changed(name)
+        if self.queue.entries:
+            self._schedule_soon()
+        if message.wants_answer:
+            self._outbox[peer].append(message.answer(None))
 
     # From the host.
 
@@ -296,7 +316,13 @@ class Agent:
         self.idle_memory.check_soon()
 
     def lease_holding_changed(self, lease: Lease, before: Shape) -> None:
-        self.fair_share.lease_holding_changed(lease, before)
+        job_policy, request = lease.job_policy, lease.request
+        is_charged = request.membership is None  # Otherwise its bundle is.
+        self.fair_share.holding_changed(
+            job_policy, request.priority, before, lease.held, is_charged=is_charged
+        )
+        if is_charged:
+            self.usage_meter.holding_changed(job_policy, before, lease.held)
 
     def lease_released(self, lease: Lease) -> None:
         self.time_limits.lease_released(lease)
@@ -305,6 +331,13 @@ class Agent:
         self.fair_share.lease_released(lease)
         self.bundles.return_emptied()
         self.drain.lease_released(lease)
+
+    # From the bundles: `BundleEvents`, which has `resources_changed` too.
+
+    def bundle_holding_changed(self, terms: BundleTerms, before: Shape, after: Shape) -> None:
+        job_policy = terms.job_policy
+        self.fair_share.holding_changed(job_policy, terms.priority, before, after, is_charged=True)
+        self.usage_meter.holding_changed(job_policy, before, after)
 
     # From the worker pool: `WorkerEvents`.
 
@@ -337,7 +370,9 @@ class Agent:
     # From single machines.
 
     def _schedule_now(self) -> None:
-        self.scheduler.run_pass()
+        # Work may be spilled to a new node before that has heard of the accounts' quotas.
+        if self.cluster.has_joined or self._info.is_head:
+            self.scheduler.run_pass()
 
     def _requests_left_waiting(self) -> None:
         self.stuck_work.check_soon()

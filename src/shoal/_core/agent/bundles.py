@@ -7,8 +7,7 @@ back to the node once the last lease in that pool has been released.
 """
 
 import pickle
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from shoal._core.agent.leases.lease import Lease
 from shoal._core.agent.leases.revoking import LeaseRevoker
@@ -19,6 +18,7 @@ from shoal._core.protocol.machine import Outbox
 from shoal._core.protocol.messages import (
     AbortBundles,
     BundlesPrepared,
+    BundleTerms,
     CommitBundles,
     EvictBundles,
     ExitReason,
@@ -37,6 +37,20 @@ class _Bundle(NamedTuple):
     shape: Shape
     devices: Devices
     pool: ResourcePool
+    terms: BundleTerms
+
+    @property
+    def held(self) -> Shape:
+        """What it counts as for shares and usage."""
+        return tuple(sorted(self.pool.total.amounts.items()))
+
+
+class BundleEvents(Protocol):
+    """What the bundles tell the rest of the agent."""
+
+    def resources_changed(self) -> None: ...
+
+    def bundle_holding_changed(self, terms: BundleTerms, before: Shape, after: Shape) -> None: ...
 
 
 class NodeBundles:
@@ -49,7 +63,7 @@ class NodeBundles:
         revoker: LeaseRevoker,
         requests: RequestManager,
         outbox: Outbox,
-        resources_changed: Callable[[], None],
+        events: BundleEvents,
     ) -> None:
         self._cluster = cluster
         self._here = cluster.here
@@ -58,7 +72,7 @@ class NodeBundles:
         self._revoker = revoker
         self._requests = requests
         self._outbox = outbox
-        self._resources_changed = resources_changed
+        self._events = events
         self._prepared: dict[str, list[_Bundle]] = {}  # By group.
         self._committed: dict[str, list[_Bundle]] = {}
         self._removed: list[_Bundle] = []  # Those that still have leases.
@@ -76,7 +90,8 @@ class NodeBundles:
             node_pool.free.take(shape, devices)
             node_pool.free_after_tasks.take(shape, devices)
             pool = ResourcePool.of(node_pool.free.part(shape, devices))
-            taken.append(_Bundle(position, shape, devices, pool))
+            taken.append(_Bundle(position, shape, devices, pool, message.terms))
+            self._events.bundle_holding_changed(message.terms, (), taken[-1].held)
         succeeded = len(taken) == len(message.bundles)
         if succeeded:
             self._prepared[message.group] = taken
@@ -89,7 +104,7 @@ class NodeBundles:
         for bundle in self._prepared.pop(message.group, ()):
             self._committed.setdefault(message.group, []).append(bundle)
             self._here.bundles.setdefault(message.group, {})[bundle.position] = bundle.pool
-        self._resources_changed()
+        self._events.resources_changed()
 
     def on_abort_bundles(self, peer: str, message: AbortBundles) -> None:
         self._give_back(self._prepared.pop(message.group, []))
@@ -147,5 +162,6 @@ class NodeBundles:
         for bundle in bundles:
             self._node_pool.free.give(bundle.shape, bundle.devices)
             self._node_pool.free_after_tasks.give(bundle.shape, bundle.devices)
+            self._events.bundle_holding_changed(bundle.terms, bundle.held, ())
         if bundles:
-            self._resources_changed()
+            self._events.resources_changed()

@@ -111,7 +111,7 @@ class StuckWorkDetector:
     def _why_stuck(self, entry: QueuedRequest) -> Infeasible | _Blocked | None:
         """None if the request need only wait for running tasks, or for its placement group."""
         request, nodes = entry.request, self._cluster.nodes.values()
-        if cause := why_infeasible(request, nodes, entry.job_policy.quota):
+        if cause := why_infeasible(request, nodes, self._quotas.of(entry)):
             return cause
         blocked = None
         for node in nodes:

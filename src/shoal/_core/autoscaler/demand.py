@@ -9,6 +9,7 @@ from shoal._core.protocol.messages import AutoscalerStatus, GroupRecord, GroupSt
 from shoal._core.protocol.placement_groups import missing_from
 from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling.node_view import NodeView
+from shoal._core.scheduling.quotas import Quota, quotas_of
 from shoal._core.scheduling.request import JobPolicy, Request
 
 _Counts = Counter[tuple[Request, JobPolicy]]
@@ -25,12 +26,15 @@ def demand_of(snapshot: ClusterSnapshot) -> Demand:
         or (group.state is GroupState.PENDING and group_id not in being_placed)
     ]
     policies = {each for _, each in waiting} | {group.spec.job_policy for group in groups}
+    quotas = {each: quotas_of(each, snapshot.accounts) for each in policies}
+    distinct = {quota for each in quotas.values() for quota in each}
     return Demand(
         requests=[
-            RequestDemand(request, count, each.job) for (request, each), count in waiting.items()
+            RequestDemand(request, count, quotas[each])
+            for (request, each), count in waiting.items()
         ],
-        groups=[group_demand(group) for group in groups],
-        quota_left={each.job: _quota_left(snapshot, each) for each in policies if each.quota},
+        groups=[group_demand(group, quotas[group.spec.job_policy]) for group in groups],
+        quota_left={quota: _quota_left(snapshot, quota) for quota in distinct},
         requested=[
             RequestDemand(Request(bundles.shape, (bundles.selector,)), bundles.copies)
             for bundles in snapshot.autoscaler.requested
@@ -38,7 +42,7 @@ def demand_of(snapshot: ClusterSnapshot) -> Demand:
     )
 
 
-def group_demand(group: GroupRecord) -> GroupDemand:
+def group_demand(group: GroupRecord, quotas: tuple[Quota, ...] = ()) -> GroupDemand:
     """A new group may take any of its layouts. One that has lost bundles keeps the one it has."""
     spec, is_new = group.spec, group.state is GroupState.PENDING
     numbers = range(len(spec.layouts)) if is_new else [group.layout]
@@ -47,7 +51,7 @@ def group_demand(group: GroupRecord) -> GroupDemand:
         strategy=spec.strategy,
         domain_label=spec.domain_label,
         survivors=tuple(dict.fromkeys(node_id for node_id in group.bundle_nodes if node_id)),
-        account=spec.job_policy.job if is_new else "",  # Otherwise it has its quota already.
+        quotas=quotas if is_new else (),  # Otherwise it has its quota already.
         priority=spec.priority,
     )
 
@@ -104,6 +108,6 @@ def _granted_but_unused(snapshot: ClusterSnapshot) -> _Counts:
     return counts
 
 
-def _quota_left(snapshot: ClusterSnapshot, job_policy: JobPolicy) -> dict[str, int]:
-    used = snapshot.quota_used(job_policy)
-    return {resource: limit - used[resource] for resource, limit in job_policy.quota}
+def _quota_left(snapshot: ClusterSnapshot, quota: Quota) -> dict[str, int]:
+    used = snapshot.quota_used(quota)
+    return {resource: limit - used[resource] for resource, limit in quota.limits}

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from shoal._core.protocol.messages import ActorInfo, ActorSpec, ActorState, Job, Part
+from shoal._core.protocol.messages import ActorInfo, ActorSpec, ActorState, Job, Part, Usage
 from shoal._core.scheduling.request import Request
 
 T = TypeVar("T")
@@ -50,6 +50,31 @@ class SavedDeath(Part):
     restarts: int
     error: bytes
     is_intended: bool = False
+
+
+class SavedPastUse(Part):
+    """What is left of an account's use, as it was at a Unix time."""
+
+    faded_at: float
+    cpu_s: float = 0.0
+    gpu_s: float = 0.0
+    contested_cpu_s: float = 0.0  # The part for which another account's work was waiting.
+    contested_gpu_s: float = 0.0
+
+
+class SavedUsagePeriod(Part):
+    """All use of the cluster in one period."""
+
+    start: int  # A Unix time.
+    length_s: int
+    totals: list[Usage]
+
+
+class SavedNodeUsage(Part):
+    """The last totals of a node that have been counted."""
+
+    reported_at: float
+    totals: list[Usage]
 
 
 class Records:

@@ -6,6 +6,9 @@ calls a method of `ControlService`, which tells them one after the other.
 
 from collections.abc import Callable
 
+from shoal._core.control.accounts.manager import AccountManager
+from shoal._core.control.accounts.table import AccountTable
+from shoal._core.control.accounts.usage import UsageRecorder
 from shoal._core.control.actors.manager import ActorManager
 from shoal._core.control.autoscaling import AutoscalerRelay
 from shoal._core.control.garbage import GarbageCollections
@@ -58,11 +61,27 @@ class ControlService:
             settings, nodes, outbox, clock, questions, fence, has_link_to, events=self
         )
         self.actors = ActorManager(outbox, clock, nodes, questions, records, first_number)
-        self.quotas = QuotaManager(outbox, clock, nodes, group_granted=self._group_quota_granted)
+        self.accounts = accounts = AccountTable(clock, nodes, records)
+        self.account_manager = AccountManager(
+            accounts, outbox, clock, nodes, questions, account_changed=self._account_changed
+        )
+        self.usage = UsageRecorder(
+            outbox,
+            clock,
+            nodes,
+            questions,
+            records,
+            accounts.past_use,
+            past_use_changed=self.account_manager.past_use_changed,
+        )
+        self.quotas = QuotaManager(
+            outbox, clock, nodes, accounts, group_granted=self._group_quota_granted
+        )
         self.groups = GroupManager(
             outbox,
             clock,
             nodes,
+            accounts,
             self.quotas,
             records,
             update_view=self.node_manager.update_view,
@@ -96,6 +115,8 @@ class ControlService:
             self.node_manager,
             self.node_manager.reachability,
             self.actors,
+            self.account_manager,
+            self.usage,
             self.quotas,
             self.groups,
             self.groups.placer,
@@ -132,10 +153,14 @@ class ControlService:
         self.packages.peer_lost(peer, self.submissions.packages_needed)
         self.metrics.peer_lost(peer)
 
-    # These four are the `NodeEvents`.
+    # These five are the `NodeEvents`.
+
+    def node_joining(self, agent: str) -> None:
+        self.account_manager.node_joining(agent)
 
     def node_died(self, node: NodeView) -> None:
         self.demand_changed()
+        self.usage.node_died(node)
         self.actors.node_died(node)
         # Quotas before groups: what the node held is free again when groups are next placed.
         self.quotas.node_died(node)
@@ -153,6 +178,11 @@ class ControlService:
 
     def demand_changed(self) -> None:
         self.autoscaler.wake()
+
+    def _account_changed(self, account: str) -> None:
+        self.groups.account_changed(account)
+        self.quotas.settle_soon()
+        self.demand_changed()
 
     def _group_quota_granted(self) -> None:
         self.groups.placer.try_again()

@@ -9,7 +9,6 @@ from shoal._core.autoscaler.forecast import Forecast, RejectedType, Unlaunchable
 from shoal._core.autoscaler.planner.model import Demand
 from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling import phrases
-from shoal._core.scheduling.quotas import over_quota
 from shoal._core.scheduling.resources import GPU_MEMORY
 
 _MOST_TYPES_SHOWN = 6
@@ -20,7 +19,7 @@ class DemandEntry(NamedTuple):
     """One kind of demand, as `shoal status` and the dashboard list it."""
 
     title: str
-    demand: Demand | None  # None if the job's quota keeps the autoscaler from acting on it.
+    demand: Demand | None  # None if a quota keeps the autoscaler from acting on it.
 
     def forecast_lines(self, snapshot: ClusterSnapshot) -> list[str]:
         expected = forecast(snapshot, self.demand) if self.demand else None
@@ -39,9 +38,10 @@ def list_demand(snapshot: ClusterSnapshot) -> list[DemandEntry]:
     for waiting in sorted(demand.requests, key=lambda each: -each.copies):
         request = waiting.request
         title = f"Waiting: {waiting.copies:,} x {phrases.request(request)}"
-        left = tuple(demand.quota_left.get(waiting.account, {}).items())
-        if request.membership is None and over_quota(request.shape, left, used={}):
-            entries.append(DemandEntry(f"{title}, beyond its job's quota", None))
+        full = snapshot.full_quota(request.shape, waiting.quotas)
+        if request.membership is None and full:
+            whose = "account" if full.job is None else "job"
+            entries.append(DemandEntry(f"{title}, beyond its {whose}'s quota", None))
         else:
             entries.append(DemandEntry(title, Demand([waiting], quota_left=demand.quota_left)))
     for group, count in Counter(demand.groups).items():

@@ -29,7 +29,7 @@ from shoal._core.scheduling.feasibility import why_group_infeasible, why_over_qu
 from shoal._core.scheduling.fit import pools_for
 from shoal._core.scheduling.node_view import ResourcePool
 from shoal._core.scheduling.placement import candidates_for
-from shoal._core.scheduling.quotas import counts_against_quota, least_charge, over_quota
+from shoal._core.scheduling.quotas import least_charge, over_quota
 from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import ResourceSet, Shape, amount_in, sum_of
 
@@ -169,7 +169,7 @@ class Deadlocks:
             if group := self._stuck_among([bytes.fromhex(request.membership.group)]):
                 return group
         stuck = self._stuck_leases(request.preemption_priority)
-        if counts_against_quota(request, job_policy):
+        if self._snapshot.quotas_of(job_policy, request):
             charge = least_charge(request.shape, self._snapshot.nodes.values())
             if holders := self._quota_holders(charge, job_policy, stuck):
                 return holders
@@ -232,12 +232,15 @@ class Deadlocks:
     def _quota_holders(
         self, shape: Shape, job_policy: JobPolicy, stuck: list[LeaseOnNode]
     ) -> list[Waiter]:
-        if why_over_quota(shape, job_policy.quota):  # No holder is to blame for that.
+        quotas = self._snapshot.quotas_of(job_policy)
+        if why_over_quota(shape, quotas):  # No holder is to blame for that.
             return []
-        own = [each for each in self._snapshot.leases_under_quota(job_policy) if each in stuck]
-        used = dict(sum_of(each.lease.held for each in own))
-        short = over_quota(shape, job_policy.quota, used)
-        return _workers_holding(short, own) if short else []
+        for quota in quotas:
+            own = [each for each in self._snapshot.leases_under(quota) if each in stuck]
+            used = dict(sum_of(each.lease.held for each in own))
+            if short := over_quota(shape, quota.limits, used):
+                return _workers_holding(short, own)
+        return []
 
     def _may_get_nodes(self, demand: Demand) -> bool:
         expected = forecast(self._snapshot, demand)

@@ -51,12 +51,13 @@ class Busy:
 
 @dataclass(frozen=True)
 class QuotaInUse:
-    """The work would take its job beyond its quota."""
+    """The work would take its job beyond its quota, or its account beyond the account's."""
 
     resource: str
     limit: int
     used: int
     holders: tuple[Holder, ...]
+    account: str | None = None  # Set if the quota is the account's.
 
 
 @dataclass(frozen=True)

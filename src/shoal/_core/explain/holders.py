@@ -4,7 +4,8 @@ from shoal._core.explain.findings import Holder
 from shoal._core.explain.subjects import identify
 from shoal._core.protocol.messages import GroupRecord, GroupState, LeaseRecord
 from shoal._core.query.snapshot import ClusterSnapshot
-from shoal._core.scheduling.request import JobPolicy, Request
+from shoal._core.scheduling.quotas import Quota
+from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import Shape, amount_in, sum_of
 
 
@@ -34,13 +35,11 @@ def holders_of(
     return tuple(holders)
 
 
-def quota_holders(
-    snapshot: ClusterSnapshot, job_policy: JobPolicy, resource: str
-) -> tuple[Holder, ...]:
-    leases = [each.lease for each in snapshot.leases_under_quota(job_policy)]
+def quota_holders(snapshot: ClusterSnapshot, quota: Quota, resource: str) -> tuple[Holder, ...]:
+    leases = [each.lease for each in snapshot.leases_under(quota)]
     holders = _lease_holders(snapshot, leases)
     for group in snapshot.groups.values():
-        if group.state is GroupState.CREATED and group.spec.job_policy.job == job_policy.job:
+        if group.state is GroupState.CREATED and quota.covers(group.spec.job_policy):
             holders.append(_group_holder(group, sum_of(group.spec.layouts[group.layout].shapes)))
     return tuple(holder for holder in holders if amount_in(holder.held, resource))
 

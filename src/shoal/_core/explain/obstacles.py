@@ -40,7 +40,7 @@ from shoal._core.scheduling.feasibility import (
 from shoal._core.scheduling.fit import Fit, best_fit, can_ever_run
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.placement import candidates_for
-from shoal._core.scheduling.quotas import counts_against_quota, least_charge, over_quota
+from shoal._core.scheduling.quotas import Quota, least_charge, over_quota
 from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import Shape, amount_in, sum_of
 
@@ -86,7 +86,7 @@ def why_hopeless(
     """`why_infeasible`, except that a group which is still being placed may yet suit its work."""
     if request.membership and not _is_wholly_placed(snapshot, request.membership.group):
         return None
-    return why_infeasible(request, snapshot.nodes.values(), job_policy.quota)
+    return why_infeasible(request, snapshot.nodes.values(), snapshot.quotas_of(job_policy))
 
 
 def with_forecast(
@@ -106,8 +106,9 @@ def with_forecast(
     expected = forecast(snapshot, demand)
     if expected is None or not (obstacle.is_hopeless and expected.has_hope):
         return dataclasses.replace(obstacle, forecast=expected)
-    if over_quota(shape, job_policy.quota, snapshot.quota_used(job_policy)):
-        blocker = why_over_quota(shape, job_policy.quota) or Momentary.NO_QUOTA_FOR_NEW_NODES
+    quotas = snapshot.quotas_of(job_policy)
+    if snapshot.full_quota(shape, quotas):
+        blocker = why_over_quota(shape, quotas) or Momentary.NO_QUOTA_FOR_NEW_NODES
         return dataclasses.replace(obstacle, reason="quota", blocker=blocker)
     return dataclasses.replace(obstacle, blocker=Momentary.NEEDS_NEW_NODES, forecast=expected)
 
@@ -120,9 +121,9 @@ def _request_blocker(
 ) -> Blocker:
     if cause := why_hopeless(snapshot, request, job_policy):
         return cause
-    if counts_against_quota(request, job_policy):
+    if quotas := snapshot.quotas_of(job_policy, request):
         charge = least_charge(request.shape, snapshot.nodes.values())
-        if quota := _quota_in_use(snapshot, charge, job_policy):
+        if quota := _quota_in_use(snapshot, charge, quotas):
             return quota
     reasons = {verdict.reason for verdict in nodes.values()}
     if "fits" in reasons:
@@ -145,7 +146,7 @@ def _group_blocker(
         return cause
     totals = [sum_of(least_charge(each.shape, members) for each in layout) for layout in layouts]
     if group.state is GroupState.PENDING:  # A group that has lost bundles has its quota already.
-        if quota := _quota_of_every_layout(snapshot, totals, spec.job_policy):
+        if quota := _quota_of_every_layout(snapshot, totals, snapshot.quotas_of(spec.job_policy)):
             return quota
 
     def fits(views: list[NodeView]) -> bool:
@@ -206,26 +207,29 @@ def _verdicts(snapshot: ClusterSnapshot, requests: list[Request]) -> dict[str, N
 
 
 def _quota_in_use(
-    snapshot: ClusterSnapshot, shape: Shape, job_policy: JobPolicy
+    snapshot: ClusterSnapshot, shape: Shape, quotas: list[Quota]
 ) -> QuotaInUse | None:
-    used = snapshot.quota_used(job_policy)
-    resource = over_quota(shape, job_policy.quota, used)
-    if resource is None:
-        return None
-    limit = amount_in(job_policy.quota, resource)
-    return QuotaInUse(
-        resource, limit, used[resource], quota_holders(snapshot, job_policy, resource)
-    )
+    for quota in quotas:
+        used = snapshot.quota_used(quota)
+        if resource := over_quota(shape, quota.limits, used):
+            return QuotaInUse(
+                resource=resource,
+                limit=amount_in(quota.limits, resource),
+                used=used[resource],
+                holders=quota_holders(snapshot, quota, resource),
+                account=quota.account if quota.job is None else None,
+            )
+    return None
 
 
 def _quota_of_every_layout(
-    snapshot: ClusterSnapshot, totals: list[Shape], job_policy: JobPolicy
+    snapshot: ClusterSnapshot, totals: list[Shape], quotas: list[Quota]
 ) -> OverQuota | QuotaInUse | None:
-    """None unless the quota blocks each layout. One that need only wait is the one to tell of."""
-    within_quota = [total for total in totals if not why_over_quota(total, job_policy.quota)]
+    """None unless a quota blocks each layout. One that need only wait is the one to tell of."""
+    within_quota = [total for total in totals if not why_over_quota(total, quotas)]
     if not within_quota:
-        return why_over_quota(totals[0], job_policy.quota)
-    blockers = [_quota_in_use(snapshot, total, job_policy) for total in within_quota]
+        return why_over_quota(totals[0], quotas)
+    blockers = [_quota_in_use(snapshot, total, quotas) for total in within_quota]
     return blockers[0] if all(blockers) else None
 
 
@@ -262,6 +266,5 @@ def _would_take(
         for node in candidates_for(request, snapshot.members)
         for resource in missing.get(node.node_id, ())
     )
-    if needs_them and counts_against_quota(request, job_policy):
-        return not over_quota(request.shape, job_policy.quota, snapshot.quota_used(job_policy))
-    return needs_them
+    quotas = snapshot.quotas_of(job_policy, request)
+    return needs_them and not snapshot.full_quota(request.shape, quotas)

@@ -142,7 +142,7 @@ def obstacle_lines(obstacle: Obstacle) -> list[str]:
         case Momentary.ABOUT_TO_START:
             lines.append("It is about to be placed.")
         case Momentary.NO_QUOTA_FOR_NEW_NODES:
-            lines.append("The autoscaler launches nothing for work beyond its job's quota.")
+            lines.append("The autoscaler launches nothing for work beyond its quota.")
     if obstacle.forecast is not None:
         lines += forecast_lines(obstacle.forecast)
     return lines
@@ -240,8 +240,9 @@ def _busy(busy: Busy) -> list[str]:
 def _quota_in_use(quota: QuotaInUse) -> list[str]:
     limit = phrases.amount(quota.resource, quota.limit)
     used = phrases.amount(quota.resource, quota.used)
+    whose = "job" if quota.account is None else f"account {quota.account!r}"
     return [
-        f"Its job has a quota of {limit}, and is using {used}.",
+        f"Its {whose} has a quota of {limit}, and is using {used}.",
         *_holders(quota.holders),
         "It starts when enough of that has ended. A larger quota would let more run at once.",
     ]

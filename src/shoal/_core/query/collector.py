@@ -18,6 +18,7 @@ from shoal._core.protocol.messages import (
     ClusterReport,
     DescribeActors,
     DescribeAutoscaler,
+    ListAccounts,
     ListGroups,
     ListJobs,
     ListNodes,
@@ -122,13 +123,19 @@ class _Collection:
         actors = questions.ask(CONTROL, DescribeActors(actor_names))
         groups = questions.ask(CONTROL, ListGroups())
         jobs = questions.ask(CONTROL, ListJobs())
+        accounts = questions.ask(CONTROL, ListAccounts())
 
         def finish(replies: dict[str, AutoscalerState], silent: list[str]) -> None:
-            if CONTROL in replies:  # It answers in order, so the four above have come too.
+            if CONTROL in replies:  # It answers in order, so those above have come too.
                 snapshot.add_tables(
-                    nodes.reply, actors.reply, groups.reply, jobs.reply, replies[CONTROL]
+                    nodes.reply,
+                    actors.reply,
+                    groups.reply,
+                    jobs.reply,
+                    accounts.reply,
+                    replies[CONTROL],
                 )
-            for pending_reply in (nodes, actors, groups, jobs):
+            for pending_reply in (nodes, actors, groups, jobs, accounts):
                 questions.abandon(pending_reply)
             if silent:
                 snapshot.silent.add(CONTROL)

@@ -4,10 +4,12 @@ The parts of a snapshot are gathered a few milliseconds apart, so they may disag
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
 from shoal._core.protocol.messages import (
+    AccountList,
     ActorRecord,
     AutoscalerState,
     ClusterReport,
@@ -21,10 +23,11 @@ from shoal._core.protocol.messages import (
     TaskInfo,
     WaitReport,
 )
+from shoal._core.scheduling.accounts import Account
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.quotas import counts_against_quota, group_charge
-from shoal._core.scheduling.request import JobPolicy
-from shoal._core.scheduling.resources import sum_of
+from shoal._core.scheduling.quotas import Quota, group_charge, over_quota, quotas_of
+from shoal._core.scheduling.request import JobPolicy, Request
+from shoal._core.scheduling.resources import Shape, sum_of
 
 Subject = TaskInfo | ActorRecord | GroupRecord
 """Something that can wait, and so can be explained."""
@@ -55,6 +58,7 @@ class ClusterSnapshot:
         self.actors: dict[bytes, ActorRecord] = {}
         self.groups: dict[str, GroupRecord] = {}
         self.running_jobs: list[JobRecord] = []
+        self.accounts: dict[str, Account] = {}
         self.autoscaler = AutoscalerState()
         # From the agents.
         self.leases: list[LeaseOnNode] = []
@@ -73,6 +77,7 @@ class ClusterSnapshot:
         actors: list[ActorRecord],
         groups: list[GroupRecord],
         jobs: list[JobRecord],
+        accounts: AccountList,
         autoscaler: AutoscalerState,
     ) -> None:
         self.node_records = nodes
@@ -80,6 +85,7 @@ class ClusterSnapshot:
         self.actors = {actor.actor_id: actor for actor in actors}
         self.groups = {group.spec.group: group for group in groups}
         self.running_jobs = [job for job in jobs if job.is_running]
+        self.accounts = {record.name: record.account for record in accounts.records}
         self.autoscaler = autoscaler
 
     def add_report(self, report: ClusterReport) -> None:
@@ -127,23 +133,31 @@ class ClusterSnapshot:
         report = self.waits.get(task.owner)
         return report.job_policy if report else JobPolicy()
 
-    def leases_under_quota(self, job_policy: JobPolicy) -> list[LeaseOnNode]:
-        """The job's leases that count against its quota."""
+    def quotas_of(self, job_policy: JobPolicy, request: Request | None = None) -> list[Quota]:
+        """The quotas that a job is under or, given a request, those that this counts against."""
+        quotas = quotas_of(job_policy, self.accounts)
+        return [quota for quota in quotas if request is None or quota.counts(request)]
+
+    def leases_under(self, quota: Quota) -> list[LeaseOnNode]:
         return [
             each
             for each in self.leases
-            if each.lease.job_policy.job == job_policy.job
-            and counts_against_quota(each.lease.request, job_policy)
+            if quota.covers(each.lease.job_policy) and quota.counts(each.lease.request)
         ]
 
-    def quota_used(self, job_policy: JobPolicy) -> Counter[str]:
-        shapes = [each.lease.held for each in self.leases_under_quota(job_policy)]
+    def quota_used(self, quota: Quota) -> Counter[str]:
+        shapes = [each.lease.held for each in self.leases_under(quota)]
         for group in self.groups.values():
             is_placed = group.state in (GroupState.CREATED, GroupState.RESCHEDULING)
-            if is_placed and group.spec.job_policy.job == job_policy.job:
+            if is_placed and quota.covers(group.spec.job_policy):
                 bundles = group.spec.layouts[group.layout].shapes
                 shapes.append(group_charge(bundles, group.bundle_nodes, self.nodes.values()))
         return Counter(dict(sum_of(shapes)))
+
+    def full_quota(self, shape: Shape, quotas: Iterable[Quota]) -> Quota | None:
+        """The first of the quotas that has too little left for the shape."""
+        full = (each for each in quotas if over_quota(shape, each.limits, self.quota_used(each)))
+        return next(full, None)
 
     def leases_for(self, subject: TaskInfo | ActorRecord) -> list[LeaseRecord]:
         """The leases that have been granted to the queue in which it waits."""

@@ -17,7 +17,7 @@ from shoal._core.scheduling.bundles import Bundle, place
 from shoal._core.scheduling.fit import can_ever_run
 from shoal._core.scheduling.labels import Constraint, Selector, failed_constraint
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.quotas import least_charge, over_quota
+from shoal._core.scheduling.quotas import Quota, least_charge, over_quota
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, STORE, UNIT, Shape, amount_in
 
@@ -58,10 +58,11 @@ class TooLarge(Infeasible, frozen=True):
 
 
 class OverQuota(Infeasible, frozen=True):
-    """The work asks for more than its job's whole quota."""
+    """The work asks for more than its job's whole quota, or its account's."""
 
     resource: str
     limit: int
+    account: str | None = None  # Set if the quota is the account's.
 
 
 class NoSuitableBundle(Infeasible, frozen=True):
@@ -90,7 +91,7 @@ class GroupTooLarge(Infeasible, frozen=True):
 
 
 def why_infeasible(
-    request: Request, nodes: Collection[NodeView], quota: Shape = ()
+    request: Request, nodes: Collection[NodeView], quotas: Sequence[Quota] = ()
 ) -> Infeasible | None:
     """Why a task, an actor or a submitted job can never run, or None if it can."""
     if request.membership is not None:  # Its bundle has been counted against the quota already.
@@ -98,7 +99,7 @@ def why_infeasible(
     if request.affinity is not None and not request.affinity.soft:
         nodes = [node for node in nodes if node.node_id == request.affinity.node_id]
     if any(can_ever_run(request, node) for node in nodes):
-        return why_over_quota(least_charge(request.shape, nodes), quota)
+        return why_over_quota(least_charge(request.shape, nodes), quotas)
     return _why_no_node(request, _accepting_work(nodes))
 
 
@@ -127,9 +128,12 @@ def why_group_infeasible(
     return GroupTooLarge(strategy, len(layouts[0]), len(suitable))
 
 
-def why_over_quota(shape: Shape, quota: Shape) -> OverQuota | None:
-    resource = over_quota(shape, quota, used={})
-    return OverQuota(resource, amount_in(quota, resource)) if resource else None
+def why_over_quota(shape: Shape, quotas: Sequence[Quota]) -> OverQuota | None:
+    for quota in quotas:
+        if resource := over_quota(shape, quota.limits, used={}):
+            account = quota.account if quota.job is None else None
+            return OverQuota(resource, amount_in(quota.limits, resource), account)
+    return None
 
 
 def emptied(node: NodeView) -> NodeView:

@@ -115,9 +115,10 @@ class ResourcePool(Struct, array_like=True):
         return result
 
 
-class AccountUsage(Struct, array_like=True):
-    """What one account holds on one node, and the lowest priority among its leases there."""
+class JobUsage(Struct, array_like=True):
+    """What one job holds on one node, and the lowest priority among its work there."""
 
+    account: str
     held: dict[str, int]
     lowest_priority: int
 
@@ -144,11 +145,12 @@ class NodeView(Struct, array_like=True):
     version: int = 0
     is_guest: bool = False  # It only lets a driver outside the cluster take part, and runs no work.
     is_draining: bool = False
-    usage: dict[str, AccountUsage] = {}  # By account.
+    usage: dict[str, JobUsage] = {}  # By job.
     waiting: int = 0  # The number of lease requests in its agent's queue.
     lowest_waiting: int = 0  # The lowest priority among those.
     drain_deadline: float = 0.0  # The Unix time at which a draining node ends its work, if known.
     endings: list[Ending] = []
+    waiting_accounts: list[str] = []  # Those with work that waits for room, and could run here.
 
     def copy(self) -> "NodeView":
         bundles = {

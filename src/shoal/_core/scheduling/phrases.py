@@ -102,7 +102,9 @@ def infeasible(cause: Infeasible) -> list[str]:
             return sentences or ["No single node has all of that."]
         case OverQuota():
             limit = amount(cause.resource, cause.limit)
-            return [f"That is more than its job's whole quota of {limit}."]
+            if cause.account is None:
+                return [f"That is more than its job's whole quota of {limit}."]
+            return [f"That is more than the whole quota of its account {cause.account!r}: {limit}."]
         case NoSuitableBundle():
             sentences = [f"Where its bundles are: {s}" for s in _label_mismatches(cause.mismatches)]
             return [*sentences, "No bundle that is large enough is on a node that matches."]
@@ -128,8 +130,10 @@ def remedy(cause: Infeasible) -> str:
             return (
                 "Change the selector, relabel a node (shoal node label), or add one that matches."
             )
-        case OverQuota():
+        case OverQuota(account=None):
             return "Ask for less, or raise the quota."
+        case OverQuota():
+            return "Ask for less, or have the quota raised (shoal account set)."
         case NoSuitableBundle():
             return "Check its label selector and the size of the bundles."
         case NoDomainLabel():

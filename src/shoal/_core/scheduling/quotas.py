@@ -1,17 +1,39 @@
 """The arithmetic of quotas."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
+from shoal._core.scheduling.accounts import DEFAULT_ACCOUNT, Accounts
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import Shape, amount_in, sum_of, with_gpu_share
 
 
-def counts_against_quota(request: Request, job_policy: JobPolicy) -> bool:
-    """Work in a placement group does not, since its bundle has been counted already."""
-    return request.membership is None and any(
-        amount_in(request.shape, name) for name, _ in job_policy.quota
-    )
+class Quota(NamedTuple):
+    """The most that one job, or all jobs of one account together, may hold."""
+
+    limits: Shape
+    account: str = ""
+    job: str | None = None  # None if it is the account's.
+
+    def covers(self, job_policy: JobPolicy) -> bool:
+        return job_policy.account == self.account and self.job in (None, job_policy.job)
+
+    def counts(self, request: Request) -> bool:
+        """Work in a placement group does not count, since its bundle has been counted already."""
+        return request.membership is None and any(
+            amount_in(request.shape, name) for name, _ in self.limits
+        )
+
+
+def quotas_of(job_policy: JobPolicy, accounts: Accounts) -> tuple[Quota, ...]:
+    """The job's own quota and then its account's, leaving out whichever there is not."""
+    quotas: tuple[Quota, ...] = ()
+    if job_policy.quota:
+        quotas += (Quota(job_policy.quota, job_policy.account, job_policy.job),)
+    if limits := accounts.get(job_policy.account, DEFAULT_ACCOUNT).quota:
+        quotas += (Quota(limits, job_policy.account),)
+    return quotas
 
 
 def least_charge(shape: Shape, nodes: Iterable[NodeView]) -> Shape:
@@ -32,9 +54,9 @@ def group_charge(
     )
 
 
-def over_quota(shape: Shape, quota: Shape, used: Mapping[str, int]) -> str | None:
+def over_quota(shape: Shape, limits: Shape, used: Mapping[str, int]) -> str | None:
     """The first resource of which the shape would take more than is left."""
-    for name, limit in quota:
+    for name, limit in limits:
         wanted = amount_in(shape, name)
         if wanted and used.get(name, 0) + wanted > limit:
             return name

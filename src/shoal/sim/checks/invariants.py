@@ -193,7 +193,7 @@ def _holdings_of(process: Process) -> dict[str, object]:
         return {
             "actors": control.actors.live,
             "groups": control.groups.table.live,
-            "quota in use": any(account.usages for account in control.quotas._accounts.values()),
+            "quota in use": any(ledger.usages for ledger in control.quotas._ledgers.values()),
         }
     if isinstance(process, Node):
         agent = process.agent

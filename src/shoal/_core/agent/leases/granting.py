@@ -52,6 +52,7 @@ class LeaseGranter:
         *,
         is_second_choice: bool,
         is_extra: bool,
+        counts_against_quota: bool,
     ) -> None:
         """Grants one lease. The caller has made sure that the pool has the resources for it."""
         key = self.worker_key_for(lease_request, pool)
@@ -68,6 +69,7 @@ class LeaseGranter:
             pool,
             is_second_choice=is_second_choice,
             is_extra=is_extra,
+            counts_against_quota=counts_against_quota,
         )
         self._leases.add(lease)
         if worker.has_connected:

@@ -22,7 +22,6 @@ from shoal._core.protocol.messages import (
     QueueKey,
 )
 from shoal._core.scheduling.node_view import Allocation, ResourcePool
-from shoal._core.scheduling.quotas import counts_against_quota
 from shoal._core.scheduling.resources import Shape
 
 TIME_SLICE_S = 0.05
@@ -69,6 +68,7 @@ class Lease:
         *,
         is_second_choice: bool,
         is_extra: bool,
+        counts_against_quota: bool,
     ) -> None:
         # Fixed when it is granted.
         self.number = number
@@ -78,7 +78,6 @@ class Lease:
         self.job_policy = lease_request.job.job_policy
         self.is_actor = self.request.for_actor
         self.is_retriable = lease_request.is_retriable
-        self.counts_against_quota = counts_against_quota(self.request, self.job_policy)
         self.is_second_choice = is_second_choice
         self.is_extra = is_extra
         self.worker = worker
@@ -95,6 +94,7 @@ class Lease:
 
         # What it has taken from its pool: nothing while parked, and no CPU while its task blocks.
         self.held: Shape = ()
+        self.counts_against_quota = counts_against_quota
 
         # The tickets of its tasks, as far as the agent knows.
         self.first_ticket = 0

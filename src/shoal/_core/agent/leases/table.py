@@ -140,6 +140,9 @@ class LeaseTable:
         lease.overdue_since = since
         self._publish_allocation(lease)
 
+    def note_quota(self, lease: Lease, counts_against_quota: bool) -> None:
+        lease.counts_against_quota = counts_against_quota
+
     def note_actor(self, lease: Lease, actor: ActorInfo) -> None:
         lease.actor = actor
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from shoal._core.scheduling.fit import Fit, best_fit
 from shoal._core.scheduling.node_view import NodeView, Reservation, ResourcePool
 from shoal._core.scheduling.placement import candidates_for
+from shoal._core.scheduling.quotas import Quota
 from shoal._core.scheduling.request import Membership, Request
 from shoal._core.scheduling.resources import ResourceSet, Shape, amount_in
 
@@ -26,7 +27,7 @@ class Bottleneck(NamedTuple):
 
 
 class QuotaBottleneck(NamedTuple):
-    """If one request is refused this much of its job's quota, so are those behind it."""
+    """If one request is refused this much of its quotas, so are those behind it."""
 
     amounts: Shape
 
@@ -64,8 +65,9 @@ def bottleneck_of(request: Request, here: NodeView, nodes: Mapping[str, NodeView
     )
 
 
-def quota_bottleneck_of(request: Request, quota: Shape) -> QuotaBottleneck:
-    return QuotaBottleneck(tuple((name, amount_in(request.shape, name)) for name, _ in quota))
+def quota_bottleneck_of(request: Request, quotas: tuple[Quota, ...]) -> QuotaBottleneck:
+    names = [name for quota in quotas for name, _ in quota.limits]
+    return QuotaBottleneck(tuple((name, amount_in(request.shape, name)) for name in names))
 
 
 def openings_for(

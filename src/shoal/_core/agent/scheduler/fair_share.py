@@ -1,110 +1,109 @@
-"""Each job's share of the cluster, as one agent sees it: weighted dominant-resource fairness.
+"""The shares of accounts, and of the jobs within each account, as one agent sees them.
 
-A share is what the job holds now, on all nodes. That alone cannot split two CPUs 3:1, so the job's
-recent use decides who gets the last lease, and only that one. A newcomer thus gets its part at
-once, and nobody is punished for having used an idle cluster.
+Two jobs are compared by their accounts' shares or, if they have the same account, by their own.
+A share counts what is held on all nodes. `_core/scheduling/shares.py` has the arithmetic.
 """
 
-import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection
+from typing import NamedTuple
 
 from shoal._core.agent.leases.lease import TIME_SLICE_S, Lease
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import LeaseRequest
-from shoal._core.scheduling.node_view import AccountUsage, NodeView
+from shoal._core.scheduling.accounts import DEFAULT_ACCOUNT, Accounts
+from shoal._core.scheduling.node_view import JobUsage, NodeView
 from shoal._core.scheduling.request import JobPolicy
-from shoal._core.scheduling.resources import Shape, amount_in, is_implicit
+from shoal._core.scheduling.resources import Shape
+from shoal._core.scheduling.shares import Share, Shares, add_amounts
 
-Key = TypeVar("Key")
+_TURNS_IN_MEMORY = 16
+_LONGEST_TURN_S = 86_400.0
+_NO_SHARE = Share(0.0, 0.0)
 
-_TURNS_REMEMBERED = 16
-_LONGEST_TURN_S = 3600.0
-_IDLE_ACCOUNTS_KEPT = 64
-
-
-class Share(NamedTuple):
-    """A job's dominant share, divided by its weight. The smaller share goes first."""
-
-    smoothed: float  # With recent use counted, for up to one more lease.
-    current: float
+_Amounts = Collection[tuple[str, int]]
 
 
-class _Account:
-    """What the programs of one job hold, and have held lately."""
+class _HeldHere(NamedTuple):
+    """What one job holds on this node."""
 
-    def __init__(self, now: float) -> None:
-        self.held: Counter[str] = Counter()  # On all nodes.
-        self.held_here: Counter[str] = Counter()
-        self.priorities_here: Counter[int] = Counter()  # Of its leases that hold something.
-        self.updated_at = now
-        self.age = 0.0  # In units of `FairShare.memory_s`.
-        self._averages: dict[str, tuple[float, float]] = {}  # Each with the age that it dates from.
-
-    def average(self, name: str) -> float:
-        """A moving average of `held`. It is worked out on demand: there may be thousands."""
-        value, age = self._averages.get(name, (0.0, self.age))
-        held = self.held[name]
-        return held + (value - held) * math.exp(age - self.age)
-
-    def averages(self) -> Iterator[tuple[str, float]]:
-        return ((name, self.average(name)) for name in self._averages)
-
-    def change_held(self, amounts: Collection[tuple[str, int]], sign: int) -> None:
-        for name, _ in amounts:
-            self._averages[name] = self.average(name), self.age
-        _add(self.held, amounts, sign)
+    account: str
+    amounts: Counter[str]
+    priorities: Counter[int]  # Of its leases and bundles.
 
 
 class FairShare:
-    """Keeps the accounts, from this node's leases and from what the other nodes report."""
+    """Keeps the shares, from this node's leases and bundles and from what other nodes report."""
 
-    def __init__(self, here: NodeView, clock: Clock) -> None:
-        self._clock = clock
-        self._accounts: dict[str, _Account] = {}
-        self._turn_s = TIME_SLICE_S  # How long it usually takes until a lease changes hands.
-        self._cluster_totals = Counter(here.resource_pool.total.amounts)
-        self._priorities_elsewhere: Counter[int] = Counter()
+    def __init__(self, here: NodeView, accounts: Accounts, clock: Clock) -> None:
         self.lowest_group_priority = 0  # Among the placement groups that wait.
+        self._accounts = accounts
+        self._clock = clock
+        self._turn_s = TIME_SLICE_S  # How long it usually takes until a lease changes hands.
+        self._account_shares = Shares(clock.now, self.memory_s)
+        self._job_shares: dict[str, Shares] = {}  # By account.
+        self._here: dict[str, _HeldHere] = {}  # By job.
+        self._holdings_here: Counter[str] = Counter()  # How many leases and bundles, by account.
+        self._jobs_elsewhere: Counter[str] = Counter()  # On how many nodes each holds something.
+        self._priorities_elsewhere: Counter[int] = Counter()
+        self._cluster_totals = Counter(here.resource_pool.total.amounts)
 
-    @property
     def memory_s(self) -> float:
-        """For about how long past use counts."""
-        return _TURNS_REMEMBERED * max(self._turn_s, TIME_SLICE_S)
+        """For about how long recent use counts."""
+        return _TURNS_IN_MEMORY * max(self._turn_s, TIME_SLICE_S)
 
-    def lease_holding_changed(self, lease: Lease, before: Shape) -> None:
-        account = self._account(lease.job_policy.job)
-        account.change_held(before, -1)
-        account.change_held(lease.held, +1)
-        _add(account.held_here, before, -1)
-        _add(account.held_here, lease.held, +1)
-        if bool(lease.held) != bool(before):
-            _add(account.priorities_here, [(lease.request.priority, 1)], +1 if lease.held else -1)
+    def holding_changed(
+        self, job_policy: JobPolicy, priority: int, before: Shape, after: Shape, *, is_charged: bool
+    ) -> None:
+        """Of a lease or a bundle here. Work in a bundle is not charged, since the bundle is."""
+        if not (before or after):
+            return
+        account, job = job_policy.account, job_policy.job
+        here = self._here.get(job)
+        if here is None:
+            here = self._here[job] = _HeldHere(account, Counter(), Counter())
+        if is_charged:
+            self._charge(account, job, before, after)
+            add_amounts(here.amounts, before, -1)
+            add_amounts(here.amounts, after, +1)
+        if not (before and after):
+            sign = +1 if after else -1
+            add_amounts(here.priorities, [(priority, 1)], sign)
+            add_amounts(self._holdings_here, [(account, 1)], sign)
+        if not here.priorities:
+            del self._here[job]
 
     def lease_released(self, lease: Lease) -> None:
-        """Updates the moving average of how long a lease takes to change hands."""
-        if lease.revoked_at is not None and lease.activated_at is not None and lease.last_begun:
-            took_s = self._clock.now() - max(lease.activated_at, lease.revoked_at - TIME_SLICE_S)
+        """Lets recent use fade, and learns how long a lease takes to change hands."""
+        if lease.activated_at is None or not lease.request.shape:
+            return
+        account = lease.job_policy.account
+        self._account_shares.note_hand_over(self._holdings_here.total() + 1)
+        self._jobs_of(account).note_hand_over(self._holdings_here[account] + 1)
+        if lease.request.is_command or lease.last_begun:
+            wanted_since = max(lease.activated_at, (lease.revoked_at or 0.0) - TIME_SLICE_S)
+            took_s = self._clock.now() - wanted_since
             self._turn_s += (min(took_s, _LONGEST_TURN_S) - self._turn_s) / 4
 
     def node_replaced(self, old: NodeView | None, new: NodeView | None) -> None:
         """Another node has joined (there is no old view), changed, or left (no new one)."""
-        if old is not None:
-            self._count_usage(old, -1)
-        if new is not None:
-            self._count_usage(new, +1)
+        before, after = old.usage if old else {}, new.usage if new else {}
+        for job, usage in after.items():
+            if usage != before.get(job):
+                self._count_elsewhere(job, usage, +1)
+        for job, usage in before.items():
+            if usage != after.get(job):
+                self._count_elsewhere(job, usage, -1)
         if old is None and new is not None:
-            _add(self._cluster_totals, new.resource_pool.total.amounts.items(), +1)
+            add_amounts(self._cluster_totals, new.resource_pool.total.amounts.items(), +1)
         if new is None and old is not None:
-            _add(self._cluster_totals, old.resource_pool.total.amounts.items(), -1)
+            add_amounts(self._cluster_totals, old.resource_pool.total.amounts.items(), -1)
 
-    def usage_here(self) -> dict[str, AccountUsage]:
-        """By account, for other nodes to see."""
+    def usage_here(self) -> dict[str, JobUsage]:
+        """By job, for other nodes to see."""
         return {
-            name: AccountUsage(dict(account.held_here), min(account.priorities_here))
-            for name, account in self._accounts.items()
-            if account.priorities_here
+            job: JobUsage(here.account, dict(here.amounts), min(here.priorities))
+            for job, here in self._here.items()
         }
 
     def is_contested(self, lease_request: LeaseRequest) -> bool:
@@ -113,64 +112,66 @@ class FairShare:
         if lease_request.request.priority > lowest_priority:
             return True
         own = lease_request.job.job_policy.job
-        return any(account.held for name, account in self._accounts.items() if name != own)
+        return any(job != own for jobs in (self._here, self._jobs_elsewhere) for job in jobs)
 
-    def share_for(self, lease_request: LeaseRequest) -> Share:
-        """The share of the job that asks."""
-        return self._share(lease_request.job.job_policy, lease_request.request.shape, freed=())
+    def rank_among_accounts(self, lease_request: LeaseRequest) -> tuple[float, ...]:
+        """The lower goes first."""
+        job_policy, request = lease_request.job.job_policy, lease_request.request
+        if request.membership is not None:
+            return (*_NO_SHARE, 0)
+        account = self._accounts.get(job_policy.account, DEFAULT_ACCOUNT)
+        return (*self._account_share(job_policy, request.shape), account.past_use_rank)
 
-    def share_without(self, lease: Lease) -> Share:
-        """The share of a lease's job, if the lease were to end and be asked for again."""
-        return self._share(lease.job_policy, lease.request.shape, freed=lease.held)
+    def rank_within_account(self, lease_request: LeaseRequest) -> tuple[float, ...]:
+        """The lower goes first."""
+        if lease_request.request.membership is not None:
+            return _NO_SHARE
+        return self._job_share(lease_request.job.job_policy, lease_request.request.shape)
 
-    def recent_share(self, job_policy: JobPolicy) -> float:
-        averages = self._account(job_policy.job).averages()
-        shares = (amount / self._total(name) for name, amount in averages)
-        return max(shares, default=0.0) / job_policy.weight
+    def compare(self, lease_request: LeaseRequest, lease: Lease) -> tuple[Share, Share]:
+        """The share of a job that waits, and that of a lease's job if the lease were to end."""
+        waiting = lease_request.job.job_policy
+        is_one_account = waiting.account == lease.job_policy.account
+        share = self._job_share if is_one_account else self._account_share
+        return (
+            share(waiting, lease_request.request.shape),
+            share(lease.job_policy, lease.request.shape, lease.held),
+        )
 
-    def _share(self, job_policy: JobPolicy, asked: Shape, freed: Shape) -> Share:
-        account = self._account(job_policy.job)
-        smoothed = 0.0
-        current = 0.0
-        for name in account.held.keys() | dict(asked):
-            held = account.held[name] - amount_in(freed, name)
-            lease_size = amount_in(asked, name)
-            # Taken halfway through the coming turn, or light jobs would be rounded up.
-            average = account.average(name) + lease_size * self._turn_s / (2 * self.memory_s)
-            total = self._total(name)
-            smoothed = max(smoothed, min(max(average, held), held + lease_size) / total)
-            current = max(current, held / total)
-        return Share(smoothed / job_policy.weight, current / job_policy.weight)
+    def has_had_more(self, first: JobPolicy, second: JobPolicy) -> bool:
+        """Whether the first job has lately had a larger share than the second."""
 
-    def _total(self, name: str) -> float:
-        """An implicit resource belongs to one deployment, so using it takes from nobody's share."""
-        return self._cluster_totals[name] or (math.inf if is_implicit(name) else 1)
+        def recent_share(job_policy: JobPolicy) -> float:
+            if first.account == second.account:
+                shares, name = self._jobs_of(first.account), job_policy.job
+                return shares.recent_share_of(name, job_policy.weight, self._cluster_totals)
+            name, weight = job_policy.account, self._weight_of(job_policy.account)
+            return self._account_shares.recent_share_of(name, weight, self._cluster_totals)
 
-    def _count_usage(self, node: NodeView, sign: int) -> None:
-        for name, usage in node.usage.items():
-            self._account(name).change_held(usage.held.items(), sign)
-            _add(self._priorities_elsewhere, [(usage.lowest_priority, 1)], sign)
+        return recent_share(first) > recent_share(second)
 
-    def _account(self, name: str) -> _Account:
-        """Finds or opens an account, and brings its age up to date."""
-        now = self._clock.now()
-        if name not in self._accounts:
-            self._forget_oldest_idle_accounts()
-            self._accounts[name] = _Account(now)
-        account = self._accounts[name]
-        account.age += (now - account.updated_at) / self.memory_s
-        account.updated_at = now
-        return account
+    def _account_share(self, job_policy: JobPolicy, asked: Shape, freed: Shape = ()) -> Share:
+        name, weight = job_policy.account, self._weight_of(job_policy.account)
+        return self._account_shares.share_of(name, weight, self._cluster_totals, asked, freed)
 
-    def _forget_oldest_idle_accounts(self) -> None:
-        idle = [name for name, account in self._accounts.items() if not account.held]
-        for name in idle[:-_IDLE_ACCOUNTS_KEPT]:
-            del self._accounts[name]
+    def _job_share(self, job_policy: JobPolicy, asked: Shape, freed: Shape = ()) -> Share:
+        shares, weight = self._jobs_of(job_policy.account), job_policy.weight
+        return shares.share_of(job_policy.job, weight, self._cluster_totals, asked, freed)
 
+    def _weight_of(self, account: str) -> float:
+        return self._accounts.get(account, DEFAULT_ACCOUNT).effective_weight
 
-def _add(counter: Counter[Key], amounts: Iterable[tuple[Key, int]], sign: int) -> None:
-    """Adds or subtracts, and drops the keys that reach zero."""
-    for key, amount in amounts:
-        counter[key] += sign * amount
-        if not counter[key]:
-            del counter[key]
+    def _jobs_of(self, account: str) -> Shares:
+        if account not in self._job_shares:
+            self._job_shares[account] = Shares(self._clock.now, self.memory_s)
+        return self._job_shares[account]
+
+    def _charge(self, account: str, job: str, before: _Amounts, after: _Amounts) -> None:
+        self._account_shares.change(account, before, after)
+        self._jobs_of(account).change(job, before, after)
+
+    def _count_elsewhere(self, job: str, usage: JobUsage, sign: int) -> None:
+        if held := usage.held.items():
+            self._charge(usage.account, job, held if sign < 0 else (), held if sign > 0 else ())
+        add_amounts(self._jobs_elsewhere, [(job, 1)], sign)
+        add_amounts(self._priorities_elsewhere, [(usage.lowest_priority, 1)], sign)

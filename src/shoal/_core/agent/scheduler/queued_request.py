@@ -43,5 +43,9 @@ class QueuedRequest:
         return self.lease_request.job.job_policy
 
     @property
-    def account(self) -> str:
+    def job(self) -> str:
         return self.lease_request.job.job_policy.job
+
+    @property
+    def account(self) -> str:
+        return self.lease_request.job.job_policy.account

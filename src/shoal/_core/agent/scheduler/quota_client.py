@@ -1,9 +1,9 @@
-"""Before granting a lease to a job with a quota, the agent asks the control service.
+"""Before granting a lease that counts against a quota, the agent asks the control service.
 
-After each pass the agent reports what each such job holds and asks for on this node. The service
-answers each request, and may reclaim leases for more urgent work of the same job. Quota that has
-been granted is used in the next pass or handed back, so none lies unused at a busy node while
-another has room. Leases are reused, so none of this is on the path of a task.
+After each pass the agent reports what such work of each account holds and asks for on this node.
+The service answers each request, and may reclaim leases for more urgent work under the same quota.
+Quota that has been granted is used in the next pass or handed back, so none lies unused at a busy
+node while another has room. Leases are reused, so none of this is on the path of a task.
 """
 
 import itertools
@@ -23,8 +23,9 @@ from shoal._core.protocol.messages import (
     QuotaRequest,
     QuotaUsage,
 )
-from shoal._core.scheduling.quotas import counts_against_quota, over_quota
-from shoal._core.scheduling.request import JobPolicy
+from shoal._core.scheduling.accounts import Accounts
+from shoal._core.scheduling.quotas import Quota, over_quota, quotas_of
+from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import GpuSizes, with_gpu_share
 
 _ANSWER_WAIT_S = 0.25  # For so long, the resources that quota is asked for are kept from others.
@@ -46,6 +47,7 @@ class QuotaClient:
 
     def __init__(
         self,
+        accounts: Accounts,
         gpu_sizes: GpuSizes,
         leases: LeaseTable,
         revoker: LeaseRevoker,
@@ -55,6 +57,7 @@ class QuotaClient:
         schedule_soon: Callable[[], None],
     ) -> None:
         self._gpu_sizes = gpu_sizes
+        self._accounts = accounts
         self._leases = leases
         self._revoker = revoker
         self._preemptor = preemptor
@@ -73,21 +76,25 @@ class QuotaClient:
         """Whether a lease is to be revoked in a later pass, once it has had its time slice."""
         return bool(self._reclaimed)
 
+    def of(self, entry: QueuedRequest) -> tuple[Quota, ...]:
+        """The quotas that the entry counts against."""
+        return self._counting(entry.request, entry.job_policy)
+
     def is_refused(self, entry: QueuedRequest) -> bool:
         """Whether the entry cannot have quota now. A late answer counts as a refusal."""
-        quota = entry.job_policy.quota
-        if not quota or not _needs_quota(entry):
+        quotas = self.of(entry)
+        if not quotas:
             return False
         asked = self._open.get(entry.key)
         if asked is None:
-            return bool(over_quota(entry.request.shape, quota, {}))
+            return any(over_quota(entry.request.shape, quota.limits, {}) for quota in quotas)
         if asked.is_granted is None:
             return self._clock.now() >= asked.asked_at + _ANSWER_WAIT_S
         return not asked.is_granted
 
     def take(self, entry: QueuedRequest) -> bool:
         """Uses up the quota for one lease. If that has not been granted, it is asked for."""
-        if not _needs_quota(entry):
+        if not self.of(entry):
             return True
         if not self._has_grant_or_ask(entry):
             return False
@@ -97,7 +104,7 @@ class QuotaClient:
 
     def is_worth_making_room_for(self, entry: QueuedRequest) -> bool:
         """Whether the entry could have had quota lately. If that is not known, it is asked for."""
-        if not _needs_quota(entry):
+        if not self.of(entry):
             return True
         if self._clock.now() < self._recently_granted.get(entry.key, 0.0):
             return True
@@ -130,14 +137,28 @@ class QuotaClient:
         self._report()
 
     def lease_released(self, lease: Lease) -> None:
-        """The job's refusals may no longer stand, so keeps room for it until it hears again."""
+        """The account's refusals may no longer stand, so keeps room for it until it hears again."""
         if not lease.counts_against_quota:
             return
         for asked in self._open.values():
-            if asked.is_granted is False and asked.entry.account == lease.job_policy.job:
+            if asked.is_granted is False and asked.entry.account == lease.job_policy.account:
                 asked.is_granted = None
                 asked.asked_at = self._clock.now()
                 self._clock.after(_ANSWER_WAIT_S, self._schedule_soon)
+
+    def quota_changed(self, account: str) -> None:
+        """Counts the account's leases anew. Those that count must ask again after their task."""
+        self._open = {
+            key: each for key, each in self._open.items() if each.entry.account != account
+        }
+        self._recently_granted.clear()
+        for lease in self._leases:
+            if lease.job_policy.account == account:
+                counts = bool(self._counting(lease.request, lease.job_policy))
+                self._leases.note_quota(lease, counts)
+                if counts and not lease.hosts_actor:
+                    self._revoker.revoke(lease, cause="its account's quota has changed")
+        self._report()
 
     def on_quota_grant(self, peer: str, message: QuotaGrant) -> None:
         for asked in self._open.values():
@@ -161,6 +182,10 @@ class QuotaClient:
         self._report()
         self._schedule_soon()
 
+    def _counting(self, request: Request, job_policy: JobPolicy) -> tuple[Quota, ...]:
+        quotas = quotas_of(job_policy, self._accounts)
+        return quotas and tuple(quota for quota in quotas if quota.counts(request))
+
     def _has_grant_or_ask(self, entry: QueuedRequest) -> bool:
         asked = self._open.get(entry.key)
         if asked is not None:
@@ -169,6 +194,7 @@ class QuotaClient:
         message = QuotaRequest(
             number=next(self._numbers),
             queue_key=entry.queue_key,
+            job_policy=entry.job_policy,
             shape=with_gpu_share(request.shape, self._gpu_sizes),
             priority=request.priority,
             preemption_priority=request.preemption_priority,
@@ -181,13 +207,10 @@ class QuotaClient:
 
     def _report(self) -> None:
         """Reports the accounts whose usage has changed, which includes having dropped to none."""
-        reports = {
-            account: QuotaUsage(last.job_policy, [], [])
-            for account, last in self._last_reported.items()
-        }
+        reports = {account: QuotaUsage(account, [], []) for account in self._last_reported}
 
         def report_of(job_policy: JobPolicy) -> QuotaUsage:
-            return reports.setdefault(job_policy.job, QuotaUsage(job_policy, [], []))
+            return reports.setdefault(job_policy.account, QuotaUsage(job_policy.account, [], []))
 
         for lease in self._leases:
             if lease.counts_against_quota:
@@ -206,15 +229,12 @@ class QuotaClient:
         }
 
 
-def _needs_quota(entry: QueuedRequest) -> bool:
-    return counts_against_quota(entry.request, entry.job_policy)
-
-
 def _holding_of(lease: Lease) -> QuotaHolding:
     is_stopping = lease.state is LeaseState.STOPPING
     return QuotaHolding(
         number=lease.number,
         queue_key=lease.queue_key,
+        job_policy=lease.job_policy,
         held=lease.held,
         priority=lease.request.priority,
         depth=lease.request.depth,

@@ -63,6 +63,6 @@ class RequestCopies:
 def _has_rivals(node: NodeView, entry: QueuedRequest) -> bool:
     """Whether the node runs work of another job, or of a lower priority."""
     return any(
-        account != entry.account or usage.lowest_priority < entry.request.priority
-        for account, usage in node.usage.items()
+        job != entry.job or usage.lowest_priority < entry.request.priority
+        for job, usage in node.usage.items()
     )

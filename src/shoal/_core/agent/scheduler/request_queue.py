@@ -1,10 +1,12 @@
 """The lease requests that wait at one agent, in the order in which they are served.
 
-Higher priority comes first, then the job with the smaller share, then deeper work, then whoever has
-waited longest. When a job has many distinct requests waiting, they are grouped by bottleneck. A
-pass looks at the first few of each group, which make room for it, and at the others only if they
-might fit. So a program that gives every task its own priority, `memory=` or label selector costs
-little more than any other.
+Higher priority comes first, then the account with the smaller share, then its job with the smaller
+share, then deeper work, then whoever has waited longest.
+
+When a job has many distinct requests waiting, they are grouped by bottleneck. A pass looks at the
+first few of each group, which make room for it, and at the others only if they might fit. So a
+program that gives every task its own priority, `memory=` or label selector costs little more than
+any other.
 """
 
 import heapq
@@ -12,13 +14,6 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from shoal._core.agent.membership.cluster_view import ClusterView
-from shoal._core.agent.scheduler.account_queue import (
-    AccountQueue,
-    Bucket,
-    BucketGroup,
-    GroupKey,
-    rank_of,
-)
 from shoal._core.agent.scheduler.bottlenecks import (
     Bottleneck,
     QuotaBottleneck,
@@ -27,13 +22,24 @@ from shoal._core.agent.scheduler.bottlenecks import (
     openings_for,
     quota_bottleneck_of,
 )
+from shoal._core.agent.scheduler.fair_share import FairShare
+from shoal._core.agent.scheduler.job_requests import (
+    Bucket,
+    BucketGroup,
+    GroupKey,
+    JobRequests,
+    rank_of,
+)
 from shoal._core.agent.scheduler.queued_request import EntryKey, QueuedRequest, entry_key
 from shoal._core.protocol.messages import LeaseRequest, QueueKey
 from shoal._core.scheduling.placement import NodeChoice
+from shoal._core.scheduling.quotas import Quota
 
 _ENTRIES_COMPARED = 16  # Of one bucket, to find the one that holds the fewest leases.
-_SHORT_QUEUE = 16  # An account with no more buckets has all of them looked at in each pass.
+_SHORT_QUEUE = 16  # A job with no more buckets has all of them looked at in each pass.
 _ALWAYS_TRIED = 4  # Buckets of one group that are left waiting before the rest may be skipped.
+
+_Rank = tuple[float, ...]
 
 
 class RequestQueue:
@@ -43,7 +49,7 @@ class RequestQueue:
         self.entries: dict[EntryKey, QueuedRequest] = {}
         self._cluster = cluster
         self._lease_counts = lease_counts
-        self._accounts: dict[str, AccountQueue] = {}
+        self._jobs: dict[str, JobRequests] = {}
         self._arrivals = itertools.count()
         self._pass_number = 0
         # The buckets that this pass has left waiting: for quota or, if None, for resources.
@@ -63,56 +69,68 @@ class RequestQueue:
         if known is None:
             entry = QueuedRequest(lease_request, copied_from, next(self._arrivals), now)
             self.entries[entry.key] = entry
-            self._accounts.setdefault(entry.account, AccountQueue()).add(entry)
+            self._jobs.setdefault(entry.job, JobRequests()).add(entry)
         elif lease_request.round == known.lease_request.round:
             known.lease_request.count += lease_request.count
         elif lease_request.round > known.lease_request.round:
             known.lease_request = lease_request
 
     def remove(self, entry: QueuedRequest) -> None:
-        queue = self._accounts[entry.account]
+        queue = self._jobs[entry.job]
         del self.entries[entry.key]
         queue.remove(entry)
         if not queue.buckets:
-            del self._accounts[entry.account]
+            del self._jobs[entry.job]
 
     def send_to_back(self, entry: QueuedRequest) -> None:
         entry.arrival = next(self._arrivals)
-        self._accounts[entry.account].send_to_back(entry)
+        self._jobs[entry.job].send_to_back(entry)
 
-    def serve_in_order(
-        self,
-        serve: Callable[[QueuedRequest], bool],
-        share_of: Callable[[LeaseRequest], tuple[float, float]],
-    ) -> None:
+    def serve_in_order(self, serve: Callable[[QueuedRequest], bool], shares: FairShare) -> None:
         """Makes one pass. A bucket is offered again whenever `serve` reports progress for it."""
         self._pass_number += 1
         self._forget_stale_bottlenecks()
-        remaining = {account: self._in_order(queue) for account, queue in self._accounts.items()}
-        fronts: list[tuple[tuple[float, ...], str, Bucket]] = []  # A heap, one for each account.
+        remaining = {job: self._in_order(queue) for job, queue in self._jobs.items()}
+        # Heaps of what is first in line: of each job, by account, and of each account.
+        job_fronts: dict[str, list[tuple[_Rank, str, Bucket, QueuedRequest]]] = {}
+        account_fronts: list[tuple[_Rank, str]] = []
 
-        def push_front(account: str, bucket: Bucket | None) -> None:
+        def push_job(job: str, bucket: Bucket | None) -> None:
             while bucket is not None and not bucket.entries:
-                bucket = next(remaining[account], None)
+                bucket = next(remaining[job], None)
             if bucket is not None:
                 entry = self._neediest(bucket)
-                share = share_of(entry.lease_request) if len(remaining) > 1 else ()
-                rank = (-bucket.request.priority, *share, -bucket.request.depth, entry.arrival)
-                heapq.heappush(fronts, (rank, account, bucket))
+                share = (
+                    shares.rank_within_account(entry.lease_request) if len(remaining) > 1 else ()
+                )
+                fronts = job_fronts.setdefault(entry.account, [])
+                heapq.heappush(fronts, (_rank(entry, share), job, bucket, entry))
 
-        for account, buckets in remaining.items():
-            push_front(account, next(buckets, None))
-        while fronts:
-            _, account, bucket = heapq.heappop(fronts)
+        def push_account(account: str) -> None:
+            if fronts := job_fronts[account]:
+                entry = fronts[0][-1]
+                share = (
+                    shares.rank_among_accounts(entry.lease_request) if len(job_fronts) > 1 else ()
+                )
+                heapq.heappush(account_fronts, (_rank(entry, share), account))
+
+        for job, buckets in remaining.items():
+            push_job(job, next(buckets, None))
+        for account in job_fronts:
+            push_account(account)
+        while account_fronts:
+            _, account = heapq.heappop(account_fronts)
+            _, job, bucket, _ = heapq.heappop(job_fronts[account])
             if bucket.entries and serve(self._neediest(bucket)):
-                push_front(account, bucket)
+                push_job(job, bucket)
             else:
-                push_front(account, next(remaining[account], None))
+                push_job(job, next(remaining[job], None))
+            push_account(account)
         self._work_out_bottlenecks()
 
     def note_no_room(self, entry: QueuedRequest, choice: NodeChoice | None) -> None:
         """During a pass: no node has room for the entry. The choice is of a node to wait on."""
-        queue = self._accounts[entry.account]
+        queue = self._jobs[entry.job]
         bucket = queue.buckets[entry.request]
         known = bucket.bottleneck
         is_unchanged = (
@@ -124,16 +142,16 @@ class RequestQueue:
         if not is_unchanged and len(queue.buckets) > _SHORT_QUEUE:
             self._held_up[bucket] = None
 
-    def note_no_quota(self, entry: QueuedRequest) -> None:
-        """During a pass: the entry has been refused by its job's quota, or awaits the answer."""
-        queue = self._accounts[entry.account]
+    def note_no_quota(self, entry: QueuedRequest, quotas: tuple[Quota, ...]) -> None:
+        """During a pass: the entry was refused by one of these quotas, or awaits the answer."""
+        queue = self._jobs[entry.job]
         if len(queue.buckets) > _SHORT_QUEUE:
-            bottleneck = quota_bottleneck_of(entry.request, entry.job_policy.quota)
+            bottleneck = quota_bottleneck_of(entry.request, quotas)
             self._held_up[queue.buckets[entry.request]] = bottleneck
 
     def was_skipped(self, entry: QueuedRequest) -> bool:
         """Whether the last pass did not look at the entry's bucket."""
-        bucket = self._accounts[entry.account].buckets[entry.request]
+        bucket = self._jobs[entry.job].buckets[entry.request]
         return bucket.last_pass != self._pass_number
 
     def lowest_priority(self) -> int:
@@ -149,10 +167,10 @@ class RequestQueue:
         assert all(entry.lease_request.count > 0 for entry in self.entries.values())
 
     def _groups(self) -> Iterator[BucketGroup]:
-        for queue in self._accounts.values():
+        for queue in self._jobs.values():
             yield from queue.groups.values()
 
-    def _in_order(self, queue: AccountQueue) -> Iterator[Bucket]:
+    def _in_order(self, queue: JobRequests) -> Iterator[Bucket]:
         may_skip = len(queue.buckets) > _SHORT_QUEUE
         groups = [
             self._worth_trying(group, bottleneck if may_skip else None)
@@ -206,7 +224,7 @@ class RequestQueue:
             bucket, quota = self._held_up.popitem()
             if bucket.entries:
                 bottleneck = quota or bottleneck_of(bucket.request, self._cluster.here, nodes)
-                self._accounts[bucket.first_entry.account].set_bottleneck(bucket, bottleneck)
+                self._jobs[bucket.first_entry.job].set_bottleneck(bucket, bottleneck)
                 self._layout = self._layout or layout_of(nodes)
 
     def _forget_stale_bottlenecks(self) -> None:
@@ -214,7 +232,7 @@ class RequestQueue:
             return
         if not self.entries or self._layout != layout_of(self._cluster.nodes):
             self._layout = None
-            for queue in self._accounts.values():
+            for queue in self._jobs.values():
                 for bucket in queue.buckets.values():
                     queue.set_bottleneck(bucket, None)
 
@@ -226,3 +244,7 @@ class RequestQueue:
         first_few = itertools.islice(bucket.entries.values(), _ENTRIES_COMPARED)
         counts = self._lease_counts
         return min(first_few, key=lambda entry: (entry.is_copy, counts.get(entry.queue_key, 0)))
+
+
+def _rank(entry: QueuedRequest, share: _Rank) -> _Rank:
+    return (-entry.request.priority, *share, -entry.request.depth, entry.arrival)

@@ -162,11 +162,10 @@ class Reservations:
             or large.request == small.request
         ):
             return False
-        if are_equals and large.account != small.account:
-            large_share = self._fair_share.recent_share(large.job_policy)
-            small_share = self._fair_share.recent_share(small.job_policy)
-            least_wait_s = max(_OVER_SHARE_WAIT_S, self._fair_share.memory_s)
-            if large_share > small_share and waited_s < least_wait_s:
+        if are_equals and large.job != small.job:
+            least_wait_s = max(_OVER_SHARE_WAIT_S, self._fair_share.memory_s())
+            is_over_share = self._fair_share.has_had_more(large.job_policy, small.job_policy)
+            if is_over_share and waited_s < least_wait_s:
                 return False
         return _can_be_met(pool, large)
 

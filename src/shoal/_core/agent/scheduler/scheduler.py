@@ -28,11 +28,10 @@ from shoal._core.agent.scheduler.reservations import Reservations
 from shoal._core.agent.scheduler.time_slicing import TimeSlicer
 from shoal._core.agent.scheduler.worker_limit import WorkerLimit
 from shoal._core.protocol.machine import Clock, Debounce
-from shoal._core.scheduling.fit import Fit, pool_for, pools_for
+from shoal._core.scheduling.fit import Fit, can_ever_run, pool_for, pools_for
 from shoal._core.scheduling.labels import failed_constraint
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
 from shoal._core.scheduling.placement import NodeChoice, affinity_obstacle, candidates_for, choose
-from shoal._core.scheduling.quotas import counts_against_quota
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import Devices, Shape
 from shoal.exceptions import ActorUnschedulableError, RayError, TaskUnschedulableError
@@ -84,11 +83,13 @@ class Scheduler:
         self._clock = clock
         self._requests_left_waiting = requests_left_waiting
         self._schedule_later = Debounce(clock, schedule_soon, TIME_SLICE_S / 2)
+        self._waiting_accounts: set[str] = set()  # As in `NodeView`, while a pass finds them.
         self._choice_numbers = itertools.count()
         # Kept from others, until the pass ends, for requests that await an answer about quota.
         self._set_aside: list[tuple[ResourcePool, Shape, Devices]] = []
 
     def run_pass(self) -> None:
+        self._waiting_accounts.clear()
         self._preemptor.begin_pass()
         self._worker_limit.begin_pass()
         self._reservations.begin_pass()
@@ -97,7 +98,7 @@ class Scheduler:
                 self._here.resource_pool, hold.shapes, hold.preemption_priority
             )
 
-        self._queue.serve_in_order(self._serve, self._fair_share.share_for)
+        self._queue.serve_in_order(self._serve, self._fair_share)
 
         self._reservations.forget_skipped(self._queue.was_skipped)
         self._quotas.forget_skipped(self._queue.was_skipped)
@@ -113,7 +114,12 @@ class Scheduler:
             self._cluster.report(agent)  # Its view of this node may have been wrong.
         if self._queue.entries:
             self._requests_left_waiting()
-        if self._here.waiting != len(self._queue.entries):
+        accounts = sorted(self._waiting_accounts)
+        if (self._here.waiting, self._here.waiting_accounts) != (
+            len(self._queue.entries),
+            accounts,
+        ):
+            self._here.waiting_accounts = accounts
             self._cluster.report_soon()
 
     def _serve(self, entry: QueuedRequest) -> bool:
@@ -126,7 +132,7 @@ class Scheduler:
         if self._quotas.is_refused(entry):
             self._reservations.forget(entry)
             self._copies.withdraw(entry)
-            self._queue.note_no_quota(entry)
+            self._queue.note_no_quota(entry, self._quotas.of(entry))
             return False
 
         prefer_local = entry.lease_request.prefer_local
@@ -156,13 +162,14 @@ class Scheduler:
             devices = pool.free.devices_for(shape)
             pool.free.take(shape, devices)
             self._set_aside.append((pool, shape, devices))
-            self._queue.note_no_quota(entry)
+            self._queue.note_no_quota(entry, self._quotas.of(entry))
             return False
         self._granter.grant_lease(
             entry.lease_request,
             pool,
             is_second_choice=self._is_second_choice(entry.request, choice),
             is_extra=entry.is_copy,
+            counts_against_quota=bool(self._quotas.of(entry)),
         )
         self._requests.note_served(entry, 1)
         return True
@@ -170,8 +177,11 @@ class Scheduler:
     def _make_room(self, entry: QueuedRequest, choice: NodeChoice | None) -> bool:
         """No node has room for the entry. The choice, if any, is a node where tasks will end."""
         if not self._quotas.is_worth_making_room_for(entry):
-            self._queue.note_no_quota(entry)
+            self._queue.note_no_quota(entry, self._quotas.of(entry))
             return False
+        if entry.account not in self._waiting_accounts and entry.request.membership is None:
+            if can_ever_run(entry.request, self._here):
+                self._waiting_accounts.add(entry.account)
         count = entry.lease_request.count
         may_spill = self._may_spill(entry)
         covered = 0 if entry.is_copy else self._preempt_here(entry)
@@ -209,7 +219,7 @@ class Scheduler:
         if not any(node is self._here for node in candidates_for(request, self._cluster.nodes)):
             return 0
         # A quota is granted for one lease at a time.
-        most = 1 if counts_against_quota(request, entry.job_policy) else entry.lease_request.count
+        most = 1 if self._quotas.of(entry) else entry.lease_request.count
         covered = 0
         for pool in pools:
             while covered < most:

@@ -49,7 +49,8 @@ class TimeSlicer:
             if lease.request.priority < priority:
                 self._end_turn(lease, at_once=lease.has_begun_a_task or _is_older(lease, entry))
             elif lease.request.priority == priority:
-                if lease.job_policy.job == entry.account:
+                # Shares do not count what is held within a placement group.
+                if lease.job_policy.job == entry.job or entry.request.membership:
                     self._balance_within_job(entry, lease)
                 else:
                     self._balance_between_jobs(entry, lease)
@@ -78,8 +79,7 @@ class TimeSlicer:
             self._end_turn(lease, at_once=False)
 
     def _balance_between_jobs(self, entry: QueuedRequest, lease: Lease) -> None:
-        waiting_share = self._fair_share.share_for(entry.lease_request)
-        holding_share = self._fair_share.share_without(lease)
+        waiting_share, holding_share = self._fair_share.compare(entry.lease_request, lease)
         age_s = self._clock.now() - (lease.activated_at or 0.0)
         is_larger = any(
             amount > amount_in(lease.held, name) > 0 for name, amount in entry.request.shape

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from shoal._core.scheduling.bundles import Bundle
 from shoal._core.scheduling.node_type import NodeType
 from shoal._core.scheduling.node_view import NodeView
+from shoal._core.scheduling.quotas import Quota
 from shoal._core.scheduling.request import Request
 
 
@@ -15,7 +16,7 @@ class RequestDemand(NamedTuple):
 
     request: Request
     copies: int = 1
-    account: str = ""
+    quotas: tuple[Quota, ...] = ()
 
 
 class GroupDemand(NamedTuple):
@@ -25,7 +26,7 @@ class GroupDemand(NamedTuple):
     strategy: str = "PACK"
     domain_label: str = ""
     survivors: tuple[str, ...] = ()  # The nodes that hold its other bundles.
-    account: str = ""
+    quotas: tuple[Quota, ...] = ()
     priority: int = 0
 
 
@@ -34,7 +35,7 @@ class Demand(NamedTuple):
 
     requests: Sequence[RequestDemand] = ()
     groups: Sequence[GroupDemand] = ()
-    quota_left: Mapping[str, Mapping[str, int]] = {}  # By account.
+    quota_left: Mapping[Quota, Mapping[str, int]] = {}
     requested: Sequence[RequestDemand] = ()  # From `request_resources`: to be there, in use or not.
 
 

@@ -6,7 +6,7 @@ another way and keeps the better one.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from shoal._core.autoscaler.planner.backlog import Unplaced
 from shoal._core.autoscaler.planner.builder import PlanBuilder
@@ -23,7 +23,7 @@ from shoal._core.scheduling.bundles import Bundle
 from shoal._core.scheduling.feasibility import emptied
 from shoal._core.scheduling.fit import can_ever_run
 from shoal._core.scheduling.node_view import NodeView
-from shoal._core.scheduling.quotas import least_charge
+from shoal._core.scheduling.quotas import Quota, least_charge
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import Shape, sum_of
 
@@ -118,12 +118,12 @@ def _build(
         while waiting and waiting[-1].request.priority > group.priority:
             ahead.append(waiting.pop())
         _serve_requests(builder, ahead, quotas, live_nodes)
-        layouts = [each for each in group.layouts if quotas.allows(group.account, _total(each))]
+        layouts = [each for each in group.layouts if quotas.allows(group.quotas, _total(each))]
         if not layouts:
             continue
         allowed = group._replace(layouts=tuple(layouts))
         if allowed not in unplaceable and serve_group(builder, allowed, expects_more):
-            quotas.charge(group.account, _total(layouts[0]), 1)
+            quotas.charge(group.quotas, _total(layouts[0]), 1)
         else:
             unplaceable.add(allowed)
             builder.unserved += 1
@@ -176,35 +176,41 @@ def _total(bundles: Iterable[Bundle]) -> Shape:
 
 
 class _QuotaLeft:
-    """What each job has left of its quota. No node is launched for work beyond that."""
+    """What is left of each quota. No node is launched for work beyond that."""
 
     def __init__(self, demand: Demand, possible_nodes: Sequence[NodeView]) -> None:
-        self._left = {account: dict(left) for account, left in demand.quota_left.items()}
+        self._left = {quota: dict(left) for quota, left in demand.quota_left.items()}
         self._possible_nodes = possible_nodes
 
-    def allows(self, account: str, shape: Shape) -> bool:
-        return self._copies_allowed(account, shape, 1) == 1
+    def allows(self, quotas: tuple[Quota, ...], shape: Shape) -> bool:
+        return self._copies_allowed(quotas, shape, 1) == 1
 
     def admit(self, need: RequestDemand) -> int:
         """Returns how many of the copies the quota allows, and charges it for them."""
-        if need.account not in self._left:
+        if not need.quotas:
             return need.copies
-        copies = self._copies_allowed(need.account, need.request.shape, need.copies)
+        copies = self._copies_allowed(need.quotas, need.request.shape, need.copies)
         # Work that can run nowhere will not use the quota. The types are last, and the likeliest.
         nodes = reversed(self._possible_nodes)
         if copies and any(can_ever_run(need.request, node) for node in nodes):
-            self.charge(need.account, need.request.shape, copies)
+            self.charge(need.quotas, need.request.shape, copies)
         return copies
 
-    def charge(self, account: str, shape: Shape, copies: int) -> None:
-        left = self._left.get(account, {})
-        for name, amount in least_charge(shape, self._possible_nodes):
-            if name in left:
-                left[name] -= amount * copies
+    def charge(self, quotas: tuple[Quota, ...], shape: Shape, copies: int) -> None:
+        for left, name, amount in self._charges(quotas, shape):
+            left[name] -= amount * copies
 
-    def _copies_allowed(self, account: str, shape: Shape, wanted: int) -> int:
-        left = self._left.get(account, {})
-        for name, amount in least_charge(shape, self._possible_nodes):
-            if name in left:
-                wanted = min(wanted, max(0, left[name]) // amount)
+    def _copies_allowed(self, quotas: tuple[Quota, ...], shape: Shape, wanted: int) -> int:
+        for left, name, amount in self._charges(quotas, shape):
+            wanted = min(wanted, max(0, left[name]) // amount)
         return wanted
+
+    def _charges(
+        self, quotas: tuple[Quota, ...], shape: Shape
+    ) -> Iterator[tuple[dict[str, int], str, int]]:
+        """Each limited resource of the shape and its amount, after what is left of its quota."""
+        for quota in quotas:
+            left = self._left.get(quota, {})
+            for name, amount in least_charge(shape, self._possible_nodes):
+                if name in left:
+                    yield left, name, amount

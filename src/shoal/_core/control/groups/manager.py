@@ -5,6 +5,7 @@
 
 from collections.abc import Callable
 
+from shoal._core.control.accounts.table import AccountTable
 from shoal._core.control.groups.placer import GroupPlacer
 from shoal._core.control.groups.states import Group, GroupTable
 from shoal._core.control.nodes.states import NodeTable
@@ -45,6 +46,7 @@ class GroupManager:
         outbox: Outbox,
         clock: Clock,
         nodes: NodeTable,
+        accounts: AccountTable,
         quotas: QuotaManager,
         records: Records,
         update_view: Callable[[NodeView], None],
@@ -53,7 +55,7 @@ class GroupManager:
         """`update_view` is given a node's fresh view. `demand_changed` tells that a group waits."""
         self.table = GroupTable(outbox, records)
         self.placer = GroupPlacer(
-            self.table, outbox, clock, nodes, quotas, update_view, demand_changed
+            self.table, outbox, clock, nodes, accounts, quotas, update_view, demand_changed
         )
         self._outbox = outbox
         self._clock = clock
@@ -114,6 +116,19 @@ class GroupManager:
         for group in list(self.table.live.values()):
             if group.spec.creator == peer and not group.spec.detached:
                 self._remove(group)
+
+    def account_changed(self, account: str) -> None:
+        """Counts the account's groups anew, since its quota may be another."""
+        for group in self.table.live.values():
+            if group.spec.job_policy.account != account:
+                continue
+            if group.state is not GroupState.PENDING:
+                self._quotas.hold(group.spec, group.record.layout, group.record.bundle_nodes)
+            elif group.attempt is not None:
+                self.placer.abort(group)
+            else:
+                self._quotas.release(group.spec)
+        self.placer.try_again()
 
     def node_died(self, node: NodeView) -> None:
         for group in self.table.live.values():

@@ -7,6 +7,7 @@ nodes are chosen again with the fresh view in that node's reply.
 
 from collections.abc import Callable
 
+from shoal._core.control.accounts.table import AccountTable
 from shoal._core.control.groups.repair import groups_to_evict, is_idle
 from shoal._core.control.groups.reservations import GroupReservations
 from shoal._core.control.groups.states import Group, GroupTable, PlacementAttempt
@@ -17,6 +18,7 @@ from shoal._core.protocol.messages import (
     SMALL_CLUSTER,
     AbortBundles,
     BundlesPrepared,
+    BundleTerms,
     CommitBundles,
     EvictBundles,
     GroupRecord,
@@ -43,6 +45,7 @@ class GroupPlacer:
         outbox: Outbox,
         clock: Clock,
         nodes: NodeTable,
+        accounts: AccountTable,
         quotas: QuotaManager,
         update_view: Callable[[NodeView], None],
         demand_changed: Callable[[], None],
@@ -54,6 +57,7 @@ class GroupPlacer:
         self._outbox = outbox
         self._clock = clock
         self._nodes = nodes
+        self._accounts = accounts
         self._quotas = quotas
         self._update_view = update_view
         self._demand_changed = demand_changed
@@ -105,17 +109,25 @@ class GroupPlacer:
         self._demand_changed()
         self.try_again()
 
+    def _in_order(self) -> list[Group]:
+        """The waiting groups: by priority, then by share, then by arrival."""
+        waiting = self._groups.waiting.values()
+        ranks = self._accounts.ranks({group.spec.job_policy for group in waiting})
+        return sorted(
+            waiting, key=lambda group: (-group.spec.priority, ranks[group.spec.job_policy])
+        )
+
     def _starving(self) -> list[tuple[GroupRecord, float]]:
         """Of each demand, the first group that lacks only free resources, and since when."""
         first: dict[object, Group] = {}
-        for group in self._groups.waiting_by_priority():
+        for group in self._in_order():
             if not self._quotas.is_refused(group.id):
                 first.setdefault(group.demand, group)
         return [(group.record, group.waiting_since) for group in first.values()]
 
     def _place_waiting(self) -> None:
         ahead: set[object] = set()  # Groups with equal demands are placed in order.
-        for group in self._groups.waiting_by_priority():
+        for group in self._in_order():
             demand = group.demand
             is_due = not (group.attempt or demand in ahead or demand in self._unplaceable)
             if is_due and not self._begin_attempt(group):
@@ -189,7 +201,11 @@ class GroupPlacer:
         node_ids = {spot.node_id for spot in spots.values()}
         group.attempts_made += 1
         group.attempt = PlacementAttempt(layout_number, spots, unprepared=node_ids)
-        messages = {node: PrepareBundles(group.id, group.attempts_made, []) for node in node_ids}
+        spec = group.spec
+        terms = BundleTerms(spec.job_policy, spec.priority, spec.is_command, spec.time_limit_s)
+        messages = {
+            node: PrepareBundles(group.id, group.attempts_made, terms, []) for node in node_ids
+        }
         for position, (node_id, devices) in spots.items():
             shape, selector = layout.shapes[position], layout.selectors[position]
             # The next group must not count on these resources too.

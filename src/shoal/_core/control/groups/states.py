@@ -62,7 +62,8 @@ class Group:
             spec.strategy,
             spec.domain_label,
             spec.priority,
-            spec.job_policy if spec.job_policy.quota else None,
+            spec.job_policy if spec.job_policy.quota else spec.job_policy.account,
+            (spec.time_limit_s, spec.is_command, spec.awaited_by),
             tuple((tuple(layout.shapes), tuple(layout.selectors)) for layout in spec.layouts),
             tuple(self.record.bundle_nodes),
         )
@@ -109,9 +110,6 @@ class GroupTable:
                 oldest = next(iter(self.removed))
                 del self.removed[oldest]
                 self._records.erase("group", oldest)
-
-    def waiting_by_priority(self) -> list[Group]:
-        return sorted(self.waiting.values(), key=lambda group: -group.spec.priority)
 
     def move_to_front(self, group: Group) -> None:
         """Puts a waiting group before the others of its priority."""

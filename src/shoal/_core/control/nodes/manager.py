@@ -47,6 +47,9 @@ _log = logging.getLogger("shoal")
 class NodeEvents(Protocol):
     """What the rest of the control service must hear of."""
 
+    def node_joining(self, agent: str) -> None:
+        """A node is about to be welcomed, after which it may grant leases."""
+
     def node_died(self, node: NodeView) -> None: ...
 
     def node_returned(self, registration: RegisterNode) -> None:
@@ -158,6 +161,7 @@ class NodeManager:
             is_durable=settings.is_durable,
             head_key=node_key_from_id(settings.head_id),
         )
+        self._events.node_joining(peer)
         self._outbox[peer].append(welcome)
         self._broadcaster.add_node(view)
         self._watch(self._nodes.register(view, message.info))

@@ -7,6 +7,20 @@ tag or to a field needs a new PROTOCOL_VERSION.
 
 # ruff: noqa: F401
 
+from shoal._core.protocol.messages.accounts import (
+    AccountList,
+    AccountRecord,
+    GetUsage,
+    ListAccounts,
+    NodeUsage,
+    RemoveAccount,
+    ReportUsage,
+    SetAccount,
+    SetHalfLife,
+    UpdateAccounts,
+    Usage,
+    UsageSummary,
+)
 from shoal._core.protocol.messages.actors import (
     SYSTEM_CONCURRENCY_GROUP,
     ActorConstructed,
@@ -98,6 +112,7 @@ from shoal._core.protocol.messages.groups import (
     AbortBundles,
     AwaitGroup,
     BundlesPrepared,
+    BundleTerms,
     CommitBundles,
     CreateGroup,
     EvictBundles,

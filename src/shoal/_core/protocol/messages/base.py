@@ -34,6 +34,7 @@ class RefusalReason(enum.IntEnum):
     JOB_OF_ANOTHER_USER = 30
     NOTHING_TO_RUN_AGAIN = 31
     ARRAY_TOO_LARGE = 32
+    NO_SUCH_ACCOUNT = 33
 
 
 class Refusal(Part):

@@ -113,11 +113,21 @@ class LowestGroupPriority(Message, tag=102):
     priority: int
 
 
+class BundleTerms(Part):
+    """What an agent needs to know of a group's `GroupSpec`."""
+
+    job_policy: JobPolicy
+    priority: int
+    is_command: bool
+    time_limit_s: float | None
+
+
 class PrepareBundles(Message, tag=103):
     """The first phase of placing a group: has an agent set aside the resources of bundles."""
 
     group: str
     attempt: int
+    terms: BundleTerms
     bundles: list[tuple[int, Shape, Devices, Selector]]  # Each begins with its position.
 
 

@@ -1,4 +1,4 @@
-"""Between agents and the control service, about jobs that have a quota."""
+"""Between agents and the control service, about work under a job's or an account's quota."""
 
 from shoal._core.protocol.messages.base import Message, Part
 from shoal._core.protocol.messages.leases import QueueKey
@@ -11,6 +11,7 @@ class QuotaRequest(Part):
 
     number: int
     queue_key: QueueKey
+    job_policy: JobPolicy
     shape: Shape
     priority: int
     preemption_priority: int
@@ -22,6 +23,7 @@ class QuotaHolding(Part):
 
     number: int
     queue_key: QueueKey
+    job_policy: JobPolicy
     held: Shape
     priority: int
     depth: int = 0
@@ -32,9 +34,9 @@ class QuotaHolding(Part):
 
 
 class QuotaUsage(Message, tag=128):
-    """All that one account holds and asks for on the sender's node. It replaces the last."""
+    """All that one account holds and asks for under quotas on one node. It replaces the last."""
 
-    job_policy: JobPolicy
+    account: str
     holdings: list[QuotaHolding]
     quota_requests: list[QuotaRequest]
 

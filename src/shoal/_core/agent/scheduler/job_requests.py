@@ -1,4 +1,4 @@
-"""The part of an agent's queue that belongs to one account, arranged so that it can be skipped.
+"""The part of an agent's queue that belongs to one job, arranged so that it can be skipped.
 
 Entries with equal requests share a bucket, and buckets with the same bottleneck form a group. Each
 group is kept sorted, so that a pass can look at its first buckets and rule out the rest together.
@@ -19,7 +19,7 @@ rank_of = attrgetter("rank")
 
 
 class Bucket:
-    """One account's entries for one request, first in line first."""
+    """One job's entries for one request, first in line first."""
 
     __slots__ = ("request", "entries", "rank", "bottleneck", "last_pass")
 
@@ -54,8 +54,8 @@ class BucketGroup:
             self.least = _common_minimum(self.least, shape)
 
 
-class AccountQueue:
-    """The buckets and groups of one account."""
+class JobRequests:
+    """The buckets and groups of one job."""
 
     def __init__(self) -> None:
         self.buckets: dict[Request, Bucket] = {}

@@ -1,0 +1,1 @@
+"""Accounts: their weights and quotas, their past use, and the record of usage."""
