@@ -1,6 +1,7 @@
 """`init` and `shutdown`, and how the rest of the API gets the client that `init` made."""
 
 import atexit
+import contextlib
 import inspect
 import os
 import sys
@@ -20,6 +21,7 @@ from shoal._core.ids import new_job_id
 from shoal._core.protocol.messages import Job
 from shoal._runtime import logs
 from shoal._runtime.client import current
+from shoal._runtime.client.children import parents
 from shoal._runtime.client.driver import Driver
 from shoal._runtime.net import discovery
 from shoal._runtime.net.node_folder import dashboard_of
@@ -138,12 +140,14 @@ def init(
         own_arguments = inspect.signature(init).parameters.keys() - {"others"}
         check_ray_only(others | {"_system_config": system_config}, own_arguments)
     with _lock:
+        if ignore_reinit_error and parents.pending is not None:
+            _join_parent()
         if (client := current.client) is not None:
             if client.worker is None and not client.is_connected:
                 shutdown()
             elif ignore_reinit_error:
                 return RayContext(client)
-            else:
+            elif not _is_in_parents_job():
                 raise RuntimeError(
                     "Maybe you called ray.init twice by accident? The runtime is running already: "
                     "pass ignore_reinit_error=True, or call shutdown() first."
@@ -185,16 +189,18 @@ def init(
         if job.log_format is not None:
             logs.configure_root_logger(*job.log_format)
 
+        leaving_parent = _leaving_parent()
         try:
             _driver = Driver()
-            client = _driver.connect(
-                cluster,
-                config,
-                job,
-                environment=environment,
-                priority=priority,
-                is_listed=_is_listed,
-            )
+            with leaving_parent:
+                client = _driver.connect(
+                    cluster,
+                    config,
+                    job,
+                    environment=environment,
+                    priority=priority,
+                    is_listed=_is_listed,
+                )
             if include_dashboard or _metrics_export_port is not None:
                 dashboard = (dashboard_host, dashboard_port) if include_dashboard else None
                 _driver.serve(dashboard, _metrics_export_port)
@@ -214,22 +220,25 @@ def init(
 def shutdown(*, wait_for_processes: bool = True, _exiting_interpreter: bool = False) -> None:
     """Leaves the cluster, and ends the runtime if this program started it. It always waits.
 
-    In a task or an actor it does nothing.
+    In a task or an actor it does nothing. In a child process it leaves the parent's job.
     """
     global _driver
     with _lock:
+        if _is_in_parents_job():
+            from shoal._runtime.client.children import joining
+
+            joining.leave()
         driver, _driver = _driver, None
         if driver is None:
             return
         try:
-            if driver.pid == os.getpid():  # In a forked child, the runtime is the parent's.
-                driver.close()
+            driver.close()
         finally:
             current.client = None
 
 
 def is_initialized() -> bool:
-    return current.client is not None
+    return current.client is not None or parents.pending is not None
 
 
 def require_client() -> "Client":
@@ -237,17 +246,43 @@ def require_client() -> "Client":
     client = current.client
     if client is not None:
         return client
-    if variables.flag("RAY_ENABLE_AUTO_CONNECT", True):
+    if _join_parent() is None and variables.flag("RAY_ENABLE_AUTO_CONNECT", True):
         init(ignore_reinit_error=True)
     return existing_client()
 
 
 def existing_client() -> "Client":
     """This process's client, for calls that make no sense in a runtime started just for them."""
-    client = current.client
+    client = current.client or _join_parent()
     if client is None:
         raise RaySystemError("Ray has not been started yet. Call init() first.")
     return client
+
+
+def _join_parent() -> "Client | None":
+    """In a child of a driver, a task or an actor, joins that one's job."""
+    if parents.find() is None:
+        return None
+    from shoal._runtime.client.children import joining  # It imports the whole client.
+
+    return joining.join()
+
+
+def _leaving_parent() -> contextlib.AbstractContextManager[None]:
+    """A child that calls `init` becomes a job of its own."""
+    if not _is_in_parents_job():
+        return contextlib.nullcontext()
+    from shoal._runtime.client.children import joining
+
+    return joining.replacing_connection()
+
+
+def _is_in_parents_job() -> bool:
+    """Whether this is a child that has joined, or has references with which it would."""
+    client = current.client
+    if client is None:
+        return parents.pending is not None
+    return client.worker is None and _driver is None
 
 
 def _describe_job(
@@ -302,4 +337,22 @@ def _find_cluster(address: str | None, sizes_given: list[str], config: NodeConfi
     return explicit
 
 
-atexit.register(shutdown)
+def _shut_down_at_exit() -> None:
+    """`multiprocessing` waits for its children at exit, and they may still need the runtime."""
+    util = sys.modules.get("multiprocessing.util")
+    try:
+        if _driver and util and not all(child.daemon for child in util.process.active_children()):
+            util._exit_function()
+    finally:
+        shutdown()
+
+
+def _forget_driver_in_child() -> None:
+    """After a fork, the runtime is the parent's, and so is whichever thread held the lock."""
+    global _driver, _lock
+    _driver = None
+    _lock = threading.RLock()
+
+
+atexit.register(_shut_down_at_exit)
+os.register_at_fork(after_in_child=_forget_driver_in_child)

@@ -62,6 +62,9 @@ class WeakValues(Generic[K, V]):
         entry.key = key
         self._entries[key] = entry
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def pop_oldest(self) -> V | None:
         while self._entries:
             value = self._entries.pop(next(iter(self._entries)))()

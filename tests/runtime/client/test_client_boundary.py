@@ -14,6 +14,7 @@ CLIENT_PACKAGE = "shoal._runtime.client"
 # The modules of the client's package that other code may import. The rest know the locking rule.
 INTERFACE = {
     "actors": {"NewActor"},
+    "children": {"joining", "parents"},
     "client": {"Client"},
     "context": {"InheritedOptions", "RunningCall", "WorkerContext"},
     "current": set(),

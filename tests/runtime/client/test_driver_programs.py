@@ -166,18 +166,16 @@ def test_a_program_ends_without_waiting_for_its_tasks_and_says_nothing():
     assert (done.stdout, done.stderr) == ("", "")
 
 
-def test_a_forked_child_is_told_that_it_cannot_share_the_runtime_and_may_start_its_own():
+def test_a_forked_child_shares_the_runtime_or_leaves_it_and_starts_its_own():
     program = """
         import os, sys, shoal as ray
         one = ray.remote(lambda: 1)
         ray.get(one.remote())
+        node = ray.nodes()[0]["NodeID"]
         if os.fork() == 0:
-            try:
-                one.remote()
-            except ray.exceptions.RaySystemError as error:
-                print("forked" in str(error))
+            print(ray.get(one.remote()) == 1 and ray.nodes()[0]["NodeID"] == node)
             ray.shutdown()
-            print(ray.get(one.remote()))
+            print(ray.get(one.remote()) if ray.init()["node_id"] != node else 0)
             sys.exit()
         os.wait()
         print(ray.get(one.remote()) + 1)

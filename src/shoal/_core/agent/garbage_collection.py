@@ -35,13 +35,13 @@ class GarbageRequests:
             self._store_full_since = self._clock.now()
         self.ask(self._store_full_since)
 
-    def ask(self, short_since: float) -> None:
+    def ask(self, short_since: float, *, is_work_stuck: bool = False) -> None:
         """The longer a shortage has lasted, the less likely it is that garbage is the cause."""
         now = self._clock.now()
         pause_s = min(max((now - short_since) / 2, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
         if now - self._asked_at >= pause_s:
             self._asked_at = now
-            self._outbox[CONTROL].append(CollectGarbage())
+            self._outbox[CONTROL].append(CollectGarbage(is_work_stuck))
 
     def on_collect_garbage(self, peer: str, message: CollectGarbage) -> None:
         for process in self._cluster.local_processes:

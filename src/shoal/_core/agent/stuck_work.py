@@ -126,4 +126,4 @@ class StuckWorkDetector:
         """An actor that only garbage refers to may hold what these requests need."""
         if waiting and any(node.actors for node in self._cluster.nodes.values()):
             stuck_since = [entry.waiting_since for entry in waiting if entry.key in self._reported]
-            self._garbage.ask(max(stuck_since, default=-math.inf))
+            self._garbage.ask(max(stuck_since, default=-math.inf), is_work_stuck=bool(stuck_since))

@@ -14,10 +14,13 @@ class GarbageCollections:
         self._outbox = outbox
         self._nodes = nodes
         self._broadcast_soon = Debounce(clock, self._broadcast, _LEAST_PAUSE_S)
+        self._is_work_stuck = False
 
     def on_collect_garbage(self, peer: str, message: CollectGarbage) -> None:
+        self._is_work_stuck |= message.is_work_stuck
         self._broadcast_soon()
 
     def _broadcast(self) -> None:
         for record in self._nodes.alive.values():
-            self._outbox[record.view.address].append(CollectGarbage())
+            self._outbox[record.view.address].append(CollectGarbage(self._is_work_stuck))
+        self._is_work_stuck = False

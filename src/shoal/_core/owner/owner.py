@@ -13,6 +13,7 @@ Each machine gets its own messages from the router. An event that concerns sever
 a peer's death, comes to `Owner`, which calls them in the order that is written here.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -91,6 +92,7 @@ class Owner:
     ) -> None:
         self.job = job  # A driver may still amend it. Requests that are made later see that.
         self.clock = clock
+        self.work_stuck_at = -math.inf  # When it last heard that work waits in vain for resources.
         self._outbox = outbox
         self._hooks = hooks
         self._stays_for_job = False
@@ -204,6 +206,8 @@ class Owner:
         self._outbox[peer].append(message.answer(self.is_needed))
 
     def on_collect_garbage(self, peer: str, message: CollectGarbage) -> None:
+        if message.is_work_stuck:
+            self.work_stuck_at = self.clock.now()
         self._hooks.collect_garbage()
 
     def on_members_changed(self, peer: str, message: MembersChanged) -> None:

@@ -6,9 +6,11 @@ must hear of the end (of a blob, a borrowed object or an actor), a `ReleaseMessa
 """
 
 import pickle
+import sys
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any, Protocol
 
 from shoal._core.ids import ObjectId, ProcessId, index_of, make_object_id, owner_of, task_number_of
@@ -172,10 +174,13 @@ class ObjectRecord(Tracked):
         return find_record, (self.publish(), self.origin.address)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        handler = _out_of_band_handler
+        if handler is not None and (reduced := handler.hand_over(self, sys._getframe(1))):
+            return reduced
         # The program itself is pickling it. Nobody can tell where the bytes go, so it is kept.
         _kept_out_of_band.add(self)
-        if _out_of_band_handler is not None:
-            _out_of_band_handler.on_reference_pickled()
+        if handler is not None:
+            handler.on_reference_pickled()
         return self.reduce_tracked()
 
 
@@ -186,6 +191,9 @@ published_records: RecordsById = WeakValues()
 
 class OutOfBandHandler(Protocol):
     """Deals with references that a program pickles and passes on by its own means."""
+
+    def hand_over(self, record: ObjectRecord, pickling: FrameType) -> tuple[Any, ...] | None:
+        """How to pickle a record, if the code in that frame sends it where it can be followed."""
 
     def on_reference_pickled(self) -> None:
         """The object must now last for as long as the job."""

@@ -33,6 +33,7 @@ from shoal._core.protocol.messages import (
     BorrowObject,
     ErrorIgnored,
     FailureKind,
+    Message,
     ObjectBorrowed,
     ReleaseObject,
     SerializedValue,
@@ -73,12 +74,14 @@ class References:
         self._records = records
         # By borrower and object. A record is listed once for each time that it was lent.
         self._lent: dict[str, dict[ObjectId, list[ObjectRecord]]] = {}
-        # What the owner has yet to confirm, with the lenders to release once it has.
-        self._unconfirmed: dict[ObjectId, tuple[ObjectRecord, list[str]]] = {}
+        # What the owner has yet to confirm, with the message that then releases each lender.
+        self._unconfirmed: dict[ObjectId, tuple[ObjectRecord, list[tuple[str, Message]]]] = {}
+        self._children: set[str] = set()
 
     @property
     def has_borrowers(self) -> bool:
-        return bool(self._lent)
+        """Its own child processes do not count, since they end with it."""
+        return not self._lent.keys() <= self._children
 
     @property
     def has_unconfirmed(self) -> bool:
@@ -92,6 +95,9 @@ class References:
             for borrower, lent in self._lent.items()
             for records in lent.values()
         ]
+
+    def note_child(self, peer: str) -> None:
+        self._children.add(peer)
 
     def find_own(self, object_id: ObjectId) -> ObjectRecord | None:
         record = self._records.get(object_id)
@@ -183,9 +189,21 @@ class References:
                 self._outbox[owner].append(BorrowObject(object_id))
         if lender and object_id in self._unconfirmed:
             _, lenders = self._unconfirmed[object_id]
-            lenders.append(lender)
+            lenders.append((lender, ReleaseObject(object_id)))
         elif lender:
             self._outbox[lender].append(ReleaseObject(object_id))
+        return record
+
+    def borrow_and_tell(
+        self, object_id: ObjectId, owner: str, sender: str, receipt: Message
+    ) -> ObjectRecord:
+        """Like `borrow`, for a sender that holds the object until it gets the receipt."""
+        record = self.borrow("", object_id, owner)
+        if object_id in self._unconfirmed:
+            _, lenders = self._unconfirmed[object_id]
+            lenders.append((sender, receipt))
+        else:
+            self._outbox[sender].append(receipt)
         return record
 
     # Messages
@@ -213,6 +231,7 @@ class References:
     def forget_peer(self, peer: str) -> None:
         """Ends a dead peer's borrows, and stops waiting for it to confirm those of this process."""
         self._lent.pop(peer, None)
+        self._children.discard(peer)
         for object_id, (record, _) in list(self._unconfirmed.items()):
             if record.origin.address == peer:
                 self._release_lenders(object_id)
@@ -253,8 +272,8 @@ class References:
 
     def _release_lenders(self, object_id: ObjectId) -> ObjectRecord:
         record, lenders = self._unconfirmed.pop(object_id)
-        for lender in lenders:
-            self._outbox[lender].append(ReleaseObject(object_id))
+        for lender, release in lenders:
+            self._outbox[lender].append(release)
         return record
 
 

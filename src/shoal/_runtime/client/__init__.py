@@ -10,5 +10,6 @@ and `current.client` is this process's instance. The other modules are behind it
 - `locations.py` finds where objects lie, and `scope.py` tells when one is no longer needed.
 - `process_report.py` and `inventory.py` answer state queries, and `output.py` shows what workers
   print.
+- `children/` lets the processes that a program starts take part in its job.
 - `context.py` and `holders.py` are types shared with the API. `observer.py` is the hook for tools.
 """

@@ -51,11 +51,11 @@ class Driver:
     """What `init` starts and `shutdown` ends. It can be closed however far `connect` has come."""
 
     def __init__(self) -> None:
-        self.pid = os.getpid()
         self._own_node: NodeProcess | None = None
         self._shell: OwnerShell | None = None
         self._client: Client | None = None
         self._sidecar: Sidecar | None = None
+        self._at_close = contextlib.ExitStack()
         self._import_reporter: ImportReporter | None = None
 
     @property
@@ -78,6 +78,7 @@ class Driver:
         found = self._find_or_launch_node(cluster, config)
 
         # Imported while a new node is starting, so that the two take their time side by side.
+        from shoal._runtime.client.children import joining
         from shoal._runtime.client.client import Client
         from shoal._runtime.client.context import InheritedOptions
         from shoal._runtime.client.import_reports import ImportReporter
@@ -96,8 +97,10 @@ class Driver:
         shell.tell(shell.agent, FollowMembers())
         shell.wait_for_nodes()
         if submission is not None:
-            shell.tell(CONTROL, JoinSubmission(submission.submission_id, job.job_id, self.pid))
+            shell.tell(CONTROL, JoinSubmission(submission.submission_id, job.job_id, os.getpid()))
         client = self._client = Client(shell, InheritedOptions(job_environment, priority))
+        joining.serve_children(shell, client)
+        self._at_close.callback(joining.stop_serving_children)
         resolved = client.environments.resolve(job_environment, environment)
         client.inherited = InheritedOptions(resolved, priority)
         self._import_reporter = ImportReporter(shell)
@@ -122,7 +125,7 @@ class Driver:
 
     def close(self) -> None:
         """Leaves the cluster, and ends the processes that were started for this program."""
-        with contextlib.ExitStack() as steps:  # They run last first, whatever one of them raises.
+        with self._at_close as steps:  # They run last first, whatever one of them raises.
             if self._own_node is not None:
                 steps.callback(self._own_node.stop)
             if self._shell is not None:

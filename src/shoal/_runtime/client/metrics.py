@@ -1,6 +1,7 @@
 """What this process has recorded for users' metrics since it last told the control service."""
 
 import bisect
+import os
 import threading
 
 from shoal._core.protocol.messages import MetricReadings, MetricSeries
@@ -10,6 +11,10 @@ class MetricBuffer:
     """Each series has a list: a count for each bucket of a histogram, then the total or value."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Also for a forked child, which must neither send its parent's values nor wait for it."""
         self.is_used = False
         self._lock = threading.RLock()
         self._values: dict[MetricSeries, list[float]] = {}
@@ -35,3 +40,4 @@ class MetricBuffer:
 
 
 metric_buffer = MetricBuffer()
+os.register_at_fork(after_in_child=metric_buffer.reset)

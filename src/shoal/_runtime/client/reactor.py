@@ -193,6 +193,13 @@ class Reactor:
             self._endpoint.close()
             self._loop.close()
 
+    def is_collector_enabled(self) -> bool:
+        """Whether the program lets the garbage collector run. A step disables it for a moment."""
+        if self.is_mid_step:
+            return True
+        with self._lock:
+            return gc.isenabled()
+
     def abandon(self, error: RayError) -> None:
         """For a forked child, which must not keep its parent's connections open."""
         self.failure = error

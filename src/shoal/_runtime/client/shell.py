@@ -6,7 +6,6 @@ All other code uses `Client`.
 """
 
 import functools
-import os
 import queue
 import time
 import traceback
@@ -15,8 +14,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from shoal._core.ids import ObjectId
-from shoal._core.owner import records
 from shoal._core.owner.owner import Owner, OwnerHooks
 from shoal._core.owner.records import Value
 from shoal._core.owner.references import InputValues
@@ -234,29 +231,16 @@ class OwnerShell:
 
     def start(self, role: WorkerRole | None = None) -> None:
         """Begins to handle messages. A worker gives its role, which it builds on this shell."""
-        global _running
-        _running = self
         self.role = role
-        records.connect_out_of_band(self)
         self.reactor.start()
 
     def close(self) -> None:
-        global _running
-        _running = None
         self._is_closed = True
-        records.disconnect_out_of_band()
         if self.reactor.failure is None:
             self.reactor.step(self.reactor.fail, RaySystemError("The runtime has been shut down."))
         self.values.close()
         self.reactor.close()
         self._callbacks.put(None)
-
-    def on_reference_pickled(self) -> None:
-        if self.role is not None:  # A driver lasts for as long as its job anyway.
-            self.owner.stay_until_job_ends()
-
-    def borrow_unpickled(self, object_id: ObjectId, owner: str) -> records.ObjectRecord:
-        return self.reactor.step(self.references.borrow, "", object_id, owner)
 
     def _warn(self, text: str) -> None:
         self.printer.on_output(self.address, Output(text, True, "shoal"))
@@ -270,21 +254,3 @@ class OwnerShell:
                 if not self._is_closed:
                     traceback.print_exc()
             del callback  # It may keep objects alive while this thread sleeps.
-
-
-_running: OwnerShell | None = None
-
-
-def _leave_in_child() -> None:
-    global _running
-    shell, _running = _running, None
-    if shell is not None:
-        shell.reactor.abandon(
-            RaySystemError(
-                "This process was forked from one that uses the runtime, and cannot share its "
-                "connection. Use multiprocessing's 'spawn' start method, or a task."
-            )
-        )
-
-
-os.register_at_fork(after_in_child=_leave_in_child)

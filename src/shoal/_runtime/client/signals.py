@@ -6,6 +6,7 @@ the signal.
 """
 
 import _signal  # The `signal` module's wrappers cost several times more.
+import os
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -16,6 +17,7 @@ _SIGNALS: tuple[int, ...] = (_signal.SIGALRM, _signal.SIGTERM, _signal.SIGINT)
 _get_handler = _signal.getsignal
 _set_handler = _signal.signal
 _noted: dict[int, FrameType | None] = {}  # As in the kernel, a signal is pending once at most.
+_latest_held: dict[int, Handler] = {}
 
 
 def _note(number: int, frame: FrameType | None) -> None:
@@ -24,6 +26,8 @@ def _note(number: int, frame: FrameType | None) -> None:
 
 def defer_signals(held: dict[int, Handler]) -> None:
     """Moves the handlers into `held`. The caller keeps that, since a signal may interrupt this."""
+    global _latest_held
+    _latest_held = held
     for number in _SIGNALS:
         handler = _get_handler(number)
         if callable(handler):
@@ -42,3 +46,14 @@ def resume_signals(held: dict[int, Handler]) -> None:
     while _noted:
         number, frame = _noted.popitem()
         _get_handler(number)(number, frame)
+
+
+def _resume_in_child() -> None:
+    """Another thread may have forked while the main one was deferring signals."""
+    _noted.clear()
+    for number, handler in _latest_held.items():
+        if _get_handler(number) is _note:
+            _set_handler(number, handler)
+
+
+os.register_at_fork(after_in_child=_resume_in_child)

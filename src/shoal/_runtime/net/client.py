@@ -1,9 +1,9 @@
-"""Lets a process outside the cluster ask one question, on a connection of its own."""
+"""Lets a process that is not connected ask one question, on a connection of its own."""
 
 import os
 import socket
 
-from shoal._core.protocol.addresses import AGENT, CONTROL
+from shoal._core.protocol.addresses import AGENT, CONTROL, name_of
 from shoal._core.protocol.framing import FrameReader, encode
 from shoal._core.protocol.messages import Answer, Hello, Ping, Question, ReplyT
 from shoal._core.protocol.questions import decode_reply
@@ -19,6 +19,11 @@ def ask_control(site: Site, question: Question[ReplyT], timeout_s: float | None 
     return _ask(site, _connect(site), CONTROL, question, timeout_s or _TIMEOUT_S)
 
 
+def ask_local(site: Site, address: str, question: Question[ReplyT]) -> ReplyT:
+    """Asks a process of a node on this machine, and waits for as long as that lives."""
+    return _ask(site, connect_local(site.folder, name_of(address)), address, question, None)
+
+
 def ping_agent(node_file: NodeFile) -> None:
     """Returns once the agent of a node on this machine has answered."""
     _ask(
@@ -31,7 +36,11 @@ def ping_agent(node_file: NodeFile) -> None:
 
 
 def _ask(
-    site: Site, sock: socket.socket, receiver: str, question: Question[ReplyT], timeout_s: float
+    site: Site,
+    sock: socket.socket,
+    receiver: str,
+    question: Question[ReplyT],
+    timeout_s: float | None,
 ) -> ReplyT:
     question.number = 1
     reader = FrameReader()

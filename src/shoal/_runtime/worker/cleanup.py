@@ -12,17 +12,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 from shoal._runtime.linux.libc import flush_c_streams
+from shoal._support.referents import reachable_from
 
 _JOIN_GRACE_S = 2.0
 _NOT_FINALIZED = ("shoal", "asyncio")  # The first is in use; the second would only warn.
 _SEARCH_DEPTH = 4  # How many references away an object may keep what it wraps.
-_WIDEST_SEARCH = 1000
-_SHARED_KINDS = (type, ModuleType, FunctionType)  # These lead to everything.
 _kept: list[object] = []  # Until the process ends.
 
 
@@ -168,22 +167,6 @@ def _outermost_first(objects: list[Any]) -> list[Any]:
             order.append(each)
         elif unvisited.pop(id(each), None) is not None:
             stack.append((each, True))
-            stack += [(held, False) for held in _held_by(each) if id(held) in unvisited]
+            reachable = reachable_from(each, _SEARCH_DEPTH)
+            stack += [(held, False) for held in reachable if id(held) in unvisited]
     return order[::-1]
-
-
-def _held_by(holder: object) -> Iterable[object]:
-    """The objects that it reaches within a few references."""
-    found: dict[int, object] = {}
-    level = [holder]
-    for _ in range(_SEARCH_DEPTH):
-        if len(level) > _WIDEST_SEARCH:
-            break
-        fresh = {
-            id(each): each
-            for each in filter(gc.is_tracked, gc.get_referents(*level))
-            if id(each) not in found and not issubclass(type(each), _SHARED_KINDS)
-        }
-        found |= fresh
-        level = list(fresh.values())
-    return found.values()

@@ -12,6 +12,7 @@ from shoal._core.protocol.messages import ExitReason, FollowMembers, WorkerExiti
 from shoal._core.protocol.tickets import WorkerGate
 from shoal._runtime import logs
 from shoal._runtime.client import current
+from shoal._runtime.client.children.joining import serve_children
 from shoal._runtime.client.client import Client
 from shoal._runtime.client.context import InheritedOptions
 from shoal._runtime.client.import_reports import ImportReporter
@@ -45,6 +46,7 @@ def run_worker(
         client = Client(shell, InheritedOptions(setup.environment))
         runner = MainRunner(shell, client, WorkerGate(shared_word(gate_fd)), devices)
         shell.endpoint.router.add(ProcessReporter(shell))
+        serve_children(shell, client)
         shell.start(runner.role)
     current.client = client
     shell.tell(shell.agent, FollowMembers())

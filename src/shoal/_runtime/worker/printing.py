@@ -29,6 +29,11 @@ class _Forwarder(io.RawIOBase):
         self._fd = fd
         self._send = send
         self._unfinished = unfinished
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """In a forked child, the unfinished line and the lock's holder are the parent's."""
         self._partial = b""
         self._lock = threading.RLock()
 

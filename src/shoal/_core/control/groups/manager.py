@@ -194,6 +194,6 @@ class GroupManager:
         """An actor that only garbage refers to may hold what the group waits for."""
         if group.id in self.table.waiting:
             if any(record.view.actors for record in self._nodes.alive.values()):
-                self._outbox[CONTROL].append(CollectGarbage())
+                self._outbox[CONTROL].append(CollectGarbage(is_work_stuck=True))
             next_pause_s = min(2 * pause_s, _LONGEST_COLLECTION_PAUSE_S)
             self._clock.after(pause_s, self._collect_garbage, group, next_pause_s)

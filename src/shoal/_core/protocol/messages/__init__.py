@@ -91,6 +91,13 @@ from shoal._core.protocol.messages.calls import (
     TaskDone,
     TaskPreempted,
 )
+from shoal._core.protocol.messages.children import (
+    ChildJoined,
+    ChildWaiting,
+    DescribeJob,
+    ParentsJob,
+    ReferenceReceived,
+)
 from shoal._core.protocol.messages.deposits import (
     CloseDeposits,
     Deposit,

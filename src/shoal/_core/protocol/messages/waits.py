@@ -21,6 +21,8 @@ class CollectGarbage(Message, tag=132):
     It goes from an agent to the control service, then to every agent, and on to its processes.
     """
 
+    is_work_stuck: bool = False  # And not merely a store nearly full.
+
 
 class FailWait(Message, tag=135):
     """Has a worker end its long waits for an object, with an error."""
