@@ -32,6 +32,11 @@ class ImportReporter:
 
     def start(self) -> None:
         sys.meta_path.insert(0, self)
+        if self._running_code is None:
+            # A script may have other packages only for itself, but Ray's libraries need workers.
+            for package in sorted(self._packages.intersection(sys.modules)):
+                if package.startswith("ray."):
+                    self._tell_agent(DriverImporting(self._shell.job, package))
 
     def stop(self) -> None:
         if self in sys.meta_path:

@@ -123,13 +123,18 @@ def _search(root: str, packages: frozenset[str], module_count: int) -> _Reach:
     for name in found:
         if package_of(name) in packages:
             heavy.append(name)
-        elif not is_python_or_shoal(top_level(name)) and top_level(name) != "ray":
+        elif _may_lead_to_heavy_modules(name):
             variables.update(_variables_set_in(_file_of(name)))
             found += sorted(modules_used_by(sys.modules.get(name)).difference(found, ["__main__"]))
             searched += 1
             if searched == _MOST_MODULES_SEARCHED:
                 break
     return _Reach(tuple(heavy), frozenset(variables))
+
+
+def _may_lead_to_heavy_modules(module: str) -> bool:
+    is_core = is_python_or_shoal(top_level(module)) or top_level(module) == "ray"
+    return not is_core or module.startswith("shoal.rl.")
 
 
 def _file_of(module: str) -> str:

@@ -5,6 +5,7 @@ the preloaded package is still what a real import would give.
 """
 
 import copy
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,26 +14,26 @@ from types import ModuleType
 from typing import Any
 
 from shoal._runtime.worker.thread_pools import resize_thread_pools
-from shoal._support.heavy_packages import THREAD_VARIABLES, top_level, variable_prefixes
+from shoal._support.heavy_packages import THREAD_VARIABLES, top_level
 from shoal._support.module_graph import module_globals, modules_used_by
 
 
 class PreloadedPackage:
     """A top-level package or module, with all that has been imported under it."""
 
-    def __init__(self, spec: ModuleSpec) -> None:
+    def __init__(self, spec: ModuleSpec, variable_prefixes: tuple[str, ...]) -> None:
         self.spec = spec
         self.modules: dict[str, ModuleType] = {}
         self.uses: set[str] = set()  # Top-level names.
         self.variables_read: set[str] = set()  # By its Python code.
+        self.variable_prefixes = variable_prefixes  # Of those that its compiled code may read.
 
     def add(self, name: str, module: ModuleType) -> None:
         self.modules[name] = module
         self.uses.update(map(top_level, modules_used_by(module)))
 
     def depends_on(self, variable: str) -> bool:
-        prefixes = variable_prefixes(self.spec.name)
-        return variable in self.variables_read or variable.startswith(prefixes)
+        return variable in self.variables_read or variable.startswith(self.variable_prefixes)
 
 
 class HiddenPackages:
@@ -68,34 +69,27 @@ class HiddenPackages:
         spec.loader = _RevealingLoader(self, package)  # type: ignore[assignment]
         return spec
 
-    def reveal(self, name: str) -> None:
-        """Puts a package in `sys.modules`, with all that its import would have brought."""
-        revealed = []
-        names = [name]
-        while names:
-            package = self._hidden.get(names.pop())
-            if package is not None and package.spec.name not in sys.modules:
-                sys.modules.update(package.modules)
-                revealed.append(package)
-                names += package.uses
-        for package in revealed:
-            self._hidden.pop(package.spec.name, None)
+    def reveal_submodules(self, package: PreloadedPackage) -> None:
+        """They come first, or a thread that sees the package would import one of them anew."""
+        self._hidden.pop(package.spec.name, None)
+        sys.modules.update({name: each for name, each in package.modules.items() if "." in name})
+
+    def finish_import(self, package: PreloadedPackage) -> None:
+        """Does what the real import would have done besides."""
         output, self._output = self._output, ""
         if output:
             sys.stderr.write(output)
-        self._check_variables(name, revealed)
+        for name in sorted(package.uses.intersection(self._hidden)):
+            importlib.import_module(name)
+        if package.variables_read or package.variable_prefixes:
+            self._check_variables(package)
 
-    def _check_variables(self, name: str, revealed: list[PreloadedPackage]) -> None:
+    def _check_variables(self, package: PreloadedPackage) -> None:
         changed = {variable for variable, _ in os.environ.items() ^ self._variables.items()}
-        if changed.intersection(THREAD_VARIABLES):
+        if package.variable_prefixes and changed.intersection(THREAD_VARIABLES):
             resize_thread_pools()
-        late = [
-            variable
-            for variable in sorted(changed.difference(THREAD_VARIABLES))
-            if any(package.depends_on(variable) for package in revealed)
-        ]
-        if late:
-            self._on_stale(name, late)
+        if late := sorted(filter(package.depends_on, changed.difference(THREAD_VARIABLES))):
+            self._on_stale(package.spec.name, late)
 
 
 class _RevealingLoader:
@@ -106,11 +100,12 @@ class _RevealingLoader:
         self._package = package
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        self._hidden.reveal(spec.name)
+        self._hidden.reveal_submodules(self._package)
         return self._package.modules[spec.name]
 
     def exec_module(self, module: ModuleType) -> None:
         module_globals(module)["__spec__"] = self._package.spec
+        self._hidden.finish_import(self._package)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._package.spec.loader, name)

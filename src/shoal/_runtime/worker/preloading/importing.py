@@ -6,6 +6,7 @@ import importlib
 import os
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -19,8 +20,19 @@ from shoal._runtime.linux.portable import memfd_create
 from shoal._runtime.worker.devices import VisibleDevices
 from shoal._runtime.worker.preloading.hidden import HiddenPackages, PreloadedPackage
 from shoal._runtime.worker.preloading.safety import UsersModuleGuard, check_can_fork
-from shoal._support.heavy_packages import HEAVY_PACKAGES, PRELOAD_VARIABLE, package_of, top_level
-from shoal._support.module_graph import is_python_or_shoal, is_users_file, module_globals
+from shoal._support.heavy_packages import (
+    HEAVY_PACKAGES,
+    PRELOAD_VARIABLE,
+    package_of,
+    top_level,
+    variable_prefixes,
+)
+from shoal._support.module_graph import (
+    is_python_or_shoal,
+    is_users_file,
+    module_defining,
+    module_globals,
+)
 
 
 class Preloaded:
@@ -62,6 +74,7 @@ class Preloaded:
         for reader, variable in reads:
             if reader in self._packages:
                 self._packages[reader].variables_read.add(variable)
+        _skip_torchs_finalizers()
         gc.freeze()
         gc.enable()
 
@@ -72,7 +85,7 @@ class Preloaded:
         """Of the files and folders that change when one of the packages is replaced."""
         paths = {folder for folder in sys.path if not is_users_file(folder)}
         for name, package in self._packages.items():
-            if name in self._named or name in HEAVY_PACKAGES:
+            if self._is_heavy(name):
                 paths.add(package.spec.origin or "")
         return {path: os.stat(path).st_mtime_ns for path in paths if os.path.exists(path)}
 
@@ -90,6 +103,9 @@ class Preloaded:
         hidden = HiddenPackages(self._packages, self._variables, self._output, on_stale)
         sys.meta_path.insert(0, hidden)
 
+    def _is_heavy(self, package: str) -> bool:
+        return package in self._named or package in HEAVY_PACKAGES
+
     def _module(self, name: str) -> Any:
         package = self._packages.get(top_level(name))
         return package.modules[name] if package else sys.modules[name]
@@ -97,9 +113,11 @@ class Preloaded:
     def _hide(self, new_modules: list[str]) -> None:
         for name in new_modules:
             spec = module_globals(sys.modules[name]).get("__spec__")
-            is_top_level = isinstance(spec, ModuleSpec) and spec.name == name == top_level(name)
-            if is_top_level and not is_python_or_shoal(name):
-                self._packages[name] = PreloadedPackage(spec)  # type: ignore[arg-type]
+            if not isinstance(spec, ModuleSpec) or is_python_or_shoal(name):
+                continue
+            if spec.name == name == top_level(name):
+                prefixes = variable_prefixes(name) if self._is_heavy(name) else ()
+                self._packages[name] = PreloadedPackage(spec, prefixes)
         for name in new_modules:
             if package := self._packages.get(top_level(name)):
                 package.add(name, sys.modules[name])
@@ -146,6 +164,13 @@ class Preloaded:
 
         with _replacing(random.Random, "seed", noting_seed):
             yield
+
+
+def _skip_torchs_finalizers() -> None:
+    """At exit they only unregister operators, which takes a worker longer than its start does."""
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        if (call := finalizer.peek()) and module_defining(call[1]) == "torch.library":
+            finalizer.atexit = False
 
 
 def _report_late_variables(shell: OwnerShell, package: str, variables: list[str]) -> None:
