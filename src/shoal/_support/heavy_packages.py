@@ -12,10 +12,11 @@ PRELOAD_VARIABLE = "SHOAL_PRELOAD"
 # A thread pool can be resized after its library has read one of these.
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
-# Ray's libraries give these to their workers, and no package reads them when it is imported.
+# Ray's libraries give these to their workers, and no package below reads them when imported.
 RUN_TIME_VARIABLES = (
     "RAY_WARN_BLOCKING_GET_INSIDE_ASYNC",
     "PL_DISABLE_FORK",
+    "POLARS_MAX_THREADS",
     "__RAY_DATA_OPERATOR_ID",
 )
 

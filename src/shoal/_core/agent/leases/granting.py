@@ -57,11 +57,11 @@ class LeaseGranter:
         """Grants one lease. The caller has made sure that the pool has the resources for it."""
         key = self.worker_key_for(lease_request, pool)
         if lease_request.request.for_actor:
-            worker = self._workers.start(key)
+            worker = self._start_worker(key, lease_request)
         else:
             if not self._workers.has_idle(key):
                 self._free_parked_worker(key)
-            worker = self._workers.take_idle(key) or self._workers.start(key)
+            worker = self._workers.take_idle(key) or self._start_worker(key, lease_request)
         lease = Lease(
             next(self._numbers),
             lease_request,
@@ -83,6 +83,7 @@ class LeaseGranter:
             environment=request.environment,
             devices=pool.free.devices_for(request.shape),
             accelerators=self._choose_accelerators(request.shape),
+            starts_cold=request.starts_cold,
         )
 
     def worker_ready(self, worker: WorkerHandle) -> None:
@@ -91,6 +92,9 @@ class LeaseGranter:
             self._workers.put_back(worker)
         else:
             self._activate(lease)
+
+    def _start_worker(self, key: WorkerKey, lease_request: LeaseRequest) -> WorkerHandle:
+        return self._workers.start(key, lease_request.imports, lease_request.request.threads)
 
     def _activate(self, lease: Lease) -> None:
         self._leases.transition(lease, LeaseState.ACTIVE, cause="its worker is ready")

@@ -22,7 +22,7 @@ class WorkerKey(NamedTuple):
     environment: str
     devices: Devices  # CUDA reads its list of devices only once.
     accelerators: DeviceIds
-    starts_cold: bool = False
+    starts_cold: bool
 
 
 class WorkerPhase(enum.Enum):

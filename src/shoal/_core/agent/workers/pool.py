@@ -19,7 +19,6 @@ from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
     EXIT_GRACE_S,
-    NO_IMPORTS,
     AskWorkerExit,
     ExitReason,
     ExpectedImports,
@@ -102,9 +101,7 @@ class WorkerPool:
         self._transition(worker, WorkerPhase.BUSY, cause="leased")
         return worker
 
-    def start(
-        self, key: WorkerKey, imports: ExpectedImports = NO_IMPORTS, threads: int = 1
-    ) -> WorkerHandle:
+    def start(self, key: WorkerKey, imports: ExpectedImports, threads: int) -> WorkerHandle:
         """`imports` and `threads` are those of the worker's first work."""
         name, gate = self._host.spawn(key.job, key.environment, imports, threads)
         worker = self.by_name[name] = WorkerHandle(name, key, gate, self._clock.now())

@@ -1,0 +1,291 @@
+"""Workers that are forked with their packages imported behave as if they had imported them."""
+
+import importlib
+import os
+import signal
+import sys
+import textwrap
+
+import psutil
+import pytest
+from support import eventually, is_running, run_python
+
+import shoal as ray
+
+PREAMBLE = "import os\nIMPORTED_BY = os.getpid()\n"
+ONLY_IN_A_SERVER = "if 'SHOAL_WORKER' not in os.environ: "
+UNSAFE = {
+    "has_thread": "import threading, time\n"
+    "threading.Thread(target=time.sleep, args=(99,), daemon=True).start()",
+    "has_file": "file = open(os.devnull)",
+    "has_child": "import subprocess\nchild = subprocess.Popen(['sleep', '99'])",
+    "reads_gpus": "os.environ.get('CUDA_VISIBLE_DEVICES')",
+    "crashes": ONLY_IN_A_SERVER + "os.kill(os.getpid(), 9)",
+    "raises": ONLY_IN_A_SERVER + "raise SystemExit",
+    "uses_mine": "try: import mine\nexcept Exception: pass",
+}
+PACKAGES = {
+    **UNSAFE,
+    "hangs": "import time\nopen(os.environ['BEGUN'], 'w').write(str(IMPORTED_BY))\ntime.sleep(99)",
+    "helper": "",
+    "other": "",
+    "heavy": """
+        import atexit, contextvars, logging, random, sys, helper
+        MODE = os.environ.get("MODE")
+        THREADS = os.environ["OMP_NUM_THREADS"]
+        unseeded, seeded = random.Random(), random.Random(1)
+        log = logging.getLogger("heavy")
+        log.addHandler(logging.StreamHandler())
+        variable = contextvars.ContextVar("variable")
+        variable.set("set by the import")
+        goodbyes = []
+        atexit.register(lambda: [open(path, "w").close() for path in goodbyes])
+        print("heavy is being imported")
+        """,
+}
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    """A folder of installed packages, which the setting names."""
+    folder = tmp_path / "lib" / "python3" / "site-packages"
+    folder.mkdir(parents=True)
+    for name, source in PACKAGES.items():
+        (folder / f"{name}.py").write_text(PREAMBLE + textwrap.dedent(source))
+    (tmp_path / "mine.py").write_text(PREAMBLE)
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("SHOAL_PRELOAD", ",".join(set(PACKAGES) - {"helper"}))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    return folder
+
+
+def is_warm(module):
+    return module.IMPORTED_BY != os.getpid()
+
+
+is_warm.__qualname__ = "<locals>"  # So that it travels by value, without this module.
+
+
+def alone(function, *args, **options):
+    """Runs the function in a new worker."""
+    return ray.get(ray.remote(max_calls=1, **options)(function).remote(*args), timeout=30)
+
+
+def import_heavy():
+    def facts():
+        import heavy
+
+        return is_warm(heavy), heavy.MODE, heavy.THREADS
+
+    return facts
+
+
+def test_a_warm_worker_looks_as_if_it_had_done_the_import(installed, start, tmp_path, capfd):
+    start(num_gpus=2)
+
+    @ray.remote(num_gpus=1)
+    class User:
+        def use(self, goodbye):
+            assert importlib.util.find_spec("heavy").origin.endswith("heavy.py")
+            assert not {"heavy", "helper"} & set(sys.modules)
+            import heavy
+
+            assert is_warm(heavy) and sys.modules["helper"] is heavy.helper
+            assert importlib.reload(heavy.helper) is heavy.helper
+            assert type(heavy.__spec__.loader).__name__ == "SourceFileLoader"
+            assert heavy.variable.get() == "set by the import"
+            heavy.log.warning("logged")
+            heavy.goodbyes.append(goodbye)
+            return heavy.unseeded.random(), heavy.seeded.random(), os.getenv("CUDA_VISIBLE_DEVICES")
+
+    users = [User.remote(), User.remote()]
+    first, second = ray.get([user.use.remote(tmp_path / str(n)) for n, user in enumerate(users)])
+    assert first[0] != second[0] and first[1] == second[1] and {first[2], second[2]} == {"0", "1"}
+    ray.shutdown()
+    assert (tmp_path / "0").exists() and (tmp_path / "1").exists()
+    lines = [line for line in capfd.readouterr().err.splitlines() if "User pid=" in line]
+    assert sum("logged" in line for line in lines) == 2
+    assert sum("heavy is being imported" in line for line in lines) == 2
+
+
+def test_an_import_sees_the_variables_and_threads_of_its_worker(installed, start):
+    start()
+    facts = import_heavy()
+    assert alone(facts) == (True, None, "1")
+    assert alone(facts, runtime_env={"env_vars": {"MODE": "fast"}}) == (True, "fast", "1")
+    assert alone(facts, num_cpus=2) == (True, None, "2")
+    assert alone(facts, runtime_env={"env_vars": {"SHOAL_PRELOAD": "0"}}) == (False, None, "1")
+    hook = {"worker_process_setup_hook": lambda: os.environ.update(MODE="hooked")}
+    assert alone(facts, runtime_env=hook) == (False, "hooked", "1")
+
+
+def test_code_that_sets_a_variable_before_its_import_starts_cold(installed, start, tmp_path):
+    (tmp_path / "sets_it.py").write_text(
+        "import os\ndef run():\n    os.environ['HEAVY_MODE'] = 'x'\n"
+        "    import heavy\n    return heavy.IMPORTED_BY == os.getpid()\n"
+    )
+    start(num_cpus=1)
+
+    def set_and_import(name):
+        os.environ[name] = "late"
+        import heavy
+
+        return heavy.MODE
+
+    def leave_heavy_hidden():
+        import other
+
+        return is_warm(other)
+
+    assert alone(import_heavy())[0] and ray.get(ray.remote(leave_heavy_hidden).remote())
+    assert ray.get(ray.remote(set_and_import).remote("MODE")) == "late"
+    run = importlib.import_module("sets_it").run
+    assert alone(run) and alone(run)
+
+
+def test_a_variable_that_was_not_foreseen_is_reported_and_ends_preloading(installed, start, capfd):
+    start()
+
+    def set_and_import():
+        exec("import os; os.environ['MODE'] = 'late'")
+        import heavy
+
+        return heavy.MODE
+
+    alone(set_and_import)
+    assert alone(set_and_import) == "late"
+    assert "has set MODE before importing heavy" in capfd.readouterr().err
+
+
+def test_a_package_that_is_unsafe_to_fork_is_imported_by_each_worker(installed, start):
+    start()
+    assert alone(import_heavy())[0]
+    for name in UNSAFE:
+        namespace = {"is_warm": is_warm}
+        exec(f"def check():\n    import {name}\n    return is_warm({name})", namespace)
+        assert not alone(namespace["check"]), name
+    assert alone(import_heavy())[0]
+
+
+def test_an_import_that_cannot_be_foreseen_is_learned(installed, start):
+    start()
+
+    def check():
+        return is_warm(importlib.import_module("heavy"))
+
+    assert [alone(check), alone(check)] == [False, True]
+
+
+def test_a_users_module_may_shadow_a_package(installed, start, tmp_path):
+    (tmp_path / "late").mkdir()
+    (tmp_path / "late" / "heavy.py").write_text(PREAMBLE)
+    (tmp_path / "gymnasium.py").write_text(PREAMBLE)
+    start()
+
+    def shadow_from_the_start():
+        import gymnasium
+
+        return is_warm(gymnasium)
+
+    def shadow_later(folder):
+        sys.path.insert(0, folder)
+        import heavy
+
+        return heavy.__file__
+
+    assert not alone(shadow_from_the_start)
+    assert alone(shadow_later, str(tmp_path / "late")) == str(tmp_path / "late" / "heavy.py")
+
+
+def test_a_package_that_is_replaced_on_disk_is_imported_anew(installed, start):
+    start()
+    assert alone(import_heavy()) == (True, None, "1")
+    (installed / "heavy.py").write_text(PREAMBLE + "MODE = THREADS = 'new'")
+    assert alone(import_heavy()) == (True, "new", "new")
+
+
+def test_servers_are_replaced_when_killed_and_end_with_their_job(installed, cluster, boot):
+    boot({"num_cpus": 2})
+
+    def server():
+        import heavy
+
+        return heavy.IMPORTED_BY
+
+    def add_a_package():
+        import other
+
+        return other.IMPORTED_BY
+
+    first = alone(server)
+    os.kill(first, signal.SIGKILL)
+    eventually(lambda: alone(server) != first)
+    second = eventually(lambda: is_running(pid := alone(server)) and pid)
+    third = alone(add_a_package)
+    eventually(lambda: not is_running(second))
+    assert alone(server) == second and is_running(third)
+    ray.shutdown()
+    eventually(lambda: not is_running(third))
+
+
+@pytest.mark.parametrize("node_stays", [False, True])
+def test_neither_an_empty_task_nor_the_exit_waits_for_an_import(
+    installed, start, boot, tmp_path, monkeypatch, node_stays
+):
+    begun = tmp_path / "begun"
+    monkeypatch.setenv("BEGUN", str(begun))
+    boot({"num_cpus": 2}) if node_stays else start()
+
+    @ray.remote
+    def stuck():
+        import hangs  # noqa: F401
+
+    ref = stuck.options(num_cpus=0.5).remote()
+    server = int(eventually(lambda: begun.exists() and begun.read_text()))
+    assert alone(lambda: 1) == 1 and not ray.wait([ref], timeout=0)[0]
+    assert "shoal" in " ".join(psutil.Process(server).cmdline())
+    ray.shutdown()
+    eventually(lambda: not is_running(server))
+
+
+def test_a_setting_that_makes_no_sense_is_refused(start, monkeypatch):
+    monkeypatch.setenv("SHOAL_PRELOAD", "torch;numpy")
+    with pytest.raises(ValueError, match="SHOAL_PRELOAD must be 0, or names of modules"):
+        start()
+
+
+def test_torch_numpy_and_arrow_have_their_own_random_state_and_follow_num_cpus(monkeypatch):
+    for name in "torch", "pyarrow", "threadpoolctl":
+        if importlib.util.find_spec(name) is None:
+            pytest.skip(f"needs {name}")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    run_python(
+        """
+        import os, random, shoal as ray
+        ray.init("local", num_cpus=2)
+
+        def draw():
+            is_warm = "libtorch" in open("/proc/self/maps").read()
+            import numpy.random, torch
+            return is_warm, random.random(), numpy.random.rand(), torch.rand(1).item()
+
+        first, second = ray.get([ray.remote(max_calls=1)(draw).remote() for _ in range(2)])
+        assert first[0] and second[0] and len({*first[1:], *second[1:]}) == 6
+
+        @ray.remote
+        def threads():
+            import pyarrow, threadpoolctl, torch
+            torch.ones(300, 300) @ torch.ones(300, 300)
+            pools = [pool["num_threads"] for pool in threadpoolctl.threadpool_info()]
+            return os.getpid(), {torch.get_num_threads(), pyarrow.cpu_count(), *pools}
+
+        most = min(2, len(os.sched_getaffinity(0)))
+        used = []
+        while len(used) < 3 or len(set(used[-3:])) > 1:  # Until one worker has had 1, 2 and 1.
+            cpus = (1, most)[len(used) % 2]
+            pid, counts = ray.get(threads.options(num_cpus=cpus).remote())
+            assert counts == {cpus}, (cpus, counts)
+            used.append(pid)
+        """
+    )
