@@ -31,6 +31,7 @@ from shoal._core.owner.task_manager import TaskManager
 from shoal._core.protocol.channels import ReliableChannels
 from shoal._core.scheduling.labels import Constraint
 from shoal._core.store.catalog import Catalog
+from shoal._core.store.eviction import Evictor
 from shoal._core.worker.backpressure import Backpressure
 from shoal._core.worker.machine import WorkerMachine
 from shoal.sim.seeds import has_contention, run_seed
@@ -52,6 +53,7 @@ BUGS = {
         ActorConnection.enqueue,
         "return self._tasks.fail(task, self._unavailable('it is restarting'))",
         "nothing explains the error of .*ActorUnavailableError",
+        likely_seed=2,
     ),
     "every task in a group fails": Bug(
         OwnerLeases.enqueue,
@@ -70,46 +72,46 @@ BUGS = {
         TaskManager.cancel, "return", "a cancelled task (goes on|was sent)", likely_seed=8
     ),
     "preemption does nothing": Bug(
-        Preemptor.preempt, "return", "urgent work waits for preemptible work"
+        Preemptor.preempt, "return", "urgent work waits for preemptible work", likely_seed=6
     ),
     "a drain moves no objects": Bug(
         NodeDrain._move_objects,
         "return False",
         "has left with an object that is needed",
-        likely_seed=6,
+        likely_seed=9,
     ),
     "a running task does not hear that it is cancelled": Bug(
-        WorkerMachine.on_cancel_task, "return", "a cancelled task goes on", likely_seed=11
+        WorkerMachine.on_cancel_task, "return", "a cancelled task goes on", likely_seed=6
     ),
     "a cancelled task's children go on": Bug(
-        TaskManager.cancel_children, "return", "a cancelled task goes on", likely_seed=55
+        TaskManager.cancel_children, "return", "a cancelled task goes on", likely_seed=40
     ),
     "a forced cancel does not kill": Bug(
         TaskLeases.on_recall_tasks,
         "message.kill_ticket = 0",
         "a cancelled task goes on",
-        likely_seed=8,
+        likely_seed=2,
     ),
     "a time limit is ignored": Bug(
-        TimeLimits.on_task_time_limit, "return", "a task outlives its time limit", likely_seed=4
+        TimeLimits.on_task_time_limit, "return", "a task outlives its time limit", likely_seed=15
     ),
     "a time limit comes early": Bug(
         TimeLimits.on_task_time_limit,
         "message.limit_s /= 10_000",
         "nothing explains the error of .*TaskTimeoutError",
-        likely_seed=4,
+        likely_seed=8,
     ),
     "max_retries is ignored": Bug(
         TaskManager.retry_or_fail,
         "if not task.route.actor_id and not task.cancelled: return self.fail(task, error(task))",
         "nothing explains the error of .*Worker(Crashed|LostWithNode)Error",
-        likely_seed=4,
+        likely_seed=0,
     ),
     "max_task_retries is ignored": Bug(
         TaskManager.retry_or_fail,
         "if task.route.actor_id: return self.fail(task, error(task))",
         "nothing explains the error of .*ActorUnavailableError",
-        likely_seed=9,
+        likely_seed=6,
     ),
     "retry_exceptions is ignored": Bug(
         TaskManager.on_task_done,
@@ -127,12 +129,13 @@ BUGS = {
         OwnerLeases.on_tasks_recalled,
         "message.is_preempted = False",
         "nothing explains the error of .*WorkerCrashedError",
-        likely_seed=39,
+        likely_seed=19,
     ),
     "a preempted actor spends a restart": Bug(
         ActorManager.on_worker_exited,
         "if message.exit.reason is ExitReason.PREEMPTED: message.exit = type(message.exit)()",
         "nothing explains the error of .*ActorDiedError",
+        likely_seed=6,
     ),
     "actors restart without limit": Bug(
         ActorManager._may_restart,
@@ -144,7 +147,7 @@ BUGS = {
         ActorManager.on_kill_actor,
         "if message.reason == 'killed': message.actor_id = b''",
         "a killed actor goes on",
-        likely_seed=5,
+        likely_seed=11,
     ),
     "an item does not reach the reference that was taken in advance": Bug(
         TaskManager._add_item,
@@ -157,18 +160,18 @@ BUGS = {
         "if False:",
         "an actor's generators are too far ahead",
         right="if counted and counted + options.objects_per_yield > options.actor_backpressure:",
-        likely_seed=2,
+        likely_seed=22,
     ),
     "a retry queues behind a generator that waits": Bug(
         ActorConnection._calls_to_wait_for,
         "return []",
         "feasible work never finished",
-        likely_seed=57,
+        likely_seed=72,
     ),
     "a rerun queues behind a generator that waits": Bug(
         ActorConnection._lift_backpressure, "return", "feasible work never finished", likely_seed=42
     ),
-    "free does nothing": Bug(Objects.free, "return", "a freed object has a value", likely_seed=2),
+    "free does nothing": Bug(Objects.free, "return", "a freed object has a value", likely_seed=7),
     "a lost object is never made again": Bug(
         Lineage.add,
         "return",
@@ -185,18 +188,20 @@ BUGS = {
         GroupManager.node_died,
         "return",
         "a group's lost bundle is not replaced",
-        likely_seed=13,
+        likely_seed=51,
     ),
     "a task that waits keeps its CPUs": Bug(
-        TaskLeases.on_task_blocked, "return", "a task that waits keeps its CPUs", likely_seed=5
+        TaskLeases.on_task_blocked, "return", "a task that waits keeps its CPUs", likely_seed=6
     ),
     "a dead driver's tasks go on": Bug(
         LeaseRevoker.peer_lost,
         "return",
         "a task outlives its driver|with every (driver gone|reference)",
-        likely_seed=3,
+        likely_seed=0,
     ),
-    "a selector is ignored": Bug(Constraint.holds, "return True", "its selector rules out"),
+    "a selector is ignored": Bug(
+        Constraint.holds, "return True", "its selector rules out", likely_seed=2
+    ),
     "a selector's negation is ignored": Bug(
         Constraint.holds, "if self.negated: return True", "its selector rules out", likely_seed=10
     ),
@@ -204,7 +209,7 @@ BUGS = {
         ActorManager.on_register_actor,
         "message.info.detached = message.info.class_name == 'JobSupervisor'",
         "a detached actor has vanished",
-        likely_seed=4,
+        likely_seed=7,
     ),
     "a detached group dies with its creator": Bug(
         GroupManager.on_create_group,
@@ -216,7 +221,7 @@ BUGS = {
         ActorManager.on_register_actor,
         "message.info.detached = True",
         "control has actors",
-        likely_seed=3,
+        likely_seed=0,
     ),
     "the queue ignores a job's priority": Bug(
         SubmittedJob.__init__, "spec.priority = 0", "jobs began out of turn", likely_seed=10
@@ -241,43 +246,55 @@ BUGS = {
         right="if lender and object_id in self._unconfirmed:",
         wrong="if False:",
         complaint="a borrowed object was freed",
-        likely_seed=6,
+        likely_seed=8,
     ),
     "a recall hands back the task that has begun": Bug(
         OwnerLeases.on_tasks_recalled,
         right="task.ticket > message.begun",
         wrong="task.ticket >= message.begun",
+        likely_seed=3,
     ),
     "a revoked lease is freed while its task runs": Bug(
         LeaseRevoker.revoke,
         right="if not lease.is_running_a_task:",
         wrong="if True:",
+        likely_seed=3,
     ),
     "a pinned blob's space is given away": Bug(
         Catalog._free, right="if not blob.pin_count:", wrong="if True:", likely_seed=3
     ),
+    "a blob that is read while it moves to disk loses its block": Bug(
+        Evictor.forget, right="self._moving.pop(blob, None)", wrong="pass", likely_seed=9
+    ),
+    "a blob whose file could not be written loses its block": Bug(
+        Evictor._on_written,
+        right="is_untouched and has_worked",
+        wrong="is_untouched",
+        complaint="a pinned block was given to another",
+        likely_seed=4,
+    ),
     "what a broken connection lost is not sent again": Bug(
-        ReliableChannels._resend, right="if channel.log:", wrong="if False:", likely_seed=7
+        ReliableChannels._resend, right="if channel.log:", wrong="if False:", likely_seed=10
     ),
     "a group is committed before all nodes have prepared": Bug(
         GroupPlacer.on_bundles_prepared,
         right="elif not group.attempt.unprepared:",
         wrong="else:",
         complaint="a group counts as whole, and is not",
-        likely_seed=4,
+        likely_seed=2,
     ),
     "a restarted service does not repeat its orders about groups": Bug(
         GroupManager.node_returned,
         right="in registration.bundles.items():",
         wrong="in ():",
-        likely_seed=69,
+        likely_seed=144,
     ),
     "a quota grant that is on its way is not counted": Bug(
         QuotaManager._settle,
         right="if account.is_granted(reporter, request):",
         wrong="if False:",
         complaint="a quota is exceeded",
-        likely_seed=110,
+        likely_seed=3,
     ),
     "the lower priority goes first between jobs": Bug(
         RequestQueue.serve_in_order,

@@ -31,7 +31,8 @@ class Store:
         self.locked_offsets = set()
         self.writes = []
         self.pulls = {}
-        clock, questions = Clock(lambda: 0.0), Questions(self.outbox)
+        self.now = 0.0
+        clock, questions = Clock(lambda: self.now), Questions(self.outbox)
         self.catalog = Catalog(AGENT, self.outbox, clock, self, 8 * PAGE, lambda: None, questions)
 
     def overflow_path(self, key):
@@ -44,15 +45,14 @@ class Store:
     def is_locked(self, offset, size):
         return offset in self.locked_offsets
 
-    def write_files(self, moves, then):
-        self.writes.append((moves, then))
+    def write_file(self, source, size, file, then):
+        self.writes.append(then)
 
     def pull(self, location, block, then):
         self.pulls[location.key] = then
 
-    def finish_writing(self, count=None):
-        moves, then = self.writes.pop()
-        then(len(moves) if count is None else count)
+    def finish_writing(self, has_worked=True):
+        self.writes.pop(0)(has_worked)
         self.catalog.check()
 
     def create(self, names, pages=1):
@@ -96,14 +96,25 @@ def test_the_blobs_that_have_gone_unread_for_longest_go_to_disk(full):
     full.pin("b")
     full.locked_offsets.add(2 * PAGE)
     full.put("x")
+    full.now += 5
     full.put("y")
     assert full.on_disk() == "de"
 
 
-def test_one_write_makes_room_for_all_the_blobs_of_a_question(full):
-    full.create("xyz")
+def test_a_steady_writer_has_room_made_ahead(full):
+    full.put("x")
+    full.create("y")
+    assert len(full.writes) == 2
     full.finish_writing()
+    assert full.catalog._blobs[b"y"].block.offset == PAGE
+    full.finish_writing()
+    full.create("z")
     assert full.on_disk() == "abc" and not full.writes
+
+
+def test_room_is_made_for_all_the_blobs_of_a_question_at_once(full):
+    full.create("xyz")
+    assert full.files == set("abc")
 
 
 def test_only_blobs_that_leave_one_large_hole_are_moved(full):
@@ -137,7 +148,8 @@ def test_a_blob_that_is_freed_while_it_moves_leaves_no_file(full):
 
 def test_a_full_disk_loses_no_blob(full):
     full.create("x", pages=2)
-    full.finish_writing(count=1)
+    full.finish_writing()
+    full.finish_writing(has_worked=False)
     assert full.on_disk() == "ax"
 
 
@@ -156,6 +168,7 @@ def test_a_pull_waits_for_room_and_its_copy_is_dropped_and_not_written(full):
     full.unpin("x")
     for name in "bcdefgh":
         full.read(name)
+    full.now += 5
     full.put("y")
     assert full.on_disk() == "a" and b"x" not in full.catalog._blobs
 

@@ -66,7 +66,7 @@ class Catalog:
     ) -> None:
         self._space = Space(clock, storage, capacity, changed)
         self.allocator = self._space.allocator
-        self._evictor = Evictor(self._space, storage, self._free)
+        self._evictor = Evictor(clock, self._space, storage, self._free)
         self._address = address
         self._outbox = outbox
         self._clock = clock

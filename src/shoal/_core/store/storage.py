@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from shoal._core.protocol.messages import BlobLocation, Block, PinFailure
 
@@ -12,12 +12,8 @@ WhenPulled = Callable[[PinFailure | None], None]
 """Is given None if the blob has arrived."""
 
 
-class Move(NamedTuple):
-    """A range of the arena, and the file that is to take its place."""
-
-    offset: int
-    size: int
-    file: Block
+WhenWritten = Callable[[bool], None]
+"""Is told whether the whole file was written."""
 
 
 class Storage(Protocol):
@@ -26,8 +22,8 @@ class Storage(Protocol):
     def overflow_path(self, key: bytes) -> str:
         """A new file for a blob that does not fit in the arena."""
 
-    def write_files(self, moves: list[Move], then: Callable[[int], None]) -> None:
-        """Starts to write them in order, and returns at once. `then` is told how many it wrote."""
+    def write_file(self, source: Block, size: int, file: Block, then: WhenWritten) -> None:
+        """Starts to copy a block of the arena to a file, and returns at once."""
 
     def remove_file(self, path: str) -> None: ...
 

@@ -3,12 +3,11 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from shoal._core.protocol.messages import BlobLocation, Block, PinFailure, PinFailureReason
 from shoal._core.store.catalog import Catalog
-from shoal._core.store.storage import Move, WhenPulled
+from shoal._core.store.storage import WhenPulled, WhenWritten
 from shoal._runtime.limits import naming_limits
 from shoal._runtime.linux.files import is_locked
 from shoal._runtime.net.endpoint import Endpoint
@@ -54,8 +53,8 @@ class NodeStorage:
     def overflow_path(self, key: bytes) -> str:
         return os.path.join(self.overflow, f"object-{next(self._files)}")
 
-    def write_files(self, moves: list[Move], then: Callable[[int], None]) -> None:
-        self._disk_writer.write_files(moves, then)
+    def write_file(self, source: Block, size: int, file: Block, then: WhenWritten) -> None:
+        self._disk_writer.write_file(source, size, file, then)
 
     def remove_file(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -27,7 +27,7 @@ from shoal._core.scheduling.labels import NODE_ID
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
 from shoal._core.scheduling.resources import UNIT, GpuSizes, ResourceSet
 from shoal._core.store.catalog import GONE
-from shoal._core.store.storage import Move, WhenPulled
+from shoal._core.store.storage import WhenPulled, WhenWritten
 from shoal.sim.engine.world import Process, World
 from shoal.sim.processes.outbox import RecordingOutbox
 
@@ -166,18 +166,16 @@ class Node(Process):
     def overflow_path(self, key: bytes) -> str:
         return self.world.random_hex(4)
 
-    def write_files(self, moves: list[Move], then: Callable[[int], None]) -> None:
+    def write_file(self, source: Block, size: int, file: Block, then: WhenWritten) -> None:
         """The disk is sometimes slow, and sometimes fails."""
-        random = self.world.random
-        count = random.randrange(len(moves)) if random.random() < _DISK_FAILURE_RATE else len(moves)
+        has_worked = self.world.random.random() > _DISK_FAILURE_RATE
 
         def finish() -> None:
-            for move in moves[:count]:
-                if move.offset in self.memory:  # Whatever lies there by now.
-                    self.memory[move.file.path] = self.memory[move.offset]
-            then(count)
+            if has_worked and source.offset in self.memory:  # Whatever lies there by now.
+                self.memory[file.path] = self.memory[source.offset]
+            then(has_worked)
 
-        self.clock.after(random.choice(_DISK_DELAYS_S), finish)
+        self.clock.after(self.world.random.choice(_DISK_DELAYS_S), finish)
 
     def remove_file(self, path: str) -> None:
         self.memory.pop(path, None)

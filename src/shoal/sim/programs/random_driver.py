@@ -70,6 +70,7 @@ class RandomDriver(Driver):
             self._call: 5,
             self._burst: 1,
             self._put: 1,
+            self._overfill_store: 1,
             self._drop: 2,
             self._verify_one: 1,
             self._cancel: 1,
@@ -227,6 +228,17 @@ class RandomDriver(Driver):
         answer = self.random.getrandbits(32)
         record = yield from self.put(answer, self.random.choice((0, 300_000)))
         self.expected.append(ExpectedResult(record, answer, is_self_contained=True))
+
+    def _overfill_store(self) -> UserCode:
+        """Tasks read the oldest objects while those are being moved to disk to make room."""
+        stored: list[ExpectedResult] = []
+        for size in self.random.choices((150_000, 300_000, 450_000), k=5):
+            answer = self.random.getrandbits(32)
+            stored.append(ExpectedResult((yield from self.put(answer, size)), answer, True))
+            script = self.new_script(ONE_CPU)._replace(seconds=0.02)
+            task = yield from self.start(script, inputs=[self.random.choice(stored)])
+            self.expected.append(task._replace(is_self_contained=True))
+        self.expected += stored
 
     def _drop(self) -> UserCode:
         for item in self._sample_results():
