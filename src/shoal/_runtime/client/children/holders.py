@@ -54,4 +54,5 @@ def _record_of(holder: Holder) -> ObjectRecord | None:
 
 
 def _with_subclasses(kind: type) -> list[type]:
-    return [kind, *(each for sub in kind.__subclasses__() for each in _with_subclasses(sub))]
+    subclasses: list[type] = kind.__subclasses__()
+    return [kind, *(each for subclass in subclasses for each in _with_subclasses(subclass))]
