@@ -133,7 +133,7 @@ def test_the_arguments_that_libraries_pass(tmp_path):
         _temp_dir=str(tmp_path),
         _redis_password="unused",
         _system_config={},
-        job_config=ray.job_config.JobConfig(ray_namespace="space"),
+        job_config=ray.job_config.JobConfig.from_json({"ray_namespace": "space"}),
     )
     resources = ray.cluster_resources()
     assert (resources["CPU"], resources["memory"]) == (1, 2**30)

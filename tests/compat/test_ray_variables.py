@@ -105,7 +105,7 @@ def test_a_call_need_not_start_a_runtime(monkeypatch):
     [
         ("RAY_LOG_TO_DRIVER", "0", ""),
         ("RAY_DISABLE_WORKER_LOG_PREFIX", "1", "hello\n"),
-        ("RAY_COLOR_PREFIX", "1", "\x1b.* hello\n"),
+        ("RAY_COLOR_PREFIX", "True", "\x1b.* hello\n"),
     ],
 )
 def test_what_workers_print(start, monkeypatch, capsys, name, value, pattern):
@@ -113,6 +113,15 @@ def test_what_workers_print(start, monkeypatch, capsys, name, value, pattern):
     start()
     ray.get(ray.remote(lambda: print("hello")).remote())
     assert re.fullmatch(pattern, capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "name", ["RAY_IGNORE_UNHANDLED_ERRORS", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
+)
+def test_a_boolean_that_means_nothing_is_refused_at_the_start(start, monkeypatch, name):
+    monkeypatch.setenv(name, "maybe")
+    with pytest.raises(ValueError, match=f"{name} must be 1, 0, true or false"):
+        start()
 
 
 def test_logging_and_the_temporary_folder(tmp_path_factory):

@@ -23,6 +23,11 @@ class JobConfig:
         self.ray_namespace = ray_namespace
         self.set_default_actor_lifetime(default_actor_lifetime)
 
+    @classmethod
+    def from_json(cls, job_config_json: dict[str, Any]) -> "JobConfig":
+        """Takes the constructor's arguments from a dict. A null stands for the default."""
+        return cls(**{name: value for name, value in job_config_json.items() if value is not None})
+
     def set_metadata(self, key: str, value: str) -> None:
         self.metadata[key] = value
 

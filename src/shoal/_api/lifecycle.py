@@ -297,6 +297,7 @@ def _describe_job(
         raise TypeError(f"namespace must be a string, not {namespace!r}")
     if namespace == "":
         raise ValueError('"" is not a valid namespace. Pass None for an anonymous one.')
+    variables.check_late_flags()
     if log_to_driver is None:
         log_to_driver = variables.flag("RAY_LOG_TO_DRIVER", True)
     if logging_config is None and (encoding := os.environ.get("RAY_LOGGING_CONFIG_ENCODING")):

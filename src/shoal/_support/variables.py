@@ -50,6 +50,16 @@ HONOURED = (
     "RAY_object_spilling_directory",
 )
 
+# Booleans that are read as output arrives or a worker gets its devices, where no error could reach
+# the program. So `init` checks them.
+_LATE_FLAGS = (
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO",
+    "RAY_COLOR_PREFIX",
+    "RAY_DISABLE_WORKER_LOG_PREFIX",
+    "RAY_IGNORE_UNHANDLED_ERRORS",
+    *(name for name in HONOURED if name.startswith("RAY_EXPERIMENTAL_NOSET_")),
+)
+
 _ON = ("1", "true")
 _OFF = ("0", "false")
 
@@ -254,7 +264,18 @@ def flag(name: str, default: bool) -> bool:
     text = os.environ.get(name, "")
     if text and text.lower() not in _ON + _OFF:
         raise ValueError(f"{name} must be 1, 0, true or false, not {text!r}")
+    return late_flag(name, default)
+
+
+def late_flag(name: str, default: bool) -> bool:
+    """Like `flag`, but it never raises: any other text means false."""
+    text = os.environ.get(name, "")
     return text.lower() in _ON if text else default
+
+
+def check_late_flags() -> None:
+    for name in _LATE_FLAGS:
+        flag(name, False)
 
 
 def number(name: str, default: N, least: N, most: N) -> N:

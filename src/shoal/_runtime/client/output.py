@@ -1,7 +1,6 @@
 """Shows the driver's user what workers print, and the errors that nobody asked about."""
 
 import contextlib
-import os
 import pickle
 import sys
 import threading
@@ -9,6 +8,7 @@ from collections import deque
 from typing import TextIO
 
 from shoal._core.protocol.messages import ErrorIgnored, Output
+from shoal._support.variables import late_flag
 
 _QUIET_VARIABLE = "RAY_IGNORE_UNHANDLED_ERRORS"
 _CURSOR_UP = "\x1b[A"
@@ -30,7 +30,7 @@ class OutputPrinter:
         self.has_news = True
 
     def on_error_ignored(self, peer: str, message: ErrorIgnored) -> None:
-        if self.reports_errors and os.environ.get(_QUIET_VARIABLE, "0") in ("", "0"):
+        if self.reports_errors and not late_flag(_QUIET_VARIABLE, False):
             self.pending.append(message)
             self.has_news = True
 
@@ -115,10 +115,9 @@ class _LineWriter:
 
 
 def _prefix(stream: TextIO, label: str) -> str:
-    if os.environ.get("RAY_DISABLE_WORKER_LOG_PREFIX", "").lower() in ("1", "true"):
+    if late_flag("RAY_DISABLE_WORKER_LOG_PREFIX", False):
         return ""
-    colour = os.environ.get("RAY_COLOR_PREFIX")
-    if colour == "1" or (colour != "0" and stream.isatty()):
+    if late_flag("RAY_COLOR_PREFIX", stream.isatty()):
         return f"\x1b[36m({label})\x1b[0m "
     return f"({label}) "
 

@@ -14,6 +14,7 @@ from shoal._runtime.node.accelerators import (
     PCI_ORDER,
     TPU_VARIABLE,
 )
+from shoal._support.variables import late_flag
 
 _TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1"}  # The grid that so many chips form.
 
@@ -34,7 +35,7 @@ class VisibleDevices:
         given = {GPU: assignment.devices, **dict(assignment.accelerators)}
         if assignment.devices and self._allowed[GPU] is None:  # The node numbers GPUs as NVML does.
             os.environ.setdefault(ORDER_VARIABLE, PCI_ORDER)
-        hides_others = _is_on("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO")
+        hides_others = late_flag("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", False)
         for resource, allowed in self._allowed.items():
             devices = given.get(resource, ())
             ids = list(devices) if allowed is None else [allowed[device] for device in devices]
@@ -76,8 +77,4 @@ def _tpu_variables(ids: list[str]) -> dict[str, str]:
 
 
 def _may_set(variable: str) -> bool:
-    return not _is_on(f"RAY_EXPERIMENTAL_NOSET_{variable}")
-
-
-def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() not in ("", "0", "false")
+    return not late_flag(f"RAY_EXPERIMENTAL_NOSET_{variable}", False)

@@ -179,6 +179,7 @@ GUARDED = {
 # Modules that are left out on purpose, with all their submodules, and why.
 REFUSED: dict[str, str] = {
     "ray._common.test_utils": "it inspects Ray's own processes",
+    "ray._private.profiling": "its timeline has tasks, and no spans within them",
     "ray._private.test_utils": "it inspects Ray's own processes",
     "ray.autoscaler._private.commands": "Shoal starts clusters with `shoal up`",
     "ray.util.spark": "it starts Ray's processes on a Spark cluster",
