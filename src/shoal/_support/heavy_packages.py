@@ -3,7 +3,6 @@
 Each is slow to import, and is known to work in a process that was forked after its import.
 """
 
-import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -65,11 +64,11 @@ def is_preloading_off(variables: Mapping[str, str]) -> bool:
     return variables.get(PRELOAD_VARIABLE, "").strip().lower() in ("0", "false", "off")
 
 
-def packages_to_preload() -> frozenset[str]:
-    """According to this process's setting. Raises `ValueError` if that makes no sense."""
-    if is_preloading_off(os.environ):
+def packages_to_preload(variables: Mapping[str, str]) -> frozenset[str]:
+    """According to the setting. Raises `ValueError` if that makes no sense."""
+    if is_preloading_off(variables):
         return frozenset()
-    text = os.environ.get(PRELOAD_VARIABLE, "")
+    text = variables.get(PRELOAD_VARIABLE, "")
     named = [] if text.strip().lower() in ("1", "true", "on") else text.replace(",", " ").split()
     if not all(part.isidentifier() for module in named for part in module.split(".")):
         raise ValueError(

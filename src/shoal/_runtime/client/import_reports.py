@@ -27,7 +27,7 @@ class ImportReporter:
     def __init__(self, shell: OwnerShell, running_code: Callable[[], str] | None = None) -> None:
         self._shell = shell
         self._running_code = running_code
-        self._packages = packages_to_preload()
+        self._packages = packages_to_preload(os.environ)
         self._first_variables = dict(os.environ)
 
     def start(self) -> None:

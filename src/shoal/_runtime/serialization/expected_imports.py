@@ -50,7 +50,7 @@ class _Reach(NamedTuple):
 
 def expected_imports(target: object, contents: list[object]) -> ExpectedImports:
     """`contents` are all the objects in the pickle of `target`."""
-    packages = packages_to_preload()
+    packages = packages_to_preload(os.environ)
     if not packages:
         return NO_IMPORTS
     codes = [each for each in contents if type(each) is CodeType]

@@ -33,6 +33,7 @@ from shoal._support.module_graph import (
     module_defining,
     module_globals,
 )
+from shoal.exceptions import RayError
 
 
 class Preloaded:
@@ -181,7 +182,8 @@ def _report_late_variables(shell: OwnerShell, package: str, variables: list[str]
         f"variable in the env_vars of a runtime_env, or set {PRELOAD_VARIABLE}=0.",
         file=sys.stderr,
     )
-    shell.tell(shell.agent, StopPreloading(shell.job.driver))
+    with contextlib.suppress(RayError):  # As in a forked child of the worker.
+        shell.tell(shell.agent, StopPreloading(shell.job.driver))
 
 
 def _import_if_module(name: str) -> None:
