@@ -208,8 +208,8 @@ WITHOUT_EFFECT = (
     ),
     NoEffect(
         names=("RAY_ENABLE_ZERO_COPY_TORCH_TENSORS",),
-        reason="Tensors are pickled as PyTorch pickles them.",
-        quiet_values=_OFF,
+        reason="CPU tensors are always read without a copy, and stay writable.",
+        quiet_values=_ON + _OFF,
     ),
     NoEffect(
         names=("RAY_TPU_RESOURCE_PER_CHIP",),
