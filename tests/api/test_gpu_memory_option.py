@@ -60,6 +60,9 @@ def test_it_counts_against_a_quota_as_its_share_of_the_card(start):
     gpus_of(first)
     second = Model.options(gpu_memory=20 * GIB).remote()
     eventually(lambda: ray.explain(second).reason == "quota")
+    small = Model.options(gpu_memory=5 * GIB).remote()
+    assert gpus_of(small)  # It is not refused along with the larger one.
+    ray.kill(small)
     remove_placement_group(group)
     assert gpus_of(second)
 

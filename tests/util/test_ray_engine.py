@@ -88,6 +88,8 @@ def test_what_only_shoal_has_is_named(on_mock):
         "shoal.actor.ActorClass().options(schedule_timeout_s=1)": "'schedule_timeout_s'",
         "shoal.actor.ActorMethod().options(timeout_s=1)": "'timeout_s'",
         "shoal.util.placement_group([], fallback_strategy=[])": "'fallback_strategy'",
+        "shoal.remote(gpu_memory=2**30)": "'gpu_memory' of remote()",
+        "shoal.util.placement_group([{'gpu_memory': 2**30}])": "'gpu_memory' in a bundle",
         "shoal.drain_node('id')": "drain_node()",
         "shoal.update_node_labels('id', {})": "update_node_labels()",
     }

@@ -9,8 +9,9 @@ from agent_rig import request, units, view
 from shoal._core.scheduling import phrases
 from shoal._core.scheduling.bundles import Bundle, place
 from shoal._core.scheduling.feasibility import why_infeasible
-from shoal._core.scheduling.node_view import ResourcePool
+from shoal._core.scheduling.node_view import Reservation, ResourcePool
 from shoal._core.scheduling.placement import choose
+from shoal._core.scheduling.quotas import Quota
 from shoal._core.scheduling.resources import UNIT, ResourceSet, make_shape
 
 GIB = 2**30
@@ -77,6 +78,12 @@ def test_no_device_is_oversubscribed_and_nothing_leaks(seed):
     assert free == cards(*sizes)
 
 
+def test_a_reservation_keeps_the_one_card_that_is_large_enough():
+    reservation = Reservation(memory(70), priority=0, depth=None)
+    asked = [request({"gpu_memory": gib * GIB}) for gib in (20, 30)]
+    assert [reservation.admits(each, cards(24, 80)) for each in asked] == [True, False]
+
+
 def test_a_whole_gpu_in_a_group_leaves_the_large_card_to_the_bundle_that_needs_it():
     spots = place([Bundle(gpus(1)), Bundle(memory(30))], "STRICT_PACK", [node("a", 80, 24)])
     assert [spot.devices for spot in spots] == [(1,), (0,)]
@@ -89,7 +96,11 @@ def test_a_whole_gpu_in_a_group_leaves_the_large_card_to_the_bundle_that_needs_i
         ((0, 0), (), "The memory of 2 GPUs is unknown."),
         ((24, 0), (), "The largest GPU of known size has 24 GiB. The memory of 1 GPU is unknown."),
         ((), (), "No node has any GPU."),
-        ((40,), (("GPU", UNIT // 2),), "That is more than its job's whole quota of 0.5 GPU."),
+        (
+            (40,),
+            [Quota((("GPU", UNIT // 2),), job="job")],
+            "That is more than its job's whole quota of 0.5 GPU.",
+        ),
     ],
 )
 def test_why_it_can_never_run(sizes, quota, said):

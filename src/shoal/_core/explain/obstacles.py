@@ -42,7 +42,7 @@ from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.placement import candidates_for
 from shoal._core.scheduling.quotas import Quota, least_charge, over_quota
 from shoal._core.scheduling.request import JobPolicy, Request
-from shoal._core.scheduling.resources import Shape, amount_in, sum_of
+from shoal._core.scheduling.resources import Shape, amount_in, sum_of, with_gpu_share
 
 _NODE_REASONS = {
     Fit.NOW: "fits",
@@ -123,6 +123,10 @@ def _request_blocker(
         return cause
     if quotas := snapshot.quotas_of(job_policy, request):
         charge = least_charge(request.shape, snapshot.nodes.values())
+        # A node with room asks for the share of its smallest card that would do.
+        roomy = [snapshot.members[node] for node, each in nodes.items() if each.reason == "fits"]
+        sizes = [size for node in roomy for size in node.resource_pool.total.gpu_sizes]
+        charge = with_gpu_share(charge, sizes)
         if quota := _quota_in_use(snapshot, charge, quotas):
             return quota
     reasons = {verdict.reason for verdict in nodes.values()}

@@ -14,7 +14,7 @@ from shoal._core.scheduling.node_view import NodeView, Reservation, ResourcePool
 from shoal._core.scheduling.placement import candidates_for
 from shoal._core.scheduling.quotas import Quota
 from shoal._core.scheduling.request import Membership, Request
-from shoal._core.scheduling.resources import ResourceSet, Shape, amount_in
+from shoal._core.scheduling.resources import GPU, GPU_MEMORY, ResourceSet, Shape, amount_in
 
 
 class Bottleneck(NamedTuple):
@@ -67,6 +67,8 @@ def bottleneck_of(request: Request, here: NodeView, nodes: Mapping[str, NodeView
 
 def quota_bottleneck_of(request: Request, quotas: tuple[Quota, ...]) -> QuotaBottleneck:
     names = [name for quota in quotas for name, _ in quota.limits]
+    if GPU in names:
+        names.append(GPU_MEMORY)  # It decides how much of a GPU the request counts as.
     return QuotaBottleneck(tuple((name, amount_in(request.shape, name)) for name in names))
 
 
