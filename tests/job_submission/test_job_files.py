@@ -403,3 +403,12 @@ def test_what_tasks_wrote_outlasts_the_programs_own_runtime(app, tmp_path, monke
     eventually(lambda: os.listdir(folder) == ["files"])
     (left,) = (folder / "files").iterdir()
     assert sorted(os.listdir(left)) == ["latest", "out"] and (left / "latest").read_text() == "5"
+
+
+def test_a_node_that_is_killed_leaves_only_what_was_written(boot, cluster, app):
+    _, node = boot({"num_cpus": 0}, {"num_cpus": 1}, runtime_env={"working_dir": str(app)})
+    copy = shoal.get(shoal.remote(lambda: Path("model").write_text("5") and Path.cwd()).remote())
+    cluster.remove_node(node, allow_graceful=False)
+    folder = copy.parents[2]
+    eventually(lambda: os.listdir(folder) == ["files"])
+    assert [path.name for path in folder.glob("files/*/*")] == ["model"]

@@ -12,7 +12,9 @@ from collections.abc import Iterator
 
 from shoal._runtime.net.node_folder import NODE_FILE, is_folder_name, remove_folder
 
-PROGRAMS_FILES = "files"  # It has a folder for each copy of a `working_dir` that was written in.
+COPIES = "work"  # It has a folder for each program, with that program's copies of uploads.
+RECORD_SUFFIX = ".json"  # A copy has this file beside it while its new files are nowhere else.
+_PROGRAMS_FILES = "files"  # It has a folder for each copy that was written in.
 LIBRARY_LOGS = "logs"
 _TRIALS_FILES = "artifacts"  # Ray's Tune and Train put their workers' working folders there.
 _STAGING = "driver_artifacts"  # Within that, Tune's own copy of what it puts in `storage_path`.
@@ -26,7 +28,8 @@ _LOG_FOLDERS_KEPT = 10  # Of those without files of programs.
 
 def clear_node_folder(folder: str) -> None:
     """Removes a stopped node's folder, except for what is to stay."""
-    staying = [name for name in (PROGRAMS_FILES, _TRIALS_FILES) if _has_files(folder, name)]
+    _rescue_copies(folder)
+    staying = [name for name in (_PROGRAMS_FILES, _TRIALS_FILES) if _has_files(folder, name)]
     if any(status.st_size for status in _files_in(os.path.join(folder, LIBRARY_LOGS))):
         staying.append(LIBRARY_LOGS)
     if not staying:
@@ -38,10 +41,15 @@ def clear_node_folder(folder: str) -> None:
     delete_old_files(os.path.dirname(folder))
 
 
+def left_path(folder: str, copy_path: str) -> str:
+    """Where a node leaves what was written in a copy."""
+    return os.path.join(folder, _PROGRAMS_FILES, "-".join(copy_path.split(os.sep)[-2:]))
+
+
 def has_files_of_programs(folder: str) -> bool:
     """Whether more than logs is left in a node's folder."""
     trials_files = _files_in(os.path.join(folder, _TRIALS_FILES), except_in=_STAGING)
-    return _has_files(folder, PROGRAMS_FILES) or any(trials_files)
+    return _has_files(folder, _PROGRAMS_FILES) or any(trials_files)
 
 
 def delete_old_files(root: str) -> None:
@@ -51,8 +59,8 @@ def delete_old_files(root: str) -> None:
     for folder in _node_folders(root):
         names = {entry.name for entry in _entries(folder)}
         if NODE_FILE in names:  # It runs, and may do so for months.
-            with_files += [entry.path for entry in _entries(os.path.join(folder, PROGRAMS_FILES))]
-        elif names and names <= {PROGRAMS_FILES, _TRIALS_FILES, LIBRARY_LOGS}:
+            with_files += [entry.path for entry in _entries(os.path.join(folder, _PROGRAMS_FILES))]
+        elif names and names <= {_PROGRAMS_FILES, _TRIALS_FILES, LIBRARY_LOGS}:
             (with_files if has_files_of_programs(folder) else with_logs_only).append(folder)
 
     for _, path in _youngest_first(with_logs_only)[_LOG_FOLDERS_KEPT:]:
@@ -65,6 +73,20 @@ def delete_old_files(root: str) -> None:
                 remove_folder(path)
             else:
                 old_bytes += size
+
+
+def _rescue_copies(folder: str) -> None:
+    """Does for an agent that was killed what it would have done as it stopped."""
+    for program in _entries(os.path.join(folder, COPIES)):
+        for entry in _entries(program.path):
+            if entry.name.endswith(RECORD_SUFFIX):
+                # Slow to import, and rarely needed.
+                from shoal._runtime.node.runtime_envs.working_copy import WorkingCopy
+
+                # A record that is incomplete is that of a copy in which nothing has run.
+                with contextlib.suppress(OSError, ValueError):
+                    copy = WorkingCopy.load(entry.path)
+                    copy.move_changes(left_path(folder, copy.path))
 
 
 def _node_folders(root: str) -> Iterator[str]:

@@ -6,6 +6,7 @@ leaves, what a submitted job wrote in them is sent to the control service. What 
 what a lone driver wrote, is left on the disk, as `node.left_files` describes.
 """
 
+import contextlib
 import itertools
 import logging
 import os
@@ -29,7 +30,7 @@ from shoal._core.protocol.questions import Questions
 from shoal._runtime.environments.description import COPY_PREFIX
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Site, remove_folder
-from shoal._runtime.node.left_files import PROGRAMS_FILES, delete_old_files
+from shoal._runtime.node.left_files import COPIES, RECORD_SUFFIX, delete_old_files, left_path
 from shoal._runtime.node.runtime_envs.working_copy import WorkingCopy
 
 _EXIT_TIMEOUT_S = 5.0  # For the workers of a job that has ended. Detached actors never exit.
@@ -89,7 +90,7 @@ class ProgramFolders:
         if owner not in self._programs:
             folder = f"{job.job_id}-{next(self._numbers)}"
             new = ProgramOnNode(
-                job, os.path.join(os.path.realpath(self._site.folder), "work", folder)
+                job, os.path.join(os.path.realpath(self._site.folder), COPIES, folder)
             )
             self._programs[owner] = new
             if new.key:
@@ -164,14 +165,15 @@ class ProgramFolders:
         with program.copying:
             if upload not in program.copies:
                 path = os.path.join(program.folder, f"{COPY_PREFIX}{upload[:12] or 'empty'}")
-                copy = program.copies[upload] = WorkingCopy(path, source)
+                copy = program.copies[upload] = WorkingCopy.make(path, source)
                 folder = SubmissionFolder(
-                    self._site.node_id, upload, unsent_path=self._left_path(copy)
+                    self._site.node_id, upload, unsent_path=left_path(self._site.folder, copy.path)
                 )
                 is_wanted = (
                     self.ask(OpenSubmissionFolder(program.key, folder)) if program.key else False
                 )
                 if is_wanted or not program.key:
+                    copy.save(path + RECORD_SUFFIX)
                     self._at_risk.add(copy)
                 if is_wanted:
                     self._loop.post(program.unsent.__setitem__, folder.name, copy)
@@ -235,15 +237,20 @@ class ProgramFolders:
     def _send(self, key: str, copies: dict[str, WorkingCopy], is_in_use: bool) -> None:
         for name, copy in copies.items():
             if copy.send_changes(self.ask, key, name, is_in_use):
-                self._at_risk.discard(copy)
+                self._mark_safe(copy)
 
-    def _left_path(self, copy: WorkingCopy) -> str:
-        name = "-".join(copy.path.split(os.sep)[-2:])
-        return os.path.join(self._site.folder, PROGRAMS_FILES, name)
+    def _mark_safe(self, copy: WorkingCopy) -> None:
+        self._at_risk.discard(copy)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(copy.path + RECORD_SUFFIX)
 
     def _written_in(self, copy: WorkingCopy) -> WrittenFiles | None:
         changes = copy.describe_changes()
-        return WrittenFiles(changes.names, self._left_path(copy)) if changes else None
+        return (
+            WrittenFiles(changes.names, left_path(self._site.folder, copy.path))
+            if changes
+            else None
+        )
 
     def _leave_files(self, copies: list[WorkingCopy]) -> None:
         """Moves the files that are nowhere else out of the copies. It is thread-safe."""
@@ -251,7 +258,7 @@ class ProgramFolders:
             for copy in copies:
                 if copy in self._at_risk:
                     self._leave_on_disk(copy)
-                self._at_risk.discard(copy)
+                self._mark_safe(copy)
 
     def _leave_drivers_files(self, program: ProgramOnNode) -> None:
         with self._leaving_files:

@@ -5,6 +5,7 @@ What it wrote is sent as a zip file, which `shoal._formats.job_archives` describ
 
 import contextlib
 import filecmp
+import json
 import os
 import shutil
 import stat
@@ -33,6 +34,9 @@ _VENV_PARTS = frozenset(
 )
 
 
+_Versions = dict[str, tuple[int, ...]]  # By the name of the file.
+
+
 class AskUnlessGone(Protocol):
     """Asks the control service, and waits. The reply is None if the service has gone."""
 
@@ -57,15 +61,30 @@ class _NotStored(Exception):
 class WorkingCopy:
     """A folder that remembers its first content, and so can tell what has been written in it."""
 
-    def __init__(self, path: str, source: str) -> None:
-        """Copies `source` to `path`. With no source, the folder is empty."""
+    def __init__(self, path: str, source: str, original_versions: _Versions) -> None:
         self.path = path
         self._source = source
+        self._original_versions = original_versions
+
+    @classmethod
+    def make(cls, path: str, source: str) -> "WorkingCopy":
+        """Copies `source` to `path`. With no source, the folder is empty."""
         if source:
             shutil.copytree(source, path, symlinks=True, dirs_exist_ok=True)
         else:
             os.makedirs(path, exist_ok=True)
-        self._original_versions = {name: _version(status) for name, status in _walk(path, [])}
+        return cls(path, source, {name: _version(status) for name, status in _walk(path, [])})
+
+    @classmethod
+    def load(cls, record_path: str) -> "WorkingCopy":
+        with open(record_path) as file:
+            path, source, versions = json.load(file)
+        return cls(path, source, {name: tuple(version) for name, version in versions.items()})
+
+    def save(self, record_path: str) -> None:
+        """Lets another process `load` it, and so tell what has been written."""
+        with open(record_path, "w") as file:
+            json.dump([self.path, self._source, self._original_versions], file)
 
     def send_changes(self, ask: AskUnlessGone, key: str, folder: str, is_in_use: bool) -> bool:
         """Sends the new and changed files that there is room for. Returns whether they arrived."""
