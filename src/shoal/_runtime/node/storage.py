@@ -74,6 +74,6 @@ class NodeStorage:
             self._loop.post(then, problem)
 
     def close(self) -> None:
-        if self.overflow != self._endpoint.site.folder:
-            self._disk_writer.close()
-        remove_folder(self.overflow)
+        self._disk_writer.close()
+        if self.overflow != self._endpoint.site.folder:  # Parts of that one may have to stay.
+            remove_folder(self.overflow)

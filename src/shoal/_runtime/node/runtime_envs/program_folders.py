@@ -165,7 +165,7 @@ class ProgramFolders:
         with program.copying:
             if upload not in program.copies:
                 path = os.path.join(program.folder, f"{COPY_PREFIX}{upload[:12] or 'empty'}")
-                copy = program.copies[upload] = WorkingCopy.make(path, source)
+                copy = program.copies[upload] = WorkingCopy(path, source)
                 folder = SubmissionFolder(
                     self._site.node_id, upload, unsent_path=left_path(self._site.folder, copy.path)
                 )
@@ -246,11 +246,9 @@ class ProgramFolders:
 
     def _written_in(self, copy: WorkingCopy) -> WrittenFiles | None:
         changes = copy.describe_changes()
-        return (
-            WrittenFiles(changes.names, left_path(self._site.folder, copy.path))
-            if changes
-            else None
-        )
+        if changes is None:
+            return None
+        return WrittenFiles(changes.names, left_path(self._site.folder, copy.path))
 
     def _leave_files(self, copies: list[WorkingCopy]) -> None:
         """Moves the files that are nowhere else out of the copies. It is thread-safe."""

@@ -61,19 +61,11 @@ class _NotStored(Exception):
 class WorkingCopy:
     """A folder that remembers its first content, and so can tell what has been written in it."""
 
-    def __init__(self, path: str, source: str, original_versions: _Versions) -> None:
+    def __init__(self, path: str, source: str, saved_versions: _Versions | None = None) -> None:
+        """Unless the copy is being loaded, fills `path` from `source`, if there is one."""
         self.path = path
         self._source = source
-        self._original_versions = original_versions
-
-    @classmethod
-    def make(cls, path: str, source: str) -> "WorkingCopy":
-        """Copies `source` to `path`. With no source, the folder is empty."""
-        if source:
-            shutil.copytree(source, path, symlinks=True, dirs_exist_ok=True)
-        else:
-            os.makedirs(path, exist_ok=True)
-        return cls(path, source, {name: _version(status) for name, status in _walk(path, [])})
+        self._original_versions = self._fill() if saved_versions is None else saved_versions
 
     @classmethod
     def load(cls, record_path: str) -> "WorkingCopy":
@@ -117,6 +109,13 @@ class WorkingCopy:
                 failure = error
         if failure is not None:
             raise failure
+
+    def _fill(self) -> _Versions:
+        if self._source:
+            shutil.copytree(self._source, self.path, symlinks=True, dirs_exist_ok=True)
+        else:
+            os.makedirs(self.path, exist_ok=True)
+        return {name: _version(status) for name, status in _walk(self.path, [])}
 
     def _move(self, file: _File, target: str) -> None:
         path = os.path.join(self.path, file.name)
