@@ -138,7 +138,9 @@ def test_a_large_job_is_not_overtaken_but_one_that_cannot_run_is(client, tmp_pat
 def test_a_job_whose_command_holds_the_cpus_that_its_tasks_need_says_so(client):
     program = python("import ray; ray.get(ray.remote(len).remote(''))")
     job = client.submit_job(entrypoint=program, entrypoint_num_cpus=2)
-    eventually(lambda: "for the command alone" in client.get_job_info(job).message)
+    running(client, job)
+    explain = [sys.executable, "-m", "shoal", "explain", f"--address={client.get_address()}"]
+    eventually(lambda: f"Held by job {job}" in subprocess.check_output(explain, text=True))
 
 
 def _family(folder, last):

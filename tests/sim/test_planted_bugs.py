@@ -20,8 +20,9 @@ from shoal._core.control.actors.manager import ActorManager
 from shoal._core.control.groups.manager import GroupManager
 from shoal._core.control.groups.placer import GroupPlacer
 from shoal._core.control.quotas import QuotaManager
-from shoal._core.control.submissions.queue import SubmissionQueue
 from shoal._core.control.submissions.states import SubmittedJob
+from shoal._core.control.submissions.supervisors import SupervisorTable
+from shoal._core.control.submissions.table import SubmissionTable
 from shoal._core.owner.actor_connection import ActorConnection
 from shoal._core.owner.leases import Leases as OwnerLeases
 from shoal._core.owner.lineage import Lineage
@@ -132,7 +133,7 @@ BUGS = {
         likely_seed=19,
     ),
     "a preempted actor spends a restart": Bug(
-        ActorManager.on_worker_exited,
+        ActorManager.worker_exited,
         "if message.exit.reason is ExitReason.PREEMPTED: message.exit = type(message.exit)()",
         "nothing explains the error of .*ActorDiedError",
         likely_seed=6,
@@ -207,7 +208,7 @@ BUGS = {
     ),
     "a detached actor dies with its creator": Bug(
         ActorManager.on_register_actor,
-        "message.info.detached = message.info.class_name == 'JobSupervisor'",
+        "message.info.detached = False",
         "a detached actor has vanished",
         likely_seed=7,
     ),
@@ -233,10 +234,10 @@ BUGS = {
         likely_seed=4,
     ),
     "a running job is not told to stop": Bug(
-        SubmissionQueue._pass_stop_on, "return", "a stopped job goes on", likely_seed=4
+        SupervisorTable.stop, "return", "a stopped job (goes on|was killed)", likely_seed=4
     ),
     "a restarted service forgets its jobs": Bug(
-        SubmissionQueue._restore,
+        SubmissionTable.restore,
         "return",
         "a job was forgotten|a job that has room never began",
         likely_seed=40,

@@ -27,7 +27,7 @@ def explain(
     subject: ObjectRef[Any] | ObjectRefGenerator[Any] | ActorHandle[Any] | PlacementGroup | str,
 ) -> Explanation: ...
 def explain(subject: Any = None) -> Explanation | list[Explanation]:
-    """Why a task, an actor or a placement group waits, or why it runs where it does.
+    """Why a task, an actor, a placement group or a job waits, or why it runs where it does.
 
     It takes a reference, a handle, a group, or the id or name of one. Given nothing, it explains
     all that waits in the cluster, with one entry for each kind of work and reason.
@@ -61,7 +61,7 @@ def explain(subject: Any = None) -> Explanation | list[Explanation]:
         )
     if found is None:
         raise ValueError(
-            f"The cluster knows of no actor, placement group or unfinished task {subject!r:.100}."
+            f"The cluster knows of no job, actor, group or unfinished task {subject!r:.100}."
         )
     return Explainer(snapshot).explain(found)
 
@@ -100,6 +100,8 @@ def _find_by_text(client: Client, text: str) -> tuple[ClusterSnapshot, Subject |
         is_known = task is not None and (task.group or task.stage is not TaskStage.UNKNOWN)
         return snapshot, task if is_known else None
     snapshot = client.snapshot(actors=[text] if text else [])
+    if snapshot.named_commands:
+        return snapshot, snapshot.named_commands[0]
 
     def matches(identity: str, name: str) -> bool:
         return bool((name and name == text) or (is_hex and identity.startswith(text)))
@@ -109,7 +111,7 @@ def _find_by_text(client: Client, text: str) -> tuple[ClusterSnapshot, Subject |
     ]
     for group in snapshot.groups.values():
         name = "" if group.state is GroupState.REMOVED else group.spec.name  # It is free again.
-        if matches(group.spec.group, name):
+        if matches(group.spec.group, name) and not group.spec.is_command:
             found.append(group)
     if len(found) > 1:
         raise ValueError(f"{text!r} could mean {len(found)} things. Give a whole id.")

@@ -54,7 +54,7 @@ def new_job_id(random_bytes: RandomBytes = os.urandom) -> JobId:
 
 
 def job_id_for_submission(key: str) -> JobId:
-    """The job of a submission's supervisor, from the random hex digits that are its key."""
+    """The job of a submission's supervisors, from the random hex digits that are its key."""
     return JobId(key[: 2 * JOB_ID_SIZE])
 
 
@@ -66,9 +66,9 @@ def new_actor_id(job_id: JobId) -> ActorId:
     return ActorId(os.urandom(ACTOR_ID_SIZE - JOB_ID_SIZE) + bytes.fromhex(job_id))
 
 
-def numbered_actor_id(number: int, job_id: JobId) -> ActorId:
+def numbered_group_id(number: int, job_id: JobId) -> GroupId:
     """For a state machine, which has no source of random bytes."""
-    return ActorId(number.to_bytes(ACTOR_ID_SIZE - JOB_ID_SIZE) + bytes.fromhex(job_id))
+    return GroupId(number.to_bytes(GROUP_ID_SIZE - JOB_ID_SIZE).hex() + job_id)
 
 
 def new_group_id(job_id: JobId) -> GroupId:

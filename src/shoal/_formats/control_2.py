@@ -384,6 +384,7 @@ class Outcome(Struct):
     message: str
     error_type: str = ""
     exit_code: int | None = None
+    is_node_lost: bool = False
 
 
 class FirstDriver(Struct):
@@ -425,13 +426,14 @@ class Archive(Struct):
     problem: str
     was_in_use: bool
     unsent_path: str
+    rerun: int = 0
 
 
 class SubmittedJobStatus(Struct):
     """What has become of a submitted job."""
 
     submitted_at: float
-    supervisor_id: bytes
+    supervisor_id: bytes  # Empty, except in what was upgraded from format 1.
     node_id: str
     node_ip: str
     began_at: float | None
@@ -446,6 +448,36 @@ class SubmittedJobStatus(Struct):
     reruns: int = 0
     stopped_by: str = ""
     gang_node_ids: list[str] = field(default_factory=list)
+    awaited: list[str] = field(default_factory=list)
+    failure: Outcome | None = None  # Of a part of it, while others may still run.
+
+
+class GivenRun(Struct):
+    """A run that a supervisor has been given."""
+
+    index: int | None
+    attempt: int
+    rank: int | None
+    peers: list[str]
+    port: int
+
+
+class JobSupervisor(Struct):
+    """A worker that runs a submitted job's command."""
+
+    submission_id: str
+    agent: str
+    lease: int
+    last_report: int
+    runs: list[GivenRun]
+
+
+class JobDeletion(Struct):
+    """Who has deleted another user's job."""
+
+    owner: str
+    deleted_by: str
+    deleted_at: float
 
 
 # Accounts
@@ -504,6 +536,9 @@ RECORD_TYPES: dict[str, Any] = {
     "package": bytes,  # An uploaded zip file, by its digest.
     "job order": SubmittedJob,  # By submission id.
     "job progress": SubmittedJobStatus,  # By submission id.
+    "job run": SubmittedJobStatus,  # Of a run of an array, by "submission id/index".
+    "job supervisor": JobSupervisor,  # By the worker's address.
+    "job deletion": JobDeletion,  # By submission id.
     "job log": bytes,  # A piece of a log, by "submission id/offset".
     "account": Account,  # By name.
     "half-life": float,  # Of past use, in seconds. Its key is empty.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from shoal._core.control.records import Records
+from shoal._core.protocol.addresses import CONTROL
 from shoal._formats.control_2 import RECORD_TYPES
 from shoal._formats.conversion import accounts, actors, cluster, submissions
 
@@ -35,6 +36,9 @@ _CONVERSIONS = {
     "package": _Conversion(bytes, bytes),
     "job order": _Conversion(submissions.store_submission, submissions.restore_submission),
     "job progress": _Conversion(submissions.store_progress, submissions.restore_progress),
+    "job run": _Conversion(submissions.store_progress, submissions.restore_progress),
+    "job supervisor": _Conversion(submissions.store_supervisor, submissions.restore_supervisor),
+    "job deletion": _Conversion(submissions.store_deletion, submissions.restore_deletion),
     "job log": _Conversion(bytes, bytes),
     "account": _Conversion(accounts.store_account, accounts.restore_account),
     "half-life": _Conversion(float, float),
@@ -52,6 +56,7 @@ class DurableRecords(Records):
     def __init__(self, rows: Rows) -> None:
         self.changes: Changes = {}
         self._rows = rows
+        self._erase_supervisor_actors()
 
     def restore(self, kind: str, record_type: type[T]) -> dict[str, T]:
         keys = [key for row_kind, key in self._rows if row_kind == kind]
@@ -64,3 +69,12 @@ class DurableRecords(Records):
 
     def erase(self, kind: str, key: str) -> None:
         self.changes[kind, key] = None
+
+    def _erase_supervisor_actors(self) -> None:
+        """Format 1 ran each submitted job in an actor that the control service had made."""
+        decode = msgspec.msgpack.Decoder(RECORD_TYPES["actor"]).decode
+        for key in [key for kind, key in self._rows if kind == "actor"]:
+            if decode(self._rows["actor", key]).creator == CONTROL:
+                for kind in "actor", "order":
+                    self._rows.pop((kind, key), None)
+                    self.erase(kind, key)

@@ -87,8 +87,6 @@ def __getattr__(name: str) -> object:
             from shoal._api.dag.templates import ArgumentTemplate as found
 
         # Shoal's own actors, and the utilities
-        case "JobSupervisor":
-            from shoal._runtime.worker.job_supervisor import JobSupervisor as found
         case "QueueActor":
             from shoal.util.queue import _QueueActor as found
         case "ActorPoolCall":

@@ -66,7 +66,6 @@ _ENTRY_POINT_OF = {
     ("util", "state", "api", "_Getter.__call__"): "StateQuery1.get",
     ("util", "state", "api", "_Lister"): "StateQuery1",
     ("util", "state", "api", "_Lister.__call__"): "StateQuery1.list",
-    ("worker", "entrypoint", "JobSupervisor"): "JobSupervisor",
 }
 
 _IMPORT_MODULE = ("cloudpickle.cloudpickle", "subimport")

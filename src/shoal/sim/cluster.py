@@ -82,15 +82,15 @@ class Cluster:
     def is_live(self, address: str) -> bool:
         return address in self.world.processes and self.is_member(node_key_of(address))
 
-    def workers_given_to(self, actor: bytes | str) -> set[str]:
-        """Every worker that was leased for an actor, which is given by id or by name.
+    def workers_given_to(self, actor: bytes) -> set[str]:
+        """Every worker that was leased for an actor.
 
         That includes workers that were lost before they could construct it.
         """
         workers: set[str] = set()
         for process in self._controls:
             for profile in process.control.actors.profiles():
-                if actor in (profile.info.actor_id, profile.info.name):
+                if actor == profile.info.actor_id:
                     workers.update(profile.workers)
         return workers
 

@@ -106,6 +106,19 @@ class WorkHistory:
         return [self, *(work for child in self.children for work in child.with_descendants())]
 
 
+@dataclass
+class CommandHistory:
+    """One start of a submitted job's command, on one node."""
+
+    job: str  # For a run of an array, the array's id.
+    worker: str
+    attempt: int
+    rank: int | None
+    began_at: float
+    is_paused: bool = False
+    outcome: SubmissionOutcome | None = None
+
+
 class History:
     """The whole history of one run."""
 
@@ -119,8 +132,8 @@ class History:
         self.killed: set[str] = set()  # Processes that their agent has killed.
         self.faulted_nodes: set[str] = set()  # Nodes hit by a fault that a node may die of.
         self.copied_to: dict[str, set[str]] = {}  # Nodes that have pulled a blob from each node.
-        self.job_workers: dict[str, str] = {}  # Where each command began, by submission id.
-        self.job_outcomes: dict[str, SubmissionOutcome] = {}  # How each ended.
+        self.supervisors: list[str] = []  # Every worker that was started for a job's command.
+        self.commands: dict[str, list[CommandHistory]] = {}  # By the id of the job or the run.
 
     def has_detached_work(self) -> bool:
         actors = any(a.handle is None and not a.is_killed for a in self.actors.values())

@@ -12,19 +12,22 @@ import pytest
 from shoal._core.control import packages
 from shoal._core.control.service import ControlService
 from shoal._core.control.settings import ControlSettings
+from shoal._core.control.submissions import lifecycle, log_budget, queue
 from shoal._core.control.submissions import logs as submission_logs
-from shoal._core.control.submissions import queue
 from shoal._core.control.submissions.files import MemoryFileStore
 from shoal._core.control.submissions.logs import SubmissionLogs
 from shoal._core.protocol.machine import Clock, NetworkEvent, Router
 from shoal._core.protocol.messages import (
+    ArraySpec,
+    Assignment,
     AwaitSubmissionEnd,
-    BeginSubmission,
     CloseSubmissionFolder,
     DeleteSubmission,
     DescribeSubmission,
-    EndSubmission,
+    EndedRun,
     GetPackage,
+    LeaseGranted,
+    LeaseRequest,
     ListSubmissions,
     NodeInfo,
     OpenSubmissionFolder,
@@ -33,6 +36,7 @@ from shoal._core.protocol.messages import (
     ReadSubmissionLog,
     RefusalReason,
     RegisterNode,
+    RerunSubmission,
     ReserveArchive,
     StopSubmission,
     SubmissionFolder,
@@ -40,6 +44,8 @@ from shoal._core.protocol.messages import (
     SubmissionSpec,
     SubmissionStatus,
     SubmitJob,
+    SupervisorReport,
+    SupervisorState,
     WriteArchive,
 )
 from shoal._core.protocol.questions import decode_reply
@@ -88,29 +94,33 @@ class Service:
     def submit(self, name, key="00" * 16, **fields):
         return self.ask(SubmitJob(SubmissionSpec(name, key, "true", [b"true"], **fields)))
 
-    def supervisor(self, name):
-        return self.ask(DescribeSubmission(name)).progress.supervisor
+    def grant(self):
+        """Grants the last lease request, to the worker that `ask` speaks for."""
+        request = [m for m in self.outbox["agent/head/"] if isinstance(m, LeaseRequest)][-1]
+        assignment = Assignment(request.request, (), ())
+        grant = LeaseGranted(request.queue, 1, "worker/head/", 1, assignment, False)
+        self.control.on_lease_granted("agent/head/", grant)
+
+    def restarted(self):
+        return Service({row: value for row, value in self.records.changes.items() if value})
 
 
-def test_a_withdrawn_supervisor_never_gets_the_command():
+def test_a_supervisor_of_a_job_that_was_stopped_never_gets_the_command():
     service = Service()
-    service.submit("low")
-    withdrawn = service.supervisor("low")
-    service.submit("high", priority=1)
-    assert withdrawn and service.ask(BeginSubmission(withdrawn)) is None
-    for _ in range(2):  # As after a restart.
-        assert service.ask(BeginSubmission(service.supervisor("high"))).submission_id == "high"
-    assert [job.status for job in service.ask(ListSubmissions())] == ["PENDING", "RUNNING"]
+    service.submit("job")
+    service.grant()
+    service.ask(StopSubmission("job"))
+    assert service.ask(SupervisorReport(1, 1, SupervisorState.WANTS_RUNS, 1)) is None
 
 
-def test_a_job_that_does_not_begin_holds_up_the_next_only_for_a_while():
-    service = Service()
-    service.submit("blocked", shape=_shape(CPU=1))
-    service.submit("small", shape=(("CPU", UNIT // 2),))
-    assert not service.supervisor("small")
-    service.now = 60.0
-    service.clock.run_due()
-    assert service.supervisor("small") and service.supervisor("blocked")
+def test_a_supervisor_that_asks_again_after_a_restart_gets_the_same_runs():
+    service = Service({})
+    service.submit("job", array=ArraySpec([(0, 100, 1)]))
+    service.grant()
+    report = SupervisorReport(1, 1, SupervisorState.WANTS_RUNS, 1, most_runs=3)
+    runs = service.ask(report)
+    assert [run.index for run in runs] == [0, 1, 2]
+    assert service.restarted().ask(report) == runs
 
 
 def test_a_job_that_is_sent_twice_counts_once():
@@ -149,16 +159,14 @@ def test_a_stop_that_comes_after_the_commands_end_does_not_change_the_outcome():
 def test_a_reader_that_has_left_is_not_written_to():
     service = Service()
     service.submit("job")
-    service.control.submissions.on_read_submission_log(
-        "reader", ReadSubmissionLog("job", 0, wait_s=1.0)
-    )
+    service.router.handlers[ReadSubmissionLog]("reader", ReadSubmissionLog("job", 0, wait_s=1.0))
     service.router.announce(NetworkEvent.PEER_LOST, "reader")
     assert service.ask(StopSubmission("job")) and "reader" not in service.outbox
 
 
 def test_the_queue_and_the_records_are_bounded(monkeypatch):
     monkeypatch.setattr(queue, "MOST_PENDING", 3)
-    monkeypatch.setattr(queue, "ENDED_KEPT", 2)
+    monkeypatch.setattr(lifecycle, "ENDED_KEPT", 2)
     service = Service()
     assert [service.submit(name) for name in "abc"] == [None, None, None]
     assert service.submit("d").reason is RefusalReason.QUEUE_FULL
@@ -179,19 +187,19 @@ def test_the_code_of_a_queued_job_is_kept_when_room_is_short(monkeypatch):
 def test_logs_are_bounded_alone_and_together_and_restored_alike(monkeypatch):
     size = 2**14
     monkeypatch.setattr(submission_logs, "LOG_BYTES_PER_JOB", 2 * size)
-    monkeypatch.setattr(submission_logs, "LOG_BYTES_IN_ALL", 4 * size)
+    monkeypatch.setattr(log_budget, "SMALL_LOGS_IN_ALL", 4 * size)
     records = DurableRecords({})
-    logs = SubmissionLogs(records)
-    for offset, data in (0, b"ab"), (0, b"ab"), (2, b"cd"):
-        logs.write("old", offset, data)
+    logs = SubmissionLogs(records, str)
+    for data in b"ab", b"cd":
+        logs.write("old", data)
     assert logs.read("old", 1) == (1, b"bcd") and logs.read("old", 4) == (4, b"")
     for job in "a", "b":
         for index in range(5):
-            logs.write(job, index * size, bytes([index]) * size)
+            logs.write(job, bytes([index]) * size)
     saved = {key: value for key, value in records.changes.items() if value is not None}
-    for each in logs, SubmissionLogs(DurableRecords(saved)):
-        assert each.read("old", 0) == (4, b"")
-        assert each.read("a", 0) == each.read("b", 0) == (3 * size, b"\3" * size + b"\4" * size)
+    for each in logs, SubmissionLogs(DurableRecords(saved), str):
+        assert each.read("old", 0) == (0, b"abcd") and each.read("a", 0) == (5 * size, b"")
+        assert each.read("b", 0) == (3 * size, b"\3" * size + b"\4" * size)
 
 
 def test_the_first_stored_format_opens_whole(tmp_path):
@@ -223,24 +231,46 @@ def test_the_first_stored_format_opens_whole(tmp_path):
     )
 
 
-def _ending_job(service, key="00" * 16):
-    """Its command has succeeded, and its folder on the head is awaited. Returns the folder."""
+def _ending_job(service, key="00" * 16, status=SubmissionStatus.SUCCEEDED):
+    """Its command has ended, and its folder on the head is awaited. Returns the folder."""
     service.submit("job", key)
     folder = SubmissionFolder("head", "")
     assert service.ask(OpenSubmissionFolder(key, folder))
-    service.ask(BeginSubmission(service.supervisor("job")))
-    ending = EndSubmission(
-        service.supervisor("job"), SubmissionOutcome(SubmissionStatus.SUCCEEDED, "Done.")
-    )
-    service.control.submissions.on_end_submission("worker/head/", ending)
+    _run_command(service, status)
     return folder.name
+
+
+def _run_command(service, status):
+    service.grant()
+    assert service.ask(SupervisorReport(1, 1, SupervisorState.WANTS_RUNS, 1))
+    ended = EndedRun(None, SubmissionOutcome(status, "Done."), 0.0, 0.0)
+    service.ask(SupervisorReport(1, 2, SupervisorState.DONE, 1, ended=[ended]))
+
+
+def test_a_job_that_is_run_again_keeps_the_files_of_both_times():
+    service, key = Service(), "00" * 16
+    name = _ending_job(service, status=SubmissionStatus.FAILED)
+    service.ask(WriteArchive(key, name, 0, b"first"))
+    service.ask(CloseSubmissionFolder(key, name))
+    assert service.ask(RerunSubmission("job", reruns=0)) == 1
+    assert not service.ask(OpenSubmissionFolder(key, SubmissionFolder("head", "")))
+    new_key = service.control.submissions.table.find("job").key
+    assert service.ask(OpenSubmissionFolder(new_key, SubmissionFolder("head", "")))
+    _run_command(service, SubmissionStatus.SUCCEEDED)
+    service.ask(WriteArchive(new_key, name, 0, b"second"))
+    assert service.ask(CloseSubmissionFolder(new_key, name))
+    folders = service.ask(DescribeSubmission("job")).progress.folders
+    assert [service.ask(ReadArchive(key, each.name, 0)) for each in folders] == [
+        b"first",
+        b"second",
+    ]
 
 
 def test_a_job_ends_when_its_files_have_come_although_the_service_restarts():
     service, key = Service({}), "00" * 16
     folder = _ending_job(service)
     assert service.ask(ReserveArchive(key, folder, [3])).granted_bytes == 3
-    service = Service({row: value for row, value in service.records.changes.items() if value})
+    service = service.restarted()
     assert service.ask(AwaitSubmissionEnd(key)) is None
     assert service.ask(DescribeSubmission("job")).status == "RUNNING"
     for _ in range(2):

@@ -21,7 +21,7 @@ def test_an_object_id_names_its_task_owner_and_job():
 def test_ids_fit_rays_classes_and_name_their_job():
     actor_id = ids.new_actor_id(JOB)
     assert shoal.ActorID(actor_id).job_id.hex() == JOB
-    assert shoal.ActorID(ids.numbered_actor_id(5, JOB)).job_id.hex() == JOB
+    assert ids.job_of_hex(ids.numbered_group_id(5, JOB)) == JOB
     assert shoal.TaskID(ids.creation_task_id(actor_id)).job_id().hex() == JOB
     assert shoal.TaskID(ids.driver_task_id(JOB)).job_id().hex() == JOB
     assert ids.job_of_hex(shoal.PlacementGroupID.from_hex(ids.new_group_id(JOB)).hex()) == JOB

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from shoal._core.agent.bundles import NodeBundles
 from shoal._core.agent.garbage_collection import GarbageRequests
 from shoal._core.agent.leases.actor_leases import ActorLeases
+from shoal._core.agent.leases.command_slots import shrink_slots
 from shoal._core.agent.leases.deposits import DepositRunner
 from shoal._core.agent.leases.granting import LeaseGranter
 from shoal._core.agent.leases.lease import Lease
@@ -260,6 +261,7 @@ class Agent:
             self._info,
             is_returning=self.cluster.has_joined,
             actor_leases=[lease.number for lease in self.leases if lease.hosts_actor],
+            command_leases=[lease.number for lease in self.leases if lease.hosts_supervisor],
             bundles=self.bundles.holdings(),
         )
         self._outbox[peer].append(registration)
@@ -357,6 +359,8 @@ class Agent:
 
     def node_replaced(self, old: NodeView | None, new: NodeView | None) -> None:
         self.fair_share.node_replaced(old, new)
+        if old is None:
+            self._clock.after(0, shrink_slots, self.leases, self.cluster)  # Once it is in the view.
 
     def has_waiting_requests(self) -> bool:
         return bool(self.queue.entries)

@@ -84,6 +84,10 @@ def _waiting_for_a_worker(snapshot: ClusterSnapshot) -> _Counts:
     for actor in snapshot.actors.values():
         if actor.request is not None and not actor.worker:
             counts[actor.request, actor.job_policy] += 1
+    for command in snapshot.waiting_commands:
+        # A gang shows as its group, and a job that stays on the head has no use for new nodes.
+        if not command.gang_size and command.request.affinity is None:
+            counts[command.request, command.job_policy] += command.run_count
     return counts
 
 
@@ -94,6 +98,8 @@ def _granted_but_unused(snapshot: ClusterSnapshot) -> _Counts:
     for _, lease in snapshot.leases:
         if lease.request.for_actor:
             is_reported = lease.queue in waiting_actors
+        elif lease.request.is_command:
+            is_reported = not lease.worker
         else:
             is_reported = lease.holder in snapshot.waits
         if is_reported and (lease.held or not lease.worker):

@@ -24,6 +24,9 @@ class PackageStore:
         # Uploads that no job has taken over: a driver's, or one whose job is about to be submitted.
         self._other_uses = Counter(self._data.keys())
 
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._data
+
     def hand_over(self, digests: Iterable[str]) -> None:
         """These uploads were made for a job that has now been submitted."""
         self._other_uses -= Counter(digests)

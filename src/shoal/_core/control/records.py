@@ -9,7 +9,15 @@ from typing import TypeVar
 
 import msgspec
 
-from shoal._core.protocol.messages import ActorInfo, ActorSpec, ActorState, Job, Part, Usage
+from shoal._core.protocol.messages import (
+    ActorInfo,
+    ActorSpec,
+    ActorState,
+    Job,
+    Part,
+    RunAssignment,
+    Usage,
+)
 from shoal._core.scheduling.request import Request
 
 T = TypeVar("T")
@@ -75,6 +83,24 @@ class SavedNodeUsage(Part):
 
     reported_at: float
     totals: list[Usage]
+
+
+class SavedSupervisor(Part):
+    """A supervisor that has been given runs."""
+
+    submission_id: str  # Of the job for which it is leased.
+    agent: str
+    lease: int
+    serial: int  # Of the last report that was acted on.
+    runs: list[RunAssignment]
+
+
+class SavedDeletion(Part):
+    """Tells who has deleted another user's job."""
+
+    owner: str
+    deleted_by: str
+    deleted_at: float
 
 
 class Records:

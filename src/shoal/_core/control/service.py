@@ -24,10 +24,17 @@ from shoal._core.control.records import Records, SavedCluster
 from shoal._core.control.settings import ControlSettings
 from shoal._core.control.state_queries import StateQueryRelay
 from shoal._core.control.submissions.files import FileStore, MemoryFileStore
-from shoal._core.control.submissions.queue import SubmissionQueue
+from shoal._core.control.submissions.wiring import Submissions
 from shoal._core.control.task_events import TaskEventStore
 from shoal._core.protocol.machine import Clock, Outbox, Router
-from shoal._core.protocol.messages import AskDurability, GetClusterId, RegisterNode
+from shoal._core.protocol.messages import (
+    AskDurability,
+    GetClusterId,
+    LeaseGranted,
+    LeaseRefused,
+    RegisterNode,
+    WorkerExited,
+)
 from shoal._core.protocol.questions import Questions
 from shoal._core.scheduling.node_view import NodeView
 
@@ -91,16 +98,19 @@ class ControlService:
         self.job_shutdown = JobShutdown(outbox, clock, nodes, self.actors, questions)
         self.packages = PackageStore(outbox, records)
         self.key_values = KeyValueStore(outbox, records)
-        self.submissions = SubmissionQueue(
+        self.submissions = Submissions(
             outbox,
             clock,
-            nodes,
-            self.actors,
-            self.packages,
+            questions,
             records,
+            nodes=nodes,
+            accounts=accounts,
+            groups=self.groups.table,
+            packages=self.packages,
             files=job_files or MemoryFileStore(),
             node_warning=self.node_manager.warning_about,
-            first_number=first_number,
+            # Agents take jobs' and actors' queues for those of one holder, so the numbers differ.
+            first_number=first_number + _NUMBERS_PER_INCARNATION // 2,
         )
         self.task_events = TaskEventStore(outbox, first_number)
         self.metrics = MetricStore(outbox)
@@ -123,8 +133,6 @@ class ControlService:
             self.autoscaler,
             self.jobs,
             self.job_shutdown,
-            self.submissions,
-            self.submissions.folders,
             self.packages,
             self.key_values,
             self.task_events,
@@ -132,12 +140,29 @@ class ControlService:
             self.state_queries,
             self.garbage,
         )
+        self.submissions.join(router)
 
     def on_get_cluster_id(self, peer: str, message: GetClusterId) -> None:
         self._outbox[peer].append(message.answer(self._cluster_id))
 
     def on_ask_durability(self, peer: str, message: AskDurability) -> None:
         self._outbox[peer].append(message.answer(self._is_durable))
+
+    # The service holds leases for actors and for submitted jobs. Each ignores those of the other.
+
+    def on_lease_granted(self, peer: str, message: LeaseGranted) -> None:
+        if message.assignment.request.is_command:
+            self.submissions.dispatcher.lease_granted(peer, message)
+        else:
+            self.actors.lease_granted(peer, message)
+
+    def on_lease_refused(self, peer: str, message: LeaseRefused) -> None:
+        self.actors.lease_refused(message)
+        self.submissions.dispatcher.lease_refused(message)
+
+    def on_worker_exited(self, peer: str, message: WorkerExited) -> None:
+        self.actors.worker_exited(message)
+        self.submissions.dispatcher.worker_exited(message)
 
     def on_peer_lost(self, peer: str) -> None:
         """A process has died."""
@@ -165,16 +190,17 @@ class ControlService:
         # Quotas before groups: what the node held is free again when groups are next placed.
         self.quotas.node_died(node)
         self.groups.node_died(node)
-        self.submissions.node_died()
+        self.submissions.node_died(node)
 
     def node_returned(self, registration: RegisterNode) -> None:
         self.actors.node_returned(registration)
         self.groups.node_returned(registration)
+        self.submissions.dispatcher.node_returned(registration)
 
     def capacity_grew(self) -> None:
         self.actors.capacity_grew()
         self.groups.placer.try_again()
-        self.submissions.capacity_changed()
+        self.submissions.leases.nodes_changed()
 
     def demand_changed(self) -> None:
         self.autoscaler.wake()
@@ -192,4 +218,4 @@ class ControlService:
         self.nodes.check()
         self.actors.check()
         self.groups.table.check()
-        self.submissions.table.check()
+        self.submissions.check()

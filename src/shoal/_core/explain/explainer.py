@@ -21,6 +21,7 @@ from shoal._core.explain.findings import (
     GroupNotPlaced,
     GroupPlaced,
     GroupRequest,
+    JobStatusText,
     Obstacle,
     Started,
     Step,
@@ -34,9 +35,11 @@ from shoal._core.protocol.addresses import node_key_of
 from shoal._core.protocol.messages import (
     ActorRecord,
     ActorState,
+    CommandRecord,
     GroupRecord,
     GroupState,
     ObjectAndOwner,
+    SubmissionStatus,
     TaskInfo,
     TaskStage,
 )
@@ -44,6 +47,14 @@ from shoal._core.query.snapshot import ClusterSnapshot, Subject
 from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._support.redaction import redact_error
 from shoal.exceptions import ActorDiedError
+
+_LIKE_JOBS_NAMED = 10  # Of jobs that wait for the same reason, the others share one entry.
+_JOB_STATES: dict[SubmissionStatus, State] = {
+    SubmissionStatus.RUNNING: "running",
+    SubmissionStatus.SUCCEEDED: "finished",
+    SubmissionStatus.STOPPED: "finished",
+    SubmissionStatus.FAILED: "failed",
+}
 
 
 class Explainer:
@@ -62,15 +73,22 @@ class Explainer:
         """One for each kind of work and reason. The snapshot must have the owners' backlogs."""
         counts: Counter[object] = Counter()
         samples: dict[object, Subject] = {}
-        for subject in self.waiting():
+        like_jobs: Counter[object] = Counter()
+        for subject in [*self.waiting(), *self._snapshot.waiting_commands]:
             finding = self.find(subject)
-            if finding.reason is not None:
-                key = _grouping_key(finding)
-                samples.setdefault(key, subject)
-                counts[key] += subject.count if isinstance(subject, TaskInfo) else 1
+            if finding.reason is None:
+                continue
+            key, count = _grouping_key(finding), 1
+            if isinstance(subject, CommandRecord):
+                like_jobs[key] += 1
+                key, count = (key, min(like_jobs[key], _LIKE_JOBS_NAMED)), subject.job_count
+            elif isinstance(subject, TaskInfo):
+                count = subject.count
+            samples.setdefault(key, subject)
+            counts[key] += count
         return [self.explain(samples[key], count) for key, count in counts.most_common()]
 
-    def waiting(self) -> list[Subject]:
+    def waiting(self) -> list[TaskInfo | ActorRecord | GroupRecord]:
         """The backlogs, deadlocked tasks, actors that are not dead, and groups without a place."""
         snapshot = self._snapshot
         in_backlog = {task.task_id for task in snapshot.backlog}
@@ -83,11 +101,13 @@ class Explainer:
         groups = [
             g
             for g in snapshot.groups.values()
-            if g.state in (GroupState.PENDING, GroupState.RESCHEDULING)
+            if g.state in (GroupState.PENDING, GroupState.RESCHEDULING) and not g.spec.is_command
         ]
         return [*snapshot.backlog, *deadlocked, *actors, *groups]
 
     def find(self, subject: Subject) -> Finding:
+        if isinstance(subject, CommandRecord):
+            return self._command(subject)
         if isinstance(subject, GroupRecord):
             finding = self._group(subject)
         elif isinstance(subject, ActorRecord):
@@ -188,8 +208,24 @@ class Explainer:
         obstacle = obstacles.with_forecast(self._snapshot, obstacle, group, group.spec.job_policy)
         return _pending(group, obstacle.reason, obstacle)
 
+    def _command(self, command: CommandRecord) -> Finding:
+        status = JobStatusText(command.message)
+        if command.is_held:
+            return _pending(command, "dependency", status)
+        if command.status is not SubmissionStatus.PENDING and not command.run_count:
+            return _not_waiting(command, _JOB_STATES[command.status], status)
+        if not command.gang_size:
+            return self._unplaced(command, command.request, command.job_policy)
+        group = self._snapshot.groups.get(command.group)
+        if group is None or group.state is not GroupState.PENDING:
+            return _pending(command, "busy", status)
+        return self._group(group)
+
     def _unplaced(
-        self, subject: TaskInfo | ActorRecord, request: Request, job_policy: JobPolicy
+        self,
+        subject: TaskInfo | ActorRecord | CommandRecord,
+        request: Request,
+        job_policy: JobPolicy,
     ) -> Finding:
         snapshot = self._snapshot
         obstacle = self._obstacle(request, job_policy)
@@ -250,7 +286,8 @@ def _grouping_key(finding: Finding) -> object:
     """Equal for subjects that are listed as one entry."""
     asked = finding.detail.asked if isinstance(finding.detail, Obstacle) else None
     subject = finding.subject
-    return subject.kind, subject.name, finding.state, finding.reason, finding.cycle, _shown(asked)
+    name = "" if subject.kind == "job" else subject.name
+    return subject.kind, name, finding.state, finding.reason, finding.cycle, _shown(asked)
 
 
 def _shown(asked: Request | GroupRequest | None) -> object:

@@ -36,9 +36,9 @@ class NodeVerdict:
 @entry_point("Explanation")
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """Why a task, an actor or a placement group is in its state. Print it to read the details."""
+    """Why a task, actor, placement group or job is in its state. Print it to read the details."""
 
-    kind: Literal["task", "actor", "placement group"]
+    kind: Literal["task", "actor", "placement group", "job"]
     id: str
     name: str
     state: State

@@ -15,7 +15,7 @@ from shoal._core.scheduling.node_view import Reservation
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import Shape
 
-SubjectKind = Literal["task", "actor", "placement group"]
+SubjectKind = Literal["task", "actor", "placement group", "job"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Holder:
-    """A task, an actor or a placement group that holds resources."""
+    """A task, an actor, a placement group or a job's command that holds resources."""
 
     kind: SubjectKind
     name: str  # Empty if it is not known.
@@ -274,6 +274,13 @@ class GroupPlaced:
     fallback: int
 
 
+@dataclass(frozen=True)
+class JobStatusText:
+    """A submitted job that is not waiting for room, in the words of its status."""
+
+    message: str
+
+
 Detail = (
     Obstacle
     | Dependency
@@ -285,6 +292,7 @@ Detail = (
     | CallRunning
     | ActorDead
     | GroupPlaced
+    | JobStatusText
 )
 
 

@@ -51,14 +51,19 @@ def group_of(request: Request) -> str | None:
 
 def _group_holder(group: GroupRecord, held: Shape) -> Holder:
     identity = identify(group)
-    return Holder("placement group", identity.name or identity.id, held)
+    return Holder(identity.kind, identity.name or identity.id, held)
 
 
 def _lease_holders(snapshot: ClusterSnapshot, leases: list[LeaseRecord]) -> list[Holder]:
     running = {
         task.worker: task.name for task in snapshot.tasks.values() if task.worker and task.is_first
     }
-    return [
+    commands = [
+        Holder("job", lease.job_policy.job, lease.held)
+        for lease in leases
+        if lease.request.is_command
+    ]
+    return commands + [
         Holder(
             kind="actor" if lease.request.for_actor else "task",
             name=lease.actor_title if lease.request.for_actor else running.get(lease.worker, ""),
@@ -67,4 +72,5 @@ def _lease_holders(snapshot: ClusterSnapshot, leases: list[LeaseRecord]) -> list
             is_stopping=lease.is_stopping,
         )
         for lease in leases
+        if not lease.request.is_command
     ]

@@ -21,6 +21,7 @@ from shoal._core.explain.findings import (
     GroupRequest,
     Holder,
     Identity,
+    JobStatusText,
     Location,
     Momentary,
     Obstacle,
@@ -150,10 +151,12 @@ def obstacle_lines(obstacle: Obstacle) -> list[str]:
 
 def _headline(finding: Finding, count: int) -> str:
     subject = finding.subject
-    if count > 1:
+    verb = "has" if finding.state in ("finished", "failed") else "is"
+    if subject.kind == "job":
+        words = ["Job", subject.id, f"and {count - 1:,} more like it are" if count > 1 else verb]
+    elif count > 1:
         words = [phrases.counted(count, subject.kind), subject.name, "are"]
     else:
-        verb = "has" if finding.state in ("finished", "failed") else "is"
         words = [subject.kind.capitalize(), subject.name, f"({subject.id})", verb]
     status = f"{finding.state}: {finding.reason}" if finding.reason else finding.state
     return f"{' '.join(word for word in words if word)} {status}."
@@ -184,6 +187,8 @@ def _detail(finding: Finding) -> list[str]:
             return [f"It runs in its actor, on node {detail.node}.", *_awaited(detail.awaited)]
         case ActorDead():
             return detail.cause.splitlines()
+        case JobStatusText():
+            return detail.message.splitlines()
         case GroupPlaced():
             return _group_placed(detail)
     raise TypeError(f"Not the detail of a finding: {detail!r}")
@@ -220,7 +225,7 @@ def _node_verdicts(nodes: dict[str, NodeVerdict], what: str) -> str:
     with_room = len(nodes) - refusals.total()
     sentence = f"{with_room} of {phrases.counted(len(nodes), 'node')} can take {what} now"
     parts = [
-        f"{count} {_NODE_VERDICTS[verdict.reason].format(verdict.detail)}"
+        f"{count} {_NODE_VERDICTS[verdict.reason].format(phrases.resource_name(verdict.detail))}"
         for verdict, count in refusals.most_common()
     ]
     return f"{sentence}: {', '.join(parts)}." if parts else f"{sentence}."
@@ -230,7 +235,9 @@ def _busy(busy: Busy) -> list[str]:
     lines = _holders(busy.holders)
     if busy.higher_priority is not None:
         lines.append(f"Work of priority {busy.higher_priority} is waiting too, and goes first.")
-    if any(holder.kind == "task" or holder.is_stopping for holder in busy.holders):
+    if any(holder.kind == "job" for holder in busy.holders):
+        advice = "It starts as those end, or sooner with a higher priority or more nodes."
+    elif any(holder.kind == "task" or holder.is_stopping for holder in busy.holders):
         advice = "It starts as those tasks end, or sooner with a higher priority or more nodes."
     else:
         advice = "End one of these to free what it holds, ask for less, or add a node."

@@ -13,9 +13,9 @@ from shoal._core.explain.obstacles import why_hopeless
 from shoal._core.ids import job_of_hex
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.machine import Clock
-from shoal._core.protocol.messages import GroupRecord, TaskInfo
+from shoal._core.protocol.messages import ActorRecord, GroupRecord, TaskInfo
 from shoal._core.query.collector import SnapshotCollector
-from shoal._core.query.snapshot import ClusterSnapshot, Subject
+from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling.request import Request
 
 _SHORTEST_PAUSE_S = 0.4
@@ -91,7 +91,7 @@ class StuckWorkWarner:
         self._clock.after(pause_s, self._take_snapshot)
 
 
-def _job_of(subject: Subject, snapshot: ClusterSnapshot) -> str:
+def _job_of(subject: TaskInfo | ActorRecord | GroupRecord, snapshot: ClusterSnapshot) -> str:
     if isinstance(subject, TaskInfo):
         return snapshot.waits[subject.owner].job_id
     if isinstance(subject, GroupRecord):

@@ -18,6 +18,7 @@ from shoal._core.protocol.messages import (
     ClusterReport,
     DescribeActors,
     DescribeAutoscaler,
+    DescribeCommands,
     ListAccounts,
     ListGroups,
     ListJobs,
@@ -62,7 +63,7 @@ def every_owner(snapshot: ClusterSnapshot) -> Collection[str]:
 
 
 def _processes(addresses: Iterable[str]) -> Collection[str]:
-    """Each driver or worker once, in order. The control service holds the leases of actors."""
+    """Each driver or worker once, in order. The control service holds the other leases."""
     return dict.fromkeys(address for address in addresses if address not in ("", CONTROL))
 
 
@@ -88,7 +89,8 @@ class SnapshotCollector:
         """Calls `then` with a snapshot that covers the tasks that make `objects`, and `actors`.
 
         An object's owner may be left empty. An actor is given by name, or by its id or the start
-        of it. Actors that are not up are always covered.
+        of it. Actors that are not up are always covered. So are the submitted jobs that wait, and
+        those whose ids are among `actors`.
         """
         snapshot = ClusterSnapshot(dict(self._known_nodes))
         collection = _Collection(self._questions, self._clock, snapshot, objects, backlogs, then)
@@ -121,8 +123,9 @@ class _Collection:
         questions, snapshot = self._questions, self._snapshot
         nodes = questions.ask(CONTROL, ListNodes())
         actors = questions.ask(CONTROL, DescribeActors(actor_names))
-        groups = questions.ask(CONTROL, ListGroups())
+        groups = questions.ask(CONTROL, ListGroups(with_gangs=True))
         jobs = questions.ask(CONTROL, ListJobs())
+        commands = questions.ask(CONTROL, DescribeCommands(actor_names))
         accounts = questions.ask(CONTROL, ListAccounts())
 
         def finish(replies: dict[str, AutoscalerState], silent: list[str]) -> None:
@@ -133,9 +136,10 @@ class _Collection:
                     groups.reply,
                     jobs.reply,
                     accounts.reply,
+                    commands.reply,
                     replies[CONTROL],
                 )
-            for pending_reply in (nodes, actors, groups, jobs, accounts):
+            for pending_reply in (nodes, actors, groups, jobs, accounts, commands):
                 questions.abandon(pending_reply)
             if silent:
                 snapshot.silent.add(CONTROL)

@@ -13,6 +13,7 @@ from shoal._core.protocol.messages import (
     ActorRecord,
     AutoscalerState,
     ClusterReport,
+    CommandRecord,
     GroupRecord,
     GroupState,
     JobRecord,
@@ -29,7 +30,7 @@ from shoal._core.scheduling.quotas import Quota, group_charge, over_quota, quota
 from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import Shape, sum_of
 
-Subject = TaskInfo | ActorRecord | GroupRecord
+Subject = TaskInfo | ActorRecord | GroupRecord | CommandRecord
 """Something that can wait, and so can be explained."""
 
 
@@ -59,6 +60,8 @@ class ClusterSnapshot:
         self.groups: dict[str, GroupRecord] = {}
         self.running_jobs: list[JobRecord] = []
         self.accounts: dict[str, Account] = {}
+        self.waiting_commands: list[CommandRecord] = []
+        self.named_commands: list[CommandRecord] = []  # Those that were asked for by id.
         self.autoscaler = AutoscalerState()
         # From the agents.
         self.leases: list[LeaseOnNode] = []
@@ -78,6 +81,7 @@ class ClusterSnapshot:
         groups: list[GroupRecord],
         jobs: list[JobRecord],
         accounts: AccountList,
+        commands: tuple[list[CommandRecord], list[CommandRecord]],
         autoscaler: AutoscalerState,
     ) -> None:
         self.node_records = nodes
@@ -86,6 +90,7 @@ class ClusterSnapshot:
         self.groups = {group.spec.group: group for group in groups}
         self.running_jobs = [job for job in jobs if job.is_running]
         self.accounts = {record.name: record.account for record in accounts.records}
+        self.waiting_commands, self.named_commands = commands
         self.autoscaler = autoscaler
 
     def add_report(self, report: ClusterReport) -> None:
@@ -126,7 +131,7 @@ class ClusterSnapshot:
                 stalls.setdefault(call.task, []).append((address, call.stall))
         return stalls
 
-    def subject(self, identity: bytes) -> Subject:
+    def subject(self, identity: bytes) -> TaskInfo | ActorRecord | GroupRecord:
         return self.tasks.get(identity) or self.actors.get(identity) or self.groups[identity.hex()]
 
     def policy_of(self, task: TaskInfo) -> JobPolicy:
@@ -159,9 +164,13 @@ class ClusterSnapshot:
         full = (each for each in quotas if over_quota(shape, each.limits, self.quota_used(each)))
         return next(full, None)
 
-    def leases_for(self, subject: TaskInfo | ActorRecord) -> list[LeaseRecord]:
+    def leases_for(self, subject: TaskInfo | ActorRecord | CommandRecord) -> list[LeaseRecord]:
         """The leases that have been granted to the queue in which it waits."""
         leases = [each.lease for each in self.leases]
+        if isinstance(subject, CommandRecord):
+            return [
+                each for each in leases if each.request.is_command and each.queue in subject.queues
+            ]
         if isinstance(subject, ActorRecord):
             return [
                 each for each in leases if each.request.for_actor and each.queue == subject.queue

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from shoal._core.ids import short_id
+from shoal._core.scheduling.commands import is_command_slot
 from shoal._core.scheduling.feasibility import (
     GroupTooLarge,
     Infeasible,
@@ -37,7 +38,13 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def resource_name(resource: str) -> str:
+    return "room for commands" if is_command_slot(resource) else resource
+
+
 def amount(resource: str, units: int) -> str:
+    if is_command_slot(resource):
+        return f"one of a node's {UNIT // units} slots for commands"
     if resource == "memory":
         return f"{format_size(units / UNIT)} of memory"
     if resource == GPU_MEMORY:

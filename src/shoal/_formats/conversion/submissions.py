@@ -1,10 +1,11 @@
 """Submitted jobs: what was asked for, and what has become of it."""
 
-from shoal._core.ids import ActorId
+from shoal._core.control.records import SavedDeletion, SavedSupervisor
 from shoal._core.protocol.messages import (
     ArraySpec,
     FolderState,
     OmittedFiles,
+    RunAssignment,
     SubmissionError,
     SubmissionFolder,
     SubmissionOutcome,
@@ -85,7 +86,7 @@ def _restore_array(stored: control_2.JobArray | None) -> ArraySpec | None:
 def store_progress(progress: SubmissionProgress) -> control_2.SubmittedJobStatus:
     return control_2.SubmittedJobStatus(
         submitted_at=progress.submitted_at,
-        supervisor_id=progress.supervisor,
+        supervisor_id=b"",
         node_id=progress.node_id,
         node_ip=progress.node_ip,
         began_at=progress.began_at,
@@ -100,6 +101,8 @@ def store_progress(progress: SubmissionProgress) -> control_2.SubmittedJobStatus
         reruns=progress.reruns,
         stopped_by=progress.stopped_by,
         gang_node_ids=progress.gang_node_ids,
+        awaited=progress.awaited,
+        failure=_store_outcome(progress.failure),
     )
 
 
@@ -107,7 +110,6 @@ def restore_progress(stored: control_2.SubmittedJobStatus) -> SubmissionProgress
     driver = stored.first_driver
     return SubmissionProgress(
         submitted_at=stored.submitted_at,
-        supervisor=ActorId(stored.supervisor_id),
         node_id=stored.node_id,
         node_ip=stored.node_ip,
         began_at=stored.began_at,
@@ -117,12 +119,48 @@ def restore_progress(stored: control_2.SubmittedJobStatus) -> SubmissionProgress
         driver=(driver.job_id, driver.pid) if driver else None,
         folders=[_restore_folder(archive) for archive in stored.archives],
         pending_outcome=_restore_outcome(stored.pending_outcome),
-        attempts=stored.attempts,
+        attempts=stored.attempts or int(stored.began_at is not None),  # Format 1 has no count.
         retries_used=stored.retries_used,
         reruns=stored.reruns,
         stopped_by=stored.stopped_by,
         gang_node_ids=stored.gang_node_ids,
+        awaited=stored.awaited,
+        failure=_restore_outcome(stored.failure),
     )
+
+
+def store_supervisor(saved: SavedSupervisor) -> control_2.JobSupervisor:
+    return control_2.JobSupervisor(
+        submission_id=saved.submission_id,
+        agent=saved.agent,
+        lease=saved.lease,
+        last_report=saved.serial,
+        runs=[
+            control_2.GivenRun(run.index, run.attempt, run.rank, run.peers, run.port)
+            for run in saved.runs
+        ],
+    )
+
+
+def restore_supervisor(stored: control_2.JobSupervisor) -> SavedSupervisor:
+    return SavedSupervisor(
+        submission_id=stored.submission_id,
+        agent=stored.agent,
+        lease=stored.lease,
+        serial=stored.last_report,
+        runs=[
+            RunAssignment(run.index, run.attempt, run.rank, run.peers, run.port)
+            for run in stored.runs
+        ],
+    )
+
+
+def store_deletion(saved: SavedDeletion) -> control_2.JobDeletion:
+    return control_2.JobDeletion(saved.owner, saved.deleted_by, saved.deleted_at)
+
+
+def restore_deletion(stored: control_2.JobDeletion) -> SavedDeletion:
+    return SavedDeletion(stored.owner, stored.deleted_by, stored.deleted_at)
 
 
 def _store_outcome(outcome: SubmissionOutcome | None) -> control_2.Outcome | None:
@@ -133,6 +171,7 @@ def _store_outcome(outcome: SubmissionOutcome | None) -> control_2.Outcome | Non
         message=outcome.message,
         error_type=outcome.error_type.value if outcome.error_type else "",
         exit_code=outcome.exit_code,
+        is_node_lost=outcome.is_node_lost,
     )
 
 
@@ -144,6 +183,7 @@ def _restore_outcome(stored: control_2.Outcome | None) -> SubmissionOutcome | No
         message=stored.message,
         error_type=SubmissionError(stored.error_type) if stored.error_type else None,
         exit_code=stored.exit_code,
+        is_node_lost=stored.is_node_lost,
     )
 
 
@@ -164,6 +204,7 @@ def _store_folder(folder: SubmissionFolder) -> control_2.Archive:
         problem=folder.problem,
         was_in_use=folder.was_in_use,
         unsent_path=folder.unsent_path,
+        rerun=folder.rerun,
     )
 
 
@@ -184,4 +225,5 @@ def _restore_folder(stored: control_2.Archive) -> SubmissionFolder:
         problem=stored.problem,
         was_in_use=stored.was_in_use,
         unsent_path=stored.unsent_path,
+        rerun=stored.rerun,
     )

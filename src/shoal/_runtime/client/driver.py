@@ -30,7 +30,7 @@ from shoal._runtime.net import discovery
 from shoal._runtime.net.node_folder import NodeFile, dashboard_of
 from shoal._runtime.node.config import NodeConfig
 from shoal._runtime.node.launch import NodeProcess
-from shoal._runtime.submitted_job import find_submitted_job, uncaught_exception_name
+from shoal._runtime.submitted_job import RUN_VARIABLE, find_submitted_job, uncaught_exception_name
 from shoal.exceptions import RayError
 
 if TYPE_CHECKING:  # Imported when first used, to keep start-up quick.
@@ -97,7 +97,7 @@ class Driver:
         shell.tell(shell.agent, FollowMembers())
         shell.wait_for_nodes()
         if submission is not None:
-            shell.tell(CONTROL, JoinSubmission(submission.submission_id, job.job_id, os.getpid()))
+            shell.tell(CONTROL, JoinSubmission(os.environ[RUN_VARIABLE], job.job_id, os.getpid()))
         client = self._client = Client(shell, InheritedOptions(job_environment, priority))
         joining.serve_children(shell, client)
         self._at_close.callback(joining.stop_serving_children)

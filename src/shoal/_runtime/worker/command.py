@@ -24,6 +24,7 @@ from shoal._core.protocol.messages import (
     SubmissionSpec,
     SubmissionStatus,
 )
+from shoal._core.scheduling.commands import STOP_GRACE_S
 from shoal._core.scheduling.resources import UNIT, amount_in
 from shoal._runtime.linux.delegated_cgroups import find_delegated
 from shoal._runtime.linux.processes import descendants
@@ -34,8 +35,6 @@ from shoal._runtime.worker.devices import variables_that_hide_devices
 from shoal._runtime.worker.job_memory import MemoryLimit
 from shoal._runtime.worker.job_output import OutputFile, RankLabels, output_path
 from shoal._support.redaction import redact_values
-
-STOP_GRACE_S = 3.0
 
 _KILL_INTERVAL_S = 0.02
 _KILL_TIMEOUT_S = 20.0  # For what is stuck in the kernel, or runs as another user.

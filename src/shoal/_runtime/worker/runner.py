@@ -9,6 +9,7 @@ import operator
 import os
 from typing import TYPE_CHECKING, NoReturn
 
+from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import ConstructActor
 from shoal._core.protocol.tickets import WorkerGate
 from shoal._core.worker.invocations import Invocation
@@ -67,6 +68,8 @@ class MainRunner:
             clean_context=self._clean_context,
         )
         self._coroutines: CoroutineRunner | None = None  # Made if it becomes an async actor.
+        if shell.job.driver == CONTROL:
+            self._become_supervisor(gate)  # First, so that it hears of the agent's end in time.
         endpoint.router.add(self)
 
     def serve(self) -> NoReturn:
@@ -157,6 +160,16 @@ class MainRunner:
             self._coroutines.serve(creation)
         with self._actor.constructing(creation) as (cls, args, kwargs):
             self._actor.keep(cls(*args, **kwargs))
+
+    def _become_supervisor(self, gate: WorkerGate) -> None:
+        # Late: only the workers of submitted jobs' commands need these.
+        from shoal._core.worker.supervisor import Supervisor
+        from shoal._runtime.worker.command_host import ProcessCommandHost
+
+        shell = self._shell
+        host = ProcessCommandHost(shell, self.role)
+        supervisor = Supervisor(shell.agent, shell.loop.clock, shell.owner.questions, gate, host)
+        shell.endpoint.router.add(supervisor)
 
     def _request_exit(self) -> None:
         self.role.request_exit()

@@ -13,9 +13,9 @@ from shoal._tools.cli.flags import address_option
 @click.argument("subject", required=False, metavar="[ID]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def explain_command(address: str | None, subject: str | None, as_json: bool) -> None:
-    """Say why work waits: all of it, or one task, actor or placement group.
+    """Say why work waits: all of it, or one job, task, actor or placement group.
 
-    ID is an object's or a task's id, or the id or name of an actor or a group.
+    ID is a job's, an object's or a task's id, or the id or name of an actor or a group.
     """
     from shoal._api.explain import explain, explain_all
     from shoal._api.lifecycle import init

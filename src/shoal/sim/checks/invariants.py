@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from shoal._core.agent.membership.liveness import NodeExitReason
 from shoal._core.owner.records import ObjectRecord, PackedValue
 from shoal._core.protocol.messages import BlobLocation, GroupState
+from shoal._core.scheduling.commands import is_command_slot
 from shoal._core.scheduling.request import JobPolicy
 from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, UNIT, with_gpu_share
 from shoal.sim.cluster import Cluster
 from shoal.sim.engine.world import Process
+from shoal.sim.history import GroupHistory
 from shoal.sim.processes.control import ControlProcess
 from shoal.sim.processes.node import Node
 from shoal.sim.processes.owner import OwnerProcess
@@ -93,7 +95,10 @@ class InvariantChecker:
                         assert node.gpu_sizes[device], "GPU memory was promised without a size"
                         shape[GPU] = Fraction(memory, node.gpu_sizes[device])
                     used[device] += min(shape[GPU], UNIT)
-                used.update({name: amount for name, amount in shape.items() if name != CPU})
+                for resource, amount in shape.items():
+                    # A slot shrinks while it is in use, when the cluster grows.
+                    if resource != CPU and not is_command_slot(resource):
+                        used[resource] += amount
         for name, amount in used.items():
             limit = node.resources[name] if isinstance(name, str) else 1
             assert amount <= limit * UNIT, f"{name!r} is oversubscribed on {node.address}"
@@ -137,6 +142,9 @@ class InvariantChecker:
             assert group.record.state is not GroupState.PENDING or not any(bundle_nodes)
             if not all(bundle_nodes):
                 continue
+            if group.spec.is_command:  # No program has asked for it.
+                gang = GroupHistory(name, "STRICT_SPREAD", ("",) * len(bundle_nodes), False)
+                self._history.groups.setdefault(name, gang)
             wanted = self._history.groups[name]
             is_spread = len(set(bundle_nodes)) == len(bundle_nodes)
             assert is_spread or wanted.strategy != "STRICT_SPREAD", "a group is not spread out"
@@ -193,6 +201,8 @@ def _holdings_of(process: Process) -> dict[str, object]:
         return {
             "actors": control.actors.live,
             "groups": control.groups.table.live,
+            "supervisors": control.submissions.supervisors.by_worker,
+            "jobs' lease queues": control.submissions.leases.by_number,
             "quota in use": any(ledger.usages for ledger in control.quotas._ledgers.values()),
         }
     if isinstance(process, Node):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from shoal._core.owner.records import ObjectRecord, PackedValue, Value
-from shoal._core.protocol.addresses import node_key_of
+from shoal._core.protocol.addresses import CONTROL, node_key_of
 from shoal._core.protocol.messages import (
     ActorConstructed,
     Assignment,
@@ -22,11 +22,12 @@ from shoal._core.protocol.wrapped_errors import as_argument_error
 from shoal._core.worker.invocations import Invocation
 from shoal._core.worker.machine import WorkerMachine
 from shoal._core.worker.states import ServingState
+from shoal._core.worker.supervisor import Supervisor
 from shoal._core.worker.waits import STALL_S, Wait
 from shoal.exceptions import RayError
 from shoal.sim.engine.timeline import never
 from shoal.sim.history import Attempt, GroupHistory, WorkHistory
-from shoal.sim.processes.job_supervisor import SUPERVISOR_CLASS, supervise
+from shoal.sim.processes.job_supervisor import SimulatedCommandHost
 from shoal.sim.processes.node import Node
 from shoal.sim.processes.outbox import inline_bytes
 from shoal.sim.processes.owner import ArgumentLost, Interrupt, OwnerProcess, UserCode
@@ -45,9 +46,11 @@ class WorkerProcess(OwnerProcess):
 
     def __init__(self, node: Node, name: str, job: Job, ticket_word: FetchAndAdd) -> None:
         super().__init__(node, name, job)
-        self.worker = WorkerMachine(
-            self.owner, self.outbox, self.channels.router, WorkerGate(ticket_word), self
-        )
+        router, gate = self.channels.router, WorkerGate(ticket_word)
+        self.worker = WorkerMachine(self.owner, self.outbox, router, gate, self)
+        if job.driver == CONTROL:
+            host = SimulatedCommandHost(self, self._note_use)
+            router.add(Supervisor(node.address, self.clock, self.owner.questions, gate, host))
         self.assignment_in_use: Assignment | None = None  # What its code is using at this moment.
         self.has_blocked = False  # If so, the task may for a while use a CPU that it has lent out.
         self.held_refs: list[ObjectRecord] = []  # What its code can still reach.
@@ -99,6 +102,9 @@ class WorkerProcess(OwnerProcess):
             if call is not None and self.is_alive:
                 self.worker.waits.unblock(call)
 
+    def _note_use(self, assignment: Assignment | None) -> None:
+        self.assignment_in_use = assignment
+
     def _serve(self) -> UserCode:
         """The worker's main loop."""
         worker = self.worker
@@ -135,8 +141,6 @@ class WorkerProcess(OwnerProcess):
                 assert restarts <= actor.max_restarts, "an actor was restarted too often"
         yield self.world.network.delay(is_local=True)
         self.outbox[self.node.address].append(ActorConstructed(message.lease))
-        if message.info.class_name == SUPERVISOR_CLASS:
-            yield from supervise(self, message.info.actor_id)
 
     def _run(self, call: Invocation) -> UserCode:
         """Runs one task or call, and reports its end to the worker's machine."""

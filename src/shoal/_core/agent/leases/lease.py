@@ -2,6 +2,8 @@
 
 A lease lends one worker and some resources to one holder. The holder of a task lease is an owner,
 which sends tasks straight to the worker. The holder of an actor's lease is the control service.
+That also holds the leases of submitted jobs' commands, which are task leases: to the agent, each
+run, or batch of short runs, is a task.
 
     for tasks:     STARTING -> (ACTIVE <-> PARKED) -> REVOKED -> [STOPPING] -> RELEASED
     for an actor:  STARTING -> ACTIVE -> [STOPPING] -> RELEASED
@@ -123,6 +125,11 @@ class Lease:
     def hosts_actor(self) -> bool:
         """Whether it is an actor's lease that the control service has been told of."""
         return self.is_actor and self.state is not LeaseState.STARTING
+
+    @property
+    def hosts_supervisor(self) -> bool:
+        """Whether it is a command's lease that the control service has been told of."""
+        return self.request.is_command and self.state is not LeaseState.STARTING
 
     @property
     def has_begun_a_task(self) -> bool:

@@ -144,11 +144,11 @@ class LeaseRevoker:
         if lease is None:
             return
         cause = "its worker has exited"
-        if lease.hosts_actor:
+        if lease.hosts_actor or lease.hosts_supervisor:
             self._outbox[lease.holder].append(WorkerExited(worker.address, exit))
-        elif lease.state is LeaseState.STARTING:
+        if lease.state is LeaseState.STARTING:
             self.revoke(lease, cause=cause, error=exit.error)
-        else:  # The holder notices that the worker is gone, and asks why.
+        elif not lease.is_actor:  # An owner notices that the worker is gone, and asks why.
             self.revoke(lease, cause=cause)
         if lease.state is not LeaseState.RELEASED:
             self._leases.transition(lease, LeaseState.RELEASED, cause=cause)

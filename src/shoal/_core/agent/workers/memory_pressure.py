@@ -49,7 +49,7 @@ class _KillOrder(enum.IntEnum):
 
     RETRIABLE_TASK = 0
     OTHER_TASK = 1
-    ACTOR = 2
+    ACTOR_OR_JOB = 2
 
 
 class MemoryPressure:
@@ -108,7 +108,7 @@ class MemoryPressure:
             f"\n  {format_size(user.size):>12}  pid {user.pid:<8}{self._describe(user, name)}"
             for user in sorted(shortage.users, reverse=True)[:_USERS_LISTED]
         )
-        subject = "actor" if lease.is_actor else "task"
+        subject = "job" if lease.request.is_command else "actor" if lease.is_actor else "task"
         text = (
             f"The {subject} was killed due to the node running low on memory. When last measured, "
             f"{format_size(shortage.used)} of {format_size(shortage.limit)} were in use, with a "
@@ -145,10 +145,12 @@ class MemoryPressure:
         if lease is None:
             return "an idle worker"
         role = "an actor" if lease.is_actor else "a task"
+        if lease.request.is_command:
+            role = f"job {lease.job_policy.job}"
         return f"{role} (killed)" if worker.name == victim else role
 
 
 def _kill_order(lease: Lease) -> _KillOrder:
-    if lease.is_actor:
-        return _KillOrder.ACTOR
+    if lease.is_actor or lease.request.is_command:
+        return _KillOrder.ACTOR_OR_JOB
     return _KillOrder.RETRIABLE_TASK if lease.is_retriable else _KillOrder.OTHER_TASK

@@ -15,7 +15,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from shoal._core.agent.workers.handle import WorkerHandle, WorkerKey, WorkerPhase
-from shoal._core.protocol.addresses import name_of
+from shoal._core.protocol.addresses import CONTROL, name_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
     EXIT_GRACE_S,
@@ -339,7 +339,7 @@ class WorkerPool:
         for worker in idle:
             if worker.job.driver not in self._living_drivers:
                 self.retire(worker)
-            elif warm < self._warm_count:
+            elif warm < self._warm_count and worker.job.driver != CONTROL:  # Not a supervisor.
                 warm += 1
             elif worker.phase_since <= long_ago:
                 self.retire(worker)

@@ -138,13 +138,13 @@ class ActorManager:
             profiles = [profile] if profile else []
         self._outbox[peer].append(message.answer(profiles))
 
-    def on_lease_granted(self, peer: str, message: LeaseGranted) -> None:
-        if actor := self._leases.accept(peer, message):
+    def lease_granted(self, agent: str, message: LeaseGranted) -> None:
+        if actor := self._leases.accept(agent, message):
             actor.transition(ActorPhase.CONSTRUCTING)
             self._save(actor)
             self._construct(actor)
 
-    def on_lease_refused(self, peer: str, message: LeaseRefused) -> None:
+    def lease_refused(self, message: LeaseRefused) -> None:
         actor = self._leases.by_queue.get(message.queue)
         if actor is None:
             return
@@ -165,7 +165,7 @@ class ActorManager:
         actor.transition(ActorPhase.RUNNING)
         self._publish(actor)
 
-    def on_worker_exited(self, peer: str, message: WorkerExited) -> None:
+    def worker_exited(self, message: WorkerExited) -> None:
         actor = self._leases.by_worker.get(message.worker)
         if actor is None:
             return

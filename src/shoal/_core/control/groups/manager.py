@@ -101,6 +101,7 @@ class GroupManager:
             records = [record] if record else []
         else:
             records = [*table.removed.values(), *(group.record for group in table.live.values())]
+            records = [each for each in records if message.with_gangs or not each.spec.is_command]
         self._outbox[peer].append(message.answer(records))
 
     def on_follow_group(self, peer: str, message: FollowGroup) -> None:
@@ -187,7 +188,8 @@ class GroupManager:
     def _warn_if_waiting(self, group: Group) -> None:
         """Has the group's creator find out whether it can ever be placed."""
         if group.id in self.table.waiting:
-            self._outbox[group.spec.creator].append(WorkMayBeStuck())
+            if not group.spec.is_command:
+                self._outbox[group.spec.creator].append(WorkMayBeStuck())
             self._collect_garbage(group, _FIRST_COLLECTION_PAUSE_S)
 
     def _collect_garbage(self, group: Group, pause_s: float) -> None:

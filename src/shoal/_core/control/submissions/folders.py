@@ -9,7 +9,7 @@ or known to be LOST. The archives go to a `FileStore`, and the job's progress sa
 import contextlib
 import errno
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.submissions.files import (
@@ -20,7 +20,7 @@ from shoal._core.control.submissions.files import (
     is_main,
     room_for,
 )
-from shoal._core.control.submissions.states import SubmissionState, SubmittedJob
+from shoal._core.control.submissions.states import RERUN_MARK, SubmissionState, SubmittedJob
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
     ARCHIVE_PIECE_BYTES,
@@ -35,6 +35,7 @@ from shoal._core.protocol.messages import (
     ReserveArchive,
     SubmissionFolder,
     WriteArchive,
+    name_in_rerun,
 )
 
 _SILENCE_S = 300.0
@@ -70,6 +71,7 @@ class SubmissionFolders:
         self._changed = changed
         self._jobs: dict[str, SubmittedJob] = {}  # By key.
         self._holders: dict[str, SubmittedJob] = {}  # Those that may take room in the store.
+        self._with_copies: dict[str, SubmittedJob] = {}  # Those whose files may be awaited.
         # The open question of each agent, by the job's key.
         self._awaiting_end: dict[str, dict[str, AwaitSubmissionEnd]] = {}
         self._heard_at: dict[str, float] = {}  # By key, of jobs that wait for their files.
@@ -80,22 +82,25 @@ class SubmissionFolders:
         self._jobs[job.spec.key] = job
         if bytes_held(job.progress.folders):
             self._holders[job.spec.key] = job
+        if self.is_awaited(job):
+            self._with_copies[job.spec.key] = job
 
     def begin(self, job: SubmittedJob) -> None:
-        """Notes which copy the command runs in, and drops those that earlier offers have lost."""
+        """Notes which copy the command runs in, and drops those lost before anything ran."""
         progress = job.progress
-        progress.folders = [
-            folder
-            for folder in progress.folders
-            if folder.state is FolderState.OPEN and folder.node_id in self._nodes.alive
-        ]
+        if not progress.folders:
+            return
+        if progress.attempts == 1:
+            progress.folders = [each for each in progress.folders if each.state.is_awaited]
         for folder in progress.folders:
-            folder.is_main = is_main(job.spec, progress, folder)
+            if folder.state is FolderState.OPEN:
+                folder.is_main = is_main(job.spec, progress, folder)
+        self._changed(job)
 
     def collect(self, job: SubmittedJob) -> None:
         """Tells the nodes that the job's command has ended."""
         key = job.spec.key
-        if job.state.is_pending:  # Nothing has run in them.
+        if not job.progress.attempts:  # Nothing has run in them.
             job.progress.folders = []
         for agent, question in self._awaiting_end.pop(key, {}).items():
             self._outbox[agent].append(question.answer(None))
@@ -106,31 +111,37 @@ class SubmissionFolders:
     def is_awaited(self, job: SubmittedJob) -> bool:
         return any(folder.state.is_awaited for folder in job.progress.folders)
 
-    def write_off_dead_nodes(self, jobs: Iterable[SubmittedJob]) -> None:
-        for job in list(jobs):
+    def write_off_dead_nodes(self) -> None:
+        self._with_copies = {
+            key: job for key, job in self._with_copies.items() if self.is_awaited(job)
+        }
+        for job in self._with_copies.values():
             for folder in job.progress.folders:
                 if folder.state.is_awaited and folder.node_id not in self._nodes.alive:
                     self._lose(job, folder, _NODE_DIED)
 
     def forget(self, job: SubmittedJob) -> None:
-        for table in self._jobs, self._holders, self._heard_at:
+        for table in self._jobs, self._holders, self._with_copies, self._heard_at:
             table.pop(job.spec.key, None)
         for folder in job.progress.folders:
             self._store.remove(archive_name(job.spec, folder))
 
     def on_await_submission_end(self, peer: str, message: AwaitSubmissionEnd) -> None:
-        job = self._jobs.get(message.key)
-        if job is None or job.state in (SubmissionState.SAVING_FILES, SubmissionState.ENDED):
+        job = self._job_of_agent(message.key)
+        if job is None or job.state.is_over:
             self._outbox[peer].append(message.answer(None))
         else:
-            self._awaiting_end.setdefault(message.key, {})[peer] = message
+            self._awaiting_end.setdefault(job.spec.key, {})[peer] = message
 
     def on_open_submission_folder(self, peer: str, message: OpenSubmissionFolder) -> None:
-        job, folder = self._jobs.get(message.key), message.folder
+        job, known = self._find_for_agent(message.key, message.folder.name)
         is_wanted = job is not None and job.state is not SubmissionState.ENDED
-        if job and is_wanted and all(other.name != folder.name for other in job.progress.folders):
+        if job is not None and is_wanted and known is None:
+            folder = message.folder
+            folder.rerun = job.progress.reruns
             folder.is_main = is_main(job.spec, job.progress, folder)
             job.progress.folders.append(folder)
+            self._with_copies[job.spec.key] = job
             self._changed(job)
         self._outbox[peer].append(message.answer(is_wanted))
 
@@ -150,7 +161,7 @@ class SubmissionFolders:
         _transition(folder, FolderState.SENDING)
         folder.size = 0  # What it had reserved before is free again.
         folder.size = self._make_room(_most_within(message.sizes, min(wanted, on_disk)))
-        self._holders[message.key] = job
+        self._holders[job.spec.key] = job
         self._changed(job)
         self._outbox[peer].append(
             message.answer(ArchiveReservation(folder.size, limit, folder.size < wanted))
@@ -186,7 +197,7 @@ class SubmissionFolders:
             folder.omissions = message.omissions
             folder.was_in_use = message.was_in_use
             self._changed(job)
-        _, folder = self._find(message.key, message.folder)
+        _, folder = self._find_for_agent(message.key, message.folder)
         self._outbox[peer].append(
             message.answer(folder is not None and folder.state is FolderState.KEPT)
         )
@@ -209,12 +220,25 @@ class SubmissionFolders:
         folders = job.progress.folders if job else []
         return job, next((folder for folder in folders if folder.name == name), None)
 
+    def _job_of_agent(self, key: str) -> SubmittedJob | None:
+        """None too if the agent means the job as it was before a rerun."""
+        job = self._jobs.get(key.partition(RERUN_MARK)[0])
+        return job if job is not None and job.key == key else None
+
+    def _find_for_agent(
+        self, key: str, name: str
+    ) -> tuple[SubmittedJob | None, SubmissionFolder | None]:
+        job = self._job_of_agent(key)
+        if job is None:
+            return None, None
+        return self._find(job.spec.key, name_in_rerun(name, job.progress.reruns))
+
     def _find_awaited(
         self, message: ReserveArchive | WriteArchive | CloseSubmissionFolder
     ) -> tuple[SubmittedJob | None, SubmissionFolder | None]:
-        if message.key in self._heard_at:
-            self._heard_at[message.key] = self._clock.now()
-        job, folder = self._find(message.key, message.folder)
+        job, folder = self._find_for_agent(message.key, message.folder)
+        if job is not None and job.spec.key in self._heard_at:
+            self._heard_at[job.spec.key] = self._clock.now()
         return job, folder if folder and folder.state.is_awaited else None
 
     def _make_room(self, wanted: int) -> int:

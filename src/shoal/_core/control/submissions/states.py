@@ -1,182 +1,178 @@
-"""The states of a submitted job, and the table that is their only writer.
+"""The states of a submitted job.
 
-A job whose turn has come is OFFERED: the service asks for a supervisor, the actor that will run its
-command. The supervisor gets the command only by asking to begin, which is saved before it is
-answered. So an offer can be withdrawn at any time before that, and no job runs twice. When the
-command has ended, the job waits for the files that it wrote, and then it has ENDED.
+A job is HELD until the jobs that it comes after have succeeded. It is then QUEUED, and waits for a
+lease like a task. It is RUNNING from when a supervisor is given its command. That is saved before
+the supervisor hears of it, so no command starts twice. When the command has ended, the job waits
+for the files that it wrote, and then it has ENDED.
+
+A run of an array is a job of its own, and the array's state sums up those of its runs.
 
 The state itself is not saved: it follows from the job's `SubmissionProgress`, which is.
 """
 
-import bisect
 import enum
-import math
+import itertools
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 
-from shoal._core.control.records import Records
-from shoal._core.control.submissions.files import uploads_of
-from shoal._core.ids import NO_ACTOR, ActorId
-from shoal._core.protocol.machine import Clock
+from msgspec.structs import replace
+
 from shoal._core.protocol.messages import (
-    AwaitSubmissionStop,
-    SubmissionOutcome,
+    ArraySpec,
     SubmissionProgress,
     SubmissionSpec,
+    SubmissionStatus,
+    run_name,
 )
-from shoal._core.scheduling.admission import AdmissionStatus
-from shoal._core.scheduling.request import Request
+
+RERUN_MARK = "+"
+
+_MOST_DIGITS = 20
 
 
 class SubmissionState(enum.Enum):
     """Where a submitted job is in its life. Users see the coarser `JobStatus`."""
 
+    HELD = enum.auto()
     QUEUED = enum.auto()
-    OFFERED = enum.auto()
     RUNNING = enum.auto()
-    STOPPING = enum.auto()  # Its supervisor has been told to stop the command.
+    STOPPING = enum.auto()  # A user has stopped it, and some of it may still run.
+    ABORTING = enum.auto()  # A part of it has failed, and the rest may still run.
     SAVING_FILES = enum.auto()
     ENDED = enum.auto()
 
     @property
     def is_pending(self) -> bool:
         """Whether the job waits to begin."""
-        return self in (SubmissionState.QUEUED, SubmissionState.OFFERED)
+        return self in (SubmissionState.HELD, SubmissionState.QUEUED)
 
+    @property
+    def is_over(self) -> bool:
+        """Whether its command has ended for good."""
+        return self in (SubmissionState.SAVING_FILES, SubmissionState.ENDED)
+
+
+_HELD, _QUEUED, _RUNNING, _STOPPING, _ABORTING, _SAVING_FILES, _ENDED = SubmissionState
 
 TRANSITIONS = {
-    SubmissionState.QUEUED: {SubmissionState.OFFERED, SubmissionState.ENDED},
-    SubmissionState.OFFERED: {
-        SubmissionState.QUEUED,
-        SubmissionState.RUNNING,
-        SubmissionState.ENDED,
-    },
-    SubmissionState.RUNNING: {SubmissionState.STOPPING, SubmissionState.SAVING_FILES},
-    SubmissionState.STOPPING: {SubmissionState.SAVING_FILES},
-    SubmissionState.SAVING_FILES: {SubmissionState.ENDED},
-    SubmissionState.ENDED: set(),
+    # An array ends without beginning if each of its runs is stopped.
+    _HELD: {_HELD, _QUEUED, _STOPPING, _ABORTING, _ENDED},
+    _QUEUED: {_RUNNING, _STOPPING, _ABORTING, _SAVING_FILES, _ENDED},
+    # A supervisor may give a run back that it has not begun.
+    _RUNNING: {_QUEUED, _STOPPING, _ABORTING, _SAVING_FILES, _ENDED},
+    _STOPPING: {_ABORTING, _SAVING_FILES, _ENDED},
+    _ABORTING: {_ABORTING, _QUEUED, _SAVING_FILES, _ENDED},  # It is queued for a retry.
+    _SAVING_FILES: {_ENDED},
+    _ENDED: {_HELD, _QUEUED},  # It is run again.
 }
 
 
-def _state_of(progress: SubmissionProgress) -> SubmissionState:
+def state_of(progress: SubmissionProgress) -> SubmissionState:
     if progress.outcome is not None:
-        return SubmissionState.ENDED
-    if progress.began_at is None:
-        return SubmissionState.OFFERED if progress.supervisor else SubmissionState.QUEUED
+        return _ENDED
     if progress.pending_outcome is not None:
-        return SubmissionState.SAVING_FILES
-    return SubmissionState.STOPPING if progress.is_stopping else SubmissionState.RUNNING
+        return _SAVING_FILES
+    if progress.failure is not None:
+        return _ABORTING
+    if progress.is_stopping:
+        return _STOPPING
+    if progress.began_at is not None:
+        return _RUNNING
+    return _HELD if progress.awaited else _QUEUED
 
 
 class SubmittedJob:
-    """All that the control service knows of a submitted job."""
+    """All that the control service knows of a job, an array, or a run of an array."""
 
-    def __init__(self, spec: SubmissionSpec, progress: SubmissionProgress, arrival: int) -> None:
+    __slots__ = ("id", "spec", "progress", "state", "rank", "runs", "array", "index")
+
+    def __init__(
+        self,
+        spec: SubmissionSpec,
+        progress: SubmissionProgress,
+        arrival: int,
+        array: "SubmittedJob | None" = None,
+        index: int | None = None,
+    ) -> None:
         self.id = spec.submission_id
         self.spec = spec
         self.progress = progress
-        self.state = _state_of(progress)
-        self.uploads = [digest for digest in uploads_of(spec) if digest]
-        self.rank = (-(spec.priority or 0), arrival)
-        self.request = Request(  # For its supervisor.
-            spec.shape,
-            (spec.selector,),
-            for_actor=True,
-            environment=spec.environment,
-            priority=spec.priority or 0,
-        )
-        self.standing = AdmissionStatus.BEHIND
-        self.overdue_at = math.inf  # From then on, smaller jobs may pass it.
-        # Its supervisor's address and question.
-        self.awaits_stop: tuple[str, AwaitSubmissionStop] | None = None
+        self.state = state_of(progress)
+        self.rank = (-(spec.priority or 0), arrival, index or 0)  # The smallest goes first.
+        self.runs = ArrayRuns(spec.array) if spec.array else None
+        self.array = array  # The one of which it is a run.
+        self.index = index
+
+    @property
+    def arrival(self) -> int:
+        return self.rank[1]
+
+    @property
+    def key(self) -> str:
+        """Names it to agents. It changes with a rerun, which so gets new copies of its folder."""
+        reruns = self.progress.reruns
+        return f"{self.spec.key}{RERUN_MARK}{reruns}" if reruns else self.spec.key
+
+    @property
+    def whole(self) -> "SubmittedJob":
+        """What was submitted: its array, or else the job itself."""
+        return self.array or self
+
+    @property
+    def status(self) -> SubmissionStatus:
+        if self.progress.outcome is not None:
+            return self.progress.outcome.status
+        return SubmissionStatus.PENDING if self.state.is_pending else SubmissionStatus.RUNNING
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether nothing more of it may begin."""
+        return not self.state.is_pending and self.state is not _RUNNING
+
+    def new_run(self, index: int, progress: SubmissionProgress) -> "SubmittedJob":
+        """A run of this array, which is in no table yet."""
+        name, key = run_name(self.id, index), f"{self.spec.key}-{index}"
+        spec = replace(self.spec, submission_id=name, key=key, array=None, after=[])
+        return SubmittedJob(spec, progress, self.arrival, self, index)
 
 
-class SubmissionTable:
-    """Every submitted job. Each method that changes a job's state also saves it."""
+class ArrayRuns:
+    """The runs of an array. Each gets a record only when needed, so a large array is cheap."""
 
-    def __init__(self, clock: Clock, records: Records, numbers: Iterator[int]) -> None:
-        self.all: dict[str, SubmittedJob] = {}  # By id, oldest first.
-        self.pending: list[SubmittedJob] = []  # By rank.
-        self.running: dict[str, SubmittedJob] = {}  # Those that have begun and have yet to end.
-        self.ended: dict[str, SubmittedJob] = {}
-        self._clock = clock
-        self._records = records
-        self._numbers = numbers
+    def __init__(self, spec: ArraySpec) -> None:
+        self.size = spec.size
+        self.by_index: dict[int, SubmittedJob] = {}  # Those that have a record.
+        self.queued: OrderedDict[int, SubmittedJob] = OrderedDict()
+        self.active: dict[int, SubmittedJob] = {}  # They have begun, and have yet to end.
+        self.ended: Counter[SubmissionStatus] = Counter()
+        self._throttle = spec.throttle or self.size
+        self._ranges = [range(*each) for each in spec.ranges]
+        self._unrecorded = (index for index in self.indexes() if index not in self.by_index)
 
-    def restore(self) -> None:
-        progress = self._records.restore("job progress", SubmissionProgress)
-        for submission_id, spec in self._records.restore("job order", SubmissionSpec).items():
-            self._add(spec, progress[submission_id])
+    def index_named(self, array_id: str, name: str) -> int | None:
+        """The index of the run that has this name, if the array has such a run."""
+        digits = name.rpartition("_")[2]
+        if not (digits.isdecimal() and len(digits) < _MOST_DIGITS):
+            return None
+        index = int(digits)
+        is_run = name == run_name(array_id, index) and any(index in each for each in self._ranges)
+        return index if is_run else None
 
-    def submit(self, spec: SubmissionSpec) -> SubmittedJob:
-        self._records.save("job order", spec.submission_id, spec)
-        job = self._add(spec, SubmissionProgress(submitted_at=self._clock.date()))
-        self.save(job)
-        return job
+    def indexes(self) -> Iterator[int]:
+        return itertools.chain.from_iterable(self._ranges)
 
-    def offer(self, job: SubmittedJob, supervisor: ActorId) -> None:
-        job.progress.supervisor = supervisor
-        self._transition(job, SubmissionState.OFFERED)
+    def next_unrecorded(self) -> int:
+        return next(self._unrecorded)
 
-    def withdraw_offer(self, job: SubmittedJob) -> None:
-        job.progress.supervisor = NO_ACTOR
-        self._transition(job, SubmissionState.QUEUED)
+    @property
+    def unrecorded_count(self) -> int:
+        return self.size - len(self.by_index)
 
-    def begin(self, job: SubmittedJob) -> None:
-        job.progress.began_at = self._clock.date()
-        self._transition(job, SubmissionState.RUNNING)
+    @property
+    def waiting_count(self) -> int:
+        return self.unrecorded_count + len(self.queued)
 
-    def begin_stopping(self, job: SubmittedJob) -> None:
-        job.progress.is_stopping = True
-        self._transition(job, SubmissionState.STOPPING)
-
-    def await_files(self, job: SubmittedJob, outcome: SubmissionOutcome) -> None:
-        job.progress.pending_outcome = outcome
-        self._transition(job, SubmissionState.SAVING_FILES)
-
-    def end(self, job: SubmittedJob, outcome: SubmissionOutcome) -> None:
-        progress = job.progress
-        progress.outcome = outcome
-        progress.pending_outcome = None
-        progress.ended_at = self._clock.date()
-        progress.supervisor = NO_ACTOR
-        self._transition(job, SubmissionState.ENDED)
-
-    def forget(self, job: SubmittedJob) -> None:
-        del self.all[job.id], self.ended[job.id]
-        self._records.erase("job order", job.id)
-        self._records.erase("job progress", job.id)
-
-    def save(self, job: SubmittedJob) -> None:
-        self._records.save("job progress", job.id, job.progress)
-
-    def place_of(self, job: SubmittedJob) -> int:
-        """How many pending jobs are ahead of it."""
-        return bisect.bisect_left(self.pending, job.rank, key=lambda other: other.rank)
-
-    def check(self) -> None:
-        assert len(self.all) == len(self.pending) + len(self.running) + len(self.ended)
-        assert all(job.state is _state_of(job.progress) for job in self.all.values())
-        assert all(job.progress.supervisor for job in self.running.values())
-
-    def _add(self, spec: SubmissionSpec, progress: SubmissionProgress) -> SubmittedJob:
-        job = self.all[spec.submission_id] = SubmittedJob(spec, progress, next(self._numbers))
-        if job.state.is_pending:
-            self.pending.insert(self.place_of(job), job)
-        elif job.state is SubmissionState.ENDED:
-            self.ended[job.id] = job
-        else:
-            self.running[job.id] = job
-        return job
-
-    def _transition(self, job: SubmittedJob, state: SubmissionState) -> None:
-        old = job.state
-        assert state in TRANSITIONS[old], f"a job cannot go from {old.name} to {state.name}"
-        job.state = state
-        if old.is_pending and not state.is_pending:
-            del self.pending[self.place_of(job)]
-        if state is SubmissionState.RUNNING:
-            self.running[job.id] = job
-        elif state is SubmissionState.ENDED:
-            self.running.pop(job.id, None)
-            self.ended[job.id] = job
-        self.save(job)
+    @property
+    def startable_count(self) -> int:
+        """How many of the waiting runs the throttle would let begin."""
+        return max(0, min(self.waiting_count, self._throttle - len(self.active)))

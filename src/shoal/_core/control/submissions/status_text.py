@@ -1,6 +1,6 @@
-"""The sentences of a submitted job's status: why it waits or failed, and what it wrote."""
+"""The sentences of a submitted job's status: why it waits, how it runs, and what it wrote."""
 
-import pickle
+from collections import Counter
 from collections.abc import Sequence
 
 from shoal._core.control.submissions.files import LIMIT_VARIABLE, bytes_held
@@ -8,98 +8,112 @@ from shoal._core.control.submissions.states import SubmissionState, SubmittedJob
 from shoal._core.ids import short_id
 from shoal._core.protocol.messages import (
     FolderState,
-    SubmissionError,
     SubmissionFolder,
-    SubmissionOutcome,
     SubmissionProgress,
     SubmissionSpec,
     SubmissionStatus,
 )
 from shoal._core.scheduling import phrases
-from shoal._core.scheduling.admission import AdmissionStatus, RunningJob, count_slots
-from shoal._core.scheduling.feasibility import why_infeasible
+from shoal._core.scheduling.bundles import Bundle
+from shoal._core.scheduling.commands import is_command_slot
+from shoal._core.scheduling.feasibility import why_group_infeasible, why_infeasible
 from shoal._core.scheduling.fit import Fit, best_fit
 from shoal._core.scheduling.node_view import NodeView
-from shoal._core.scheduling.request import Request
-from shoal._core.scheduling.resources import CPU, UNIT, amount_in
+from shoal._core.scheduling.placement import candidates_for
+from shoal._core.scheduling.quotas import Quota, over_quota
+from shoal._core.scheduling.request import JobPolicy, Request
+from shoal._core.scheduling.resources import UNIT, Shape, amount_in
 from shoal._support.sizes import format_size
-from shoal.exceptions import RuntimeEnvSetupError
 
 _NODES_NAMED = 3
 
 
-def why_waiting(
-    request: Request, standing: AdmissionStatus, ahead: int, nodes: Sequence[NodeView]
-) -> str:
+def why_held(awaited: list[str]) -> str:
+    return f"It waits for {phrases.listing(awaited)} to succeed."
+
+
+def why_never(spec: SubmissionSpec, request: Request, nodes: Sequence[NodeView]) -> str:
+    """Why the present nodes could not run it even if they were empty, if that is so."""
     if not nodes:
         return "It waits for the cluster's nodes to report."
-    if cause := why_infeasible(request, nodes):
-        needs = [f"It needs {phrases.amounts(request.shape)}."] if request.shape else []
-        return " ".join(
-            [*needs, *phrases.infeasible(cause), "It waits for a node that can run it."]
-        )
-    verdict = min(best_fit(request, node) for node in nodes)
-    queue = _place_in_queue(ahead)
-    if standing is AdmissionStatus.NO_SLOT:
-        return f"Jobs that hold no CPU run {count_slots(nodes)} at a time. {queue}"
-    if standing is AdmissionStatus.BEHIND:
-        return f"It waits for its turn. {queue}"
+    cause = why_infeasible(request, nodes)
+    if cause is None and spec.nodes:
+        bundles = (Bundle(request.shape, spec.selector),) * spec.nodes
+        cause = why_group_infeasible((bundles,), "STRICT_SPREAD", "", nodes, ())
+    if cause is None:
+        return ""
+    each = " on each node" if spec.nodes else ""
+    needs = [f"It needs {phrases.amounts(spec.shape)}{each}."] if spec.shape else []
+    wanted = "nodes" if spec.nodes > 1 else "a node"
+    return " ".join([*needs, *phrases.infeasible(cause), f"It waits for {wanted} that can run it."])
+
+
+def why_no_quota(shape: Shape, quotas: Sequence[Quota], nodes: Sequence[NodeView]) -> str:
+    """Which quota has too little left for the shape, if any."""
+    for quota in quotas:
+        used: Counter[str] = Counter()
+        for node in nodes:
+            for job, usage in node.usage.items():
+                if quota.covers(JobPolicy(job, account=usage.account)):
+                    used.update(usage.held)
+        if resource := over_quota(shape, quota.limits, used):
+            limit = phrases.amount(resource, amount_in(quota.limits, resource))
+            whose = "its job's" if quota.job else "its account's"
+            in_use = phrases.amount(resource, used[resource])
+            return f"It waits for {whose} quota of {limit}, of which {in_use} is in use."
+    return ""
+
+
+def why_no_room(spec: SubmissionSpec, request: Request, nodes: Sequence[NodeView]) -> str:
+    """What a job that some nodes could run lacks at the moment, if anything."""
+    candidates = candidates_for(request, {node.node_id: node for node in nodes})
+    verdicts = sorted(best_fit(request, node) for node in candidates)
+    verdict = verdicts[: spec.nodes or 1][-1]
     if verdict.fit is Fit.NOW:
-        return "Its runtime environment is being set up." if request.environment else "It is next."
+        return ""
+    amount = amount_in(request.shape, verdict.detail)
+    if is_command_slot(verdict.detail):
+        return f"Jobs that hold no CPU run {UNIT // amount} at a time."
+    need = phrases.amount(verdict.detail, amount)
+    if spec.nodes:
+        need += f" on each of {phrases.counted(spec.nodes, 'node')}"
     if verdict.fit is Fit.RESERVED:
-        return f"It waits for {_need(request, verdict.detail)}, which is kept for earlier work."
-    holders = "tasks" if verdict.fit is Fit.AFTER_TASKS else "jobs, actors or placement groups"
+        return f"It waits for its turn: {need} is kept for earlier work."
+    holders = "jobs or tasks" if verdict.fit is Fit.AFTER_TASKS else "gangs, actors or groups"
     # While its environment is built, what it lacks may be held by itself.
     otherwise = ", or for its runtime environment" if request.environment else ""
-    return f"It waits for {_need(request, verdict.detail)}, which {holders} hold{otherwise}."
+    return f"It waits for {need}, which {holders} hold{otherwise}."
 
 
-def how_running(job: SubmittedJob, running: Sequence[RunningJob], nodes: Sequence[NodeView]) -> str:
+def place_in_queue(ahead: int, has_rival_accounts: bool) -> str:
+    if not ahead:
+        text = "It is next"
+    else:
+        text = f"{phrases.counted(ahead, 'job')} {'is' if ahead == 1 else 'are'} ahead of it"
+    if has_rival_accounts:
+        return f"{text} by priority and arrival, but between accounts their shares decide."
+    return f"{text}."
+
+
+def how_running(job: SubmittedJob) -> str:
     """What is out of the ordinary about a running job, if anything."""
+    failure = job.progress.failure
     if job.state is SubmissionState.SAVING_FILES:
         return "Its command has ended, and the files that it wrote are being saved."
-    if job.state is SubmissionState.STOPPING:
+    if job.progress.is_stopping:
         return "It is being stopped."
-    held = sum(amount_in(each.shape, CPU) for each in running)
-    total = sum(node.resource_pool.total.amounts.get(CPU, 0) for node in nodes)
-    if job.progress.driver is None or not held or total - held >= UNIT:
+    if failure is None:
         return ""
-    return (
-        "The commands of jobs hold all the CPUs, so a task that needs one cannot start. "
-        "--entrypoint-num-cpus is for the command alone, not for its tasks."
-    )
+    if job.runs is not None:
+        return f"{failure.message} No more of its runs begin."
+    if failure.is_node_lost and job.progress.retries_used < job.spec.retries:
+        return f"{failure.message} It is queued again once it is sure to have stopped there."
+    return f"{failure.message} The rest of its gang is being stopped."
 
 
-def death_of_supervisor(
-    progress: SubmissionProgress, pickled: bytes, node_death: str
-) -> SubmissionOutcome:
-    """The outcome of a job whose supervisor has died, with this pickled error."""
-    if progress.is_stopping:
-        return SubmissionOutcome(SubmissionStatus.STOPPED, "It was stopped.")
-    if node_death:
-        node = short_id(progress.node_id)
-        text = f"Its node, {node} at {progress.node_ip}, died or left the cluster."
-        return SubmissionOutcome(
-            SubmissionStatus.FAILED, f"{text} {node_death}", SubmissionError.SUPERVISOR_DIED
-        )
-    error = pickle.loads(pickled)
-    if isinstance(error, RuntimeEnvSetupError):
-        return SubmissionOutcome(
-            SubmissionStatus.FAILED, str(error), SubmissionError.ENVIRONMENT_FAILED
-        )
-    has_begun = progress.began_at is not None
-    kind = SubmissionError.SUPERVISOR_DIED if has_begun else SubmissionError.SUPERVISOR_NOT_STARTED
-    return SubmissionOutcome(SubmissionStatus.FAILED, f"Its supervisor died. {error}", kind)
-
-
-def _place_in_queue(ahead: int) -> str:
-    if ahead == 0:
-        return "It is next."
-    return "1 job is ahead of it." if ahead == 1 else f"{ahead} jobs are ahead of it."
-
-
-def _need(request: Request, name: str) -> str:
-    return phrases.amount(name, amount_in(request.shape, name))
+def describe_runs(counts: dict[SubmissionStatus, int]) -> str:
+    parts = [f"{count:,} {status.lower()}" for status, count in counts.items()]
+    return f"Its runs: {', '.join(parts)}."
 
 
 def describe_folders(spec: SubmissionSpec, progress: SubmissionProgress) -> list[str]:

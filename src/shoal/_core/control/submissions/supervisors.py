@@ -1,90 +1,138 @@
-"""The actors that run submitted jobs' commands.
+"""The supervisors that the control service has leased, and the runs that each has been given.
 
-A supervisor is a detached actor of the control service's own, which holds the command's resources
-and is never restarted. Being an actor, it gets placement, a runtime environment and clean-up like
-any other. Its code is in `_runtime/worker/job_supervisor.py`.
+A supervisor is saved only while it has runs. A restarted service ends the leases of all others.
+The supervisor's own side is in `_core/worker/supervisor.py`.
 """
 
-import pickle
-from collections.abc import Iterator
-
-from shoal._core.control.actors.manager import ActorManager
+from shoal._core.control.records import Records, SavedSupervisor
 from shoal._core.control.submissions.states import SubmittedJob
-from shoal._core.ids import ActorId, job_id_for_submission, numbered_actor_id
-from shoal._core.protocol.addresses import CONTROL
+from shoal._core.protocol.machine import Outbox
 from shoal._core.protocol.messages import (
-    ActorInfo,
-    ActorSpec,
-    FollowActor,
-    Job,
-    KillActor,
-    PlaceActor,
-    RegisterActor,
-    Submission,
-)
-from shoal._core.scheduling.request import JobPolicy
-from shoal._support.pickle_names import pickle_entry_point
-
-_SUPERVISOR_CLASS = "JobSupervisor"
-_SUPERVISOR_SPEC = ActorSpec(
-    code=pickle_entry_point(_SUPERVISOR_CLASS),
-    arguments=pickle.dumps(()),
-    inputs=None,
-    interface=b"",
-    is_async=False,
-    concurrency_limits={"": 1},
+    EndLease,
+    ParkLease,
+    RunAssignment,
+    StopRun,
+    SupervisorReport,
 )
 
+_KIND = "job supervisor"
 
-class Supervisors:
-    """Creates and kills supervisors. The death of one comes to the queue as an `ActorUpdate`."""
 
-    def __init__(self, actors: ActorManager, numbers: Iterator[int]) -> None:
-        self._actors = actors
-        self._numbers = numbers
-        self._jobs: dict[ActorId, SubmittedJob] = {}
+class LeasedSupervisor:
+    """A worker that is leased for a job or, if an array's runs share supervisors, for an array."""
 
-    def job_of(self, supervisor: ActorId) -> SubmittedJob | None:
-        """None for a supervisor that is no longer wanted."""
-        return self._jobs.get(supervisor)
+    def __init__(
+        self, job: SubmittedJob, worker: str, agent: str, lease: int, rank: int | None, now: float
+    ) -> None:
+        self.job = job
+        self.worker = worker
+        self.agent = agent
+        self.lease = lease
+        self.rank = rank
+        self.runs: dict[int | None, RunAssignment] = {}  # By index.
+        self.has_had_runs = False
+        self.serial = 0  # Of its last report.
+        self.heard_at = now
+        self.open_report: SupervisorReport | None = None  # While it waits for others to be ready.
 
-    def create(self, job: SubmittedJob) -> ActorId:
-        spec = job.spec
-        job_id = job_id_for_submission(spec.key)
-        actor_id = numbered_actor_id(next(self._numbers), job_id)
-        info = ActorInfo(
-            actor_id=actor_id,
-            class_name=_SUPERVISOR_CLASS,
-            name=spec.submission_id,
-            namespace=job_id,
-            detached=True,
-            max_restarts=0,
-            interface=b"",
+    def run_at(self, index: int | None) -> SubmittedJob:
+        runs = self.job.runs
+        return self.job if runs is None or index is None else runs.by_index[index]
+
+
+class SupervisorTable:
+    """Finds supervisors, saves them, and ends their leases."""
+
+    def __init__(self, outbox: Outbox, records: Records) -> None:
+        self.by_worker: dict[str, LeasedSupervisor] = {}
+        self.by_lease: dict[tuple[str, int], LeasedSupervisor] = {}  # By agent and number.
+        self._outbox = outbox
+        self._records = records
+        self._by_job: dict[SubmittedJob, dict[str, LeasedSupervisor]] = {}
+        self._by_run: dict[SubmittedJob, dict[str, LeasedSupervisor]] = {}
+
+    def saved(self) -> dict[str, SavedSupervisor]:
+        """Those of the service's last incarnation, by worker."""
+        return self._records.restore(_KIND, SavedSupervisor)
+
+    def count_of(self, job: SubmittedJob) -> int:
+        return len(self._by_job.get(job, ()))
+
+    def leased_for(self, job: SubmittedJob) -> list[LeasedSupervisor]:
+        return list(self._by_job.get(job, {}).values())
+
+    def idle_of(self, job: SubmittedJob) -> list[LeasedSupervisor]:
+        return [each for each in self._by_job.get(job, {}).values() if not each.runs]
+
+    def running(self, run: SubmittedJob) -> list[LeasedSupervisor]:
+        """Those that have been given the run: one, or one for each rank."""
+        return list(self._by_run.get(run, {}).values())
+
+    def add(self, supervisor: LeasedSupervisor) -> None:
+        self.by_worker[supervisor.worker] = supervisor
+        self.by_lease[supervisor.agent, supervisor.lease] = supervisor
+        self._by_job.setdefault(supervisor.job, {})[supervisor.worker] = supervisor
+
+    def give(self, supervisor: LeasedSupervisor, assignment: RunAssignment) -> None:
+        supervisor.runs[assignment.index] = assignment
+        supervisor.has_had_runs = True
+        run = supervisor.run_at(assignment.index)
+        self._by_run.setdefault(run, {})[supervisor.worker] = supervisor
+
+    def take(self, supervisor: LeasedSupervisor, index: int | None) -> SubmittedJob:
+        """The supervisor no longer has the run, which is returned."""
+        del supervisor.runs[index]
+        run = supervisor.run_at(index)
+        _discard(self._by_run, run, supervisor.worker)
+        return run
+
+    def save(self, supervisor: LeasedSupervisor) -> None:
+        saved = SavedSupervisor(
+            submission_id=supervisor.job.id,
+            agent=supervisor.agent,
+            lease=supervisor.lease,
+            serial=supervisor.serial,
+            runs=list(supervisor.runs.values()),
         )
-        program = Job(
-            job_id,
-            driver=CONTROL,
-            namespace=job_id,
-            sys_path=(),
-            cwd=spec.folder,
-            log_to_driver=False,
-            as_ray=True,
-            job_policy=JobPolicy(job_id),
-            submission=Submission(spec.submission_id, spec.key),
-        )
-        # With no agent named, the head's is asked, and the job stays there if it fits.
-        placing = PlaceActor(
-            actor_id, program, job.request, _SUPERVISOR_SPEC, agent="", prefer_local=True
-        )
-        self._actors.on_register_actor(CONTROL, RegisterActor(info))
-        self._actors.on_place_actor(CONTROL, placing)
-        self.follow(job, actor_id)
-        return actor_id
+        self._records.save(_KIND, supervisor.worker, saved)
 
-    def follow(self, job: SubmittedJob, supervisor: ActorId) -> None:
-        self._jobs[supervisor] = job
-        self._actors.on_follow_actor(CONTROL, FollowActor(supervisor, creator=CONTROL))
+    def stop(self, run: SubmittedJob) -> None:
+        for supervisor in self.running(run):
+            self._outbox[supervisor.worker].append(StopRun(supervisor.lease, run.index))
 
-    def kill(self, supervisor: ActorId) -> None:
-        self._jobs.pop(supervisor, None)
-        self._actors.on_kill_actor(CONTROL, KillActor(supervisor, reason="Its work is done."))
+    def remove(self, supervisor: LeasedSupervisor) -> None:
+        del self.by_worker[supervisor.worker], self.by_lease[supervisor.agent, supervisor.lease]
+        _discard(self._by_job, supervisor.job, supervisor.worker)
+        if supervisor.has_had_runs:
+            self._records.erase(_KIND, supervisor.worker)
+
+    def give_back(self, supervisor: LeasedSupervisor, ticket: int) -> None:
+        """Ends its lease, and leaves its worker for the next lease of the same job."""
+        self._outbox[supervisor.agent].append(ParkLease(supervisor.lease, ticket, is_final=True))
+        self.remove(supervisor)
+
+    def kill(self, agent: str, lease: int) -> None:
+        """Ends a lease with its worker, and with all that the worker has started."""
+        self._outbox[agent].append(EndLease(lease, gracefully=False))
+
+    def dismiss(self, supervisor: LeasedSupervisor) -> None:
+        self.kill(supervisor.agent, supervisor.lease)
+        self.remove(supervisor)
+
+    def dismiss_idle(self, job: SubmittedJob) -> None:
+        for supervisor in self.idle_of(job):
+            self.dismiss(supervisor)
+
+    def check(self) -> None:
+        assert len(self.by_worker) == len(self.by_lease) == sum(map(len, self._by_job.values()))
+        for run, supervisors in self._by_run.items():
+            assert not run.state.is_pending and not run.state.is_over
+            assert len(supervisors) <= max(1, run.spec.nodes), "a run has been given out twice"
+
+
+def _discard(
+    index: dict[SubmittedJob, dict[str, LeasedSupervisor]], job: SubmittedJob, worker: str
+) -> None:
+    del index[job][worker]
+    if not index[job]:
+        del index[job]

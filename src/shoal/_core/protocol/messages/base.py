@@ -34,6 +34,8 @@ class RefusalReason(enum.IntEnum):
     JOB_OF_ANOTHER_USER = 30
     NOTHING_TO_RUN_AGAIN = 31
     ARRAY_TOO_LARGE = 32
+    RUN_OF_AN_ARRAY = 33
+    OVER_QUOTA = 34
     NO_SUCH_ACCOUNT = 33
 
 

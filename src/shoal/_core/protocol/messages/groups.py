@@ -84,6 +84,7 @@ class ListGroups(Question[list[GroupRecord]], tag=98):
 
     group: str = ""
     name: tuple[str, str] | None = None  # Namespace and name.
+    with_gangs: bool = False  # Whether "all" includes the groups that hold jobs' gangs.
 
 
 class FollowGroup(Message, tag=99):

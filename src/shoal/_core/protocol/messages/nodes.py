@@ -52,6 +52,7 @@ class RegisterNode(Message, tag=76):
     info: NodeInfo
     is_returning: bool = False  # Whether it has been a member before.
     actor_leases: list[int] = []  # The numbers of the leases that the control service holds.
+    command_leases: list[int] = []
     bundles: dict[str, list[int]] = {}  # Prepared or committed, by group.
 
 

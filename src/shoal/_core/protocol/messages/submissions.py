@@ -1,4 +1,4 @@
-"""Messages about submitted jobs: between the control service and clients, supervisors and agents.
+"""Messages about submitted jobs: between the control service and its clients and agents.
 
 Clients name a job by its `submission_id`, which may be used again once the job is deleted. Agents
 name it by its `key`. A run of an array has the id that `run_name` gives it, and can be asked about
@@ -7,9 +7,10 @@ like any job.
 
 import enum
 
-from shoal._core.ids import NO_ACTOR, ActorId, short_id
+from shoal._core.ids import short_id
 from shoal._core.protocol.messages.base import Message, Part, Question, Refusal
 from shoal._core.scheduling.labels import Selector
+from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._core.scheduling.resources import Shape
 
 LOG_BYTES_PER_JOB = 8 * 2**20
@@ -105,6 +106,7 @@ class SubmissionOutcome(Part):
     message: str
     error_type: SubmissionError | None = None
     exit_code: int | None = None
+    is_node_lost: bool = False
 
 
 class FolderState(enum.IntEnum):
@@ -152,17 +154,23 @@ class SubmissionFolder(Part):
     problem: str = ""  # Why it is lost.
     was_in_use: bool = False  # Whether the job still had workers there when it was saved.
     unsent_path: str = ""  # Where the node leaves the files if it cannot send them.
+    rerun: int = 0  # How often the job had been run again when the copy was made.
 
     @property
     def name(self) -> str:
-        return f"{short_id(self.node_id)}-{self.upload[:12] or 'empty'}"
+        plain = f"{short_id(self.node_id)}-{self.upload[:12] or 'empty'}"
+        return name_in_rerun(plain, self.rerun)
+
+
+def name_in_rerun(folder_name: str, rerun: int) -> str:
+    """Agents know a copy by its plain name, and only the control service counts reruns."""
+    return f"{folder_name}-rerun-{rerun}" if rerun else folder_name
 
 
 class SubmissionProgress(Part):
     """What has become of a job. Times are Unix times."""
 
     submitted_at: float
-    supervisor: ActorId = NO_ACTOR  # The actor that runs it, or has been asked for.
     node_id: str = ""
     node_ip: str = ""
     began_at: float | None = None
@@ -178,6 +186,9 @@ class SubmissionProgress(Part):
     reruns: int = 0
     stopped_by: str = ""  # The user who stopped it.
     gang_node_ids: list[str] = []  # By rank.
+    awaited: list[str] = []  # The jobs that it comes after, and that have yet to succeed.
+    # How a part of it has failed, while other parts may still run.
+    failure: SubmissionOutcome | None = None
 
 
 class SubmissionReport(Part):
@@ -282,43 +293,34 @@ class DeleteSubmission(Question[Refusal | None], tag=114):
     force: bool = False
 
 
-class BeginSubmission(Question[SubmissionSpec | None], tag=115):
-    """A supervisor asks for its `SubmissionSpec`. It gets None if it is no longer wanted."""
+class CommandRecord(Part):
+    """A submitted job as `explain` and the autoscaler see it."""
 
-    supervisor: ActorId
-
-
-class AwaitSubmissionStop(Question[None], tag=116):
-    """From a supervisor. It is answered when the job is to be stopped."""
-
-    supervisor: ActorId
-
-
-class SubmissionPrinted(Question[None], tag=117):
-    """From a supervisor: the next part of its job's log."""
-
-    supervisor: ActorId
-    offset: int
-    data: bytes
+    submission_id: str
+    status: SubmissionStatus
+    message: str
+    is_held: bool  # It waits for other jobs to succeed.
+    job_policy: JobPolicy
+    request: Request  # For one run on one node.
+    gang_size: int
+    run_count: int  # How many of its runs could begin now, given the room.
+    queues: list[int]  # Under which it asks for leases.
+    group: str  # Its gang's placement group, if that has been asked for.
+    job_count: int = 1  # It may stand for the like jobs behind it too, with their runs.
 
 
-class EndSubmission(Message, tag=118):
-    """From a supervisor: its job's command has ended."""
+class DescribeCommands(Question[tuple[list[CommandRecord], list[CommandRecord]]], tag=302):
+    """Asks for the jobs that wait, and for the jobs with these ids."""
 
-    supervisor: ActorId
-    outcome: SubmissionOutcome
+    wanted: list[str]
 
 
 class JoinSubmission(Message, tag=119):
     """A program of a submitted job has connected."""
 
-    submission_id: str
+    submission_id: str  # In an array, the run's.
     job_id: str
     pid: int
-
-
-class AwaitDrain(Question[float], tag=120):
-    """A supervisor asks its agent. Answered with the seconds left, when there is a new deadline."""
 
 
 class AwaitSubmissionEnd(Question[None], tag=121):
