@@ -20,6 +20,13 @@ from shoal._runtime.node.head import database
 from shoal._runtime.node.head.database import Database, read_rows
 
 HERE = Path(__file__).parent
+# These were added to format 2 after its golden file was made.
+LATER_KINDS = {"job run", "job supervisor", "job deletion"} | {
+    "account",
+    "half-life",
+    "past use",
+    "usage period",
+}
 
 
 def _example(wanted, numbers):
@@ -96,7 +103,7 @@ def test_format_2_still_has_every_field_of_its_golden_file():
             assert stored == kept
 
     rows = read_rows(str(HERE / "state-format-2" / "control.db"))
-    assert {kind for kind, _ in rows} == control_2.RECORD_TYPES.keys()
+    assert {kind for kind, _ in rows} == control_2.RECORD_TYPES.keys() - LATER_KINDS
     for (kind, _), value in rows.items():
         record = msgspec.msgpack.decode(value, type=control_2.RECORD_TYPES[kind])
         check(msgspec.msgpack.decode(value), msgspec.to_builtins(record, builtin_types=[bytes]))

@@ -65,14 +65,14 @@ def test_every_flag_reaches_the_job(job, tmp_path):
         "--weight=2",
         "--entrypoint-num-gpus=0.5",
         '--entrypoint-resources={"desk": 1}',
-        "--quota=CPU=8,GPU=0",
+        "--quota=CPU=8,GPU=1",
         "--entrypoint-memory=1000B",
         '--entrypoint-label-selector={"zone": "b"}',
         "--time-limit=1h30m",
         "--",
         "./my script",
     )
-    assert done.stdout == 'all no {"CPU": 8.0, "GPU": 0.0}\n'
+    assert done.stdout == 'all no {"CPU": 8.0, "GPU": 1.0}\n'
     details = json.loads(job("status", "--json", "all").stdout)
     assert json.loads(job("list", "--json").stdout) == [details]
     expected = {

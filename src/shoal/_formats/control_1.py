@@ -14,6 +14,7 @@ import msgspec
 
 from shoal._formats import control_2, pickles_1
 
+_CONTROL_SERVICE = "control"
 _KINDS_OF_PLAIN_BYTES = ("package", "job log")
 # Format 1 says why an actor died only in the text of its error.
 _PHRASES_OF_INTENDED_DEATHS = (
@@ -94,6 +95,8 @@ def _upgrade_pickles(record: object) -> None:
             record.error = pickles_1.upgrade_value(record.error)
         case control_2.SubmittedJob():
             record.runtime_env = pickles_1.upgrade_setup_hook(record.runtime_env)
+        case control_2.ActorPlacement() if record.program.driver == _CONTROL_SERVICE:
+            record.constructor.code = b""  # A job's supervisor, which is an actor no longer.
         case control_2.ActorPlacement(requirements=requirements, constructor=constructor):
             requirements.runtime_env = pickles_1.upgrade_setup_hook(requirements.runtime_env)
             constructor.interface = pickles_1.upgrade_interface(constructor.interface)

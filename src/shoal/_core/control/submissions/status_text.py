@@ -162,7 +162,8 @@ def describe_losses(folders: list[SubmissionFolder]) -> list[str]:
     left = [each for each in folders if each.state is FolderState.LOST and each.unsent_path]
     for folder in sorted(left, key=lambda each: not each.is_main)[:_NODES_NAMED]:
         node = short_id(folder.node_id)
-        lines.append(f"Unless it crashed, node {node} leaves them in {folder.unsent_path}.")
+        path = folder.unsent_path
+        lines.append(f"If its disk is still there, node {node} leaves them in {path}.")
     dropped = [folder for folder in folders if folder.state is FolderState.DROPPED]
     if count := sum(folder.file_count for folder in dropped):
         lines.append(
