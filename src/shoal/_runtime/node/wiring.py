@@ -1,6 +1,7 @@
 """Connects the state machines in a node's process to their I/O."""
 
 import contextlib
+import os
 import socket
 from collections.abc import Callable
 
@@ -10,7 +11,7 @@ from shoal._core.agent.workers.idle_memory import LARGEST_IDLE_WORKER
 from shoal._core.control.records import Records
 from shoal._core.control.service import ControlService
 from shoal._core.control.settings import ControlSettings
-from shoal._core.protocol.addresses import CONTROL
+from shoal._core.protocol.addresses import CONTROL, name_of, node_key_of
 from shoal._core.protocol.messages import (
     NodeInfo,
     Printed,
@@ -55,7 +56,7 @@ class RunningAgent:
         end_node: Callable[[NodeExitReason], None],
         cleanup: contextlib.ExitStack,
     ) -> None:
-        site = endpoint.site
+        site = self._site = endpoint.site
         view = describe_node(config, site, endpoint.address)
         store_bytes = view.resource_pool.total.amounts[STORE] // UNIT
         storage = NodeStorage(loop, endpoint, store_bytes, config.overflow_dir)
@@ -105,10 +106,16 @@ class RunningAgent:
                 free_fork_servers=self._processes.fork_servers.free_memory,
                 is_busy=lambda: self.agent.leases.is_any_in_use,
             )
-        endpoint.router.add(self._processes, self._processes.fork_servers)
+        endpoint.router.add(self, self._processes, self._processes.fork_servers)
         storage.serve(self.agent.catalog)
         after_workers_end.callback(self.agent.catalog.close)
         self.agent.join(endpoint.router)
+
+    def on_peer_lost(self, peer: str) -> None:
+        """Removes the socket of a driver or of a child process that ended without doing so."""
+        if node_key_of(peer) == self._site.key:
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self._site.folder, name_of(peer)))
 
     def process_started(self, name: str, pid: int) -> None:
         self.agent.worker_registry.note_start(name, pid)

@@ -1,10 +1,7 @@
 """What a process does for the children that join its job."""
 
-import contextlib
-import os
 from collections.abc import Callable
 
-from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.messages import (
     ChildJoined,
     ChildWaiting,
@@ -43,9 +40,5 @@ class ChildService:
             self._waits[peer].pop()()
 
     def on_peer_lost(self, peer: str) -> None:
-        if peer not in self._waits:
-            return
-        for end_wait in self._waits.pop(peer):
+        for end_wait in self._waits.pop(peer, ()):
             end_wait()
-        with contextlib.suppress(OSError):  # Most children end without running any hook.
-            os.unlink(os.path.join(self._shell.site.folder, name_of(peer)))
