@@ -52,6 +52,7 @@ bench: .venv-bench/.installed .venv-libraries/.installed
 	benchmarks/isolated .venv-bench/bin/python benchmarks/frames.py
 	benchmarks/isolated .venv-libraries/bin/python benchmarks/real_work.py
 	benchmarks/isolated .venv-libraries/bin/python benchmarks/libraries.py
+	benchmarks/isolated .venv-libraries/bin/python benchmarks/remote.py
 
 clean:
 	rm -rf .venv .venv-bench .venv-conda .venv-libraries dist .hypothesis .mypy_cache .ruff_cache .import_linter_cache

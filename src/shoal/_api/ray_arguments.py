@@ -34,6 +34,7 @@ _WITHOUT_EFFECT = frozenset(
 _REFUSED = frozenset(
     {
         "local_mode",
+        "allow_multiple",
         "enable_resource_isolation",
         "cgroup_path",
         "system_reserved_cpu",

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from cluster_tools import SMALL, Machine
+from forwarding import Forward
 from support import PATIENCE_S, eventually
 
 import shoal as ray
@@ -143,3 +144,17 @@ def test_tls_towards_a_cluster_without_it_is_explained(tls, tmp_path):
         address = machine.start_head()
         machine.variables |= tls
         assert "the cluster does not" in machine.refusal("start", f"--address={address}", *SMALL)
+
+
+def test_a_driver_behind_a_port_forward_has_tls_too(home, tls, monkeypatch):
+    monkeypatch.setenv("SHOAL_TOKEN_FILE", str(home.token_file()))
+    forward = Forward(home.address)
+    try:
+        for name, value in tls.items():
+            monkeypatch.setenv(name, value)
+        ray.init(f"ray://{forward.address}")
+        doubled = on("b", lambda data: 2 * data).remote(ray.put(np.ones(2**21)))
+        assert ray.get(doubled, timeout=PATIENCE_S).sum() == 2**22
+    finally:
+        ray.shutdown()
+        forward.cut()
