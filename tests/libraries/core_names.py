@@ -18,7 +18,14 @@ CALL = "()"  # A step of a path: the result of calling what is before it.
 
 _FOLDER = Path(package.supported().folder)
 _NOT_LIBRARY_CODE = {"benchmarks", "examples", "lint", "tests", "tuned_examples", "utils_test"}
-_TELLING_NODES = {ast.Attribute, ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef}
+_TELLING_NODES = {
+    ast.Attribute,
+    ast.Call,
+    ast.Import,
+    ast.ImportFrom,
+    ast.FunctionDef,
+    ast.AsyncFunctionDef,
+}
 _FOLLOWED_CALLS = {"get_runtime_context", "get_serialization_context"}
 
 
@@ -52,6 +59,13 @@ class Source:
             elif isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Load):
                 if path := self._path_of(node):
                     yield path
+
+    def calls(self, nodes):
+        """For each call of a path: the path, its number of plain arguments, and its keywords."""
+        for node in nodes:
+            if isinstance(node, ast.Call) and (path := self._path_of(node.func)):
+                count = sum(not isinstance(argument, ast.Starred) for argument in node.args)
+                yield path, count, tuple(keyword.arg for keyword in node.keywords if keyword.arg)
 
     def definition(self, name):
         """The nodes of a top-level function or class, and of those in this file that it names."""
@@ -108,6 +122,7 @@ class Needs:
 
     def __init__(self):
         self.paths = defaultdict(set)  # Those that lead outside the libraries.
+        self.calls = defaultdict(set)  # As `Source.calls` gives them.
         self.attributes = defaultdict(set)  # Of anything but `self`.
         gc.disable()  # It would take longer than the parsing.
         try:
@@ -119,6 +134,8 @@ class Needs:
             gc.enable()
 
     def _add_paths(self, source, nodes):
+        for call in source.calls(nodes):
+            self.calls[call].add(source.name)
         for path in source.uses(nodes):
             if len(path) == 1 or path[1] in (*LIBRARIES, "llm"):
                 continue

@@ -86,6 +86,33 @@ def test_every_path_from_ray_is_served(shared_cluster, needs):
     assert not missing, _report(missing)
 
 
+def _shoals_function_at(path):
+    """None if the path leads to something else, or nowhere."""
+    if path[1] in (*core_names.LIBRARIES, "llm") or _first_missing(path):
+        return None
+    value = ray
+    for step in path[1:]:
+        value = value() if step == core_names.CALL else getattr(value, step, None)
+    return value if (getattr(value, "__module__", None) or "").startswith("shoal") else None
+
+
+def test_every_call_of_the_core_has_arguments_that_shoal_takes(shared_cluster, needs):
+    """A library may catch the `TypeError`, and carry on without a sign."""
+    refused = {}
+    functions = {call: _shoals_function_at(call[0]) for call in needs.calls}
+    assert ray.wait in functions.values()
+    for (path, count, keywords), function in functions.items():
+        if function is None:
+            continue
+        try:
+            inspect.signature(function).bind_partial(*range(count), **dict.fromkeys(keywords))
+        except ValueError:  # It has the constructor of a built-in exception, which takes anything.
+            continue
+        except TypeError as error:
+            refused[f"{'.'.join(path)} ({error})"] = needs.calls[path, count, keywords]
+    assert not refused, _report(refused)
+
+
 def test_every_attribute_of_references_and_handles_is_served(shared_cluster, needs):
     @ray.remote
     class Actor:

@@ -180,6 +180,7 @@ def get_task(
     id: str | BaseID | ObjectRef[Any],
     address: str | None = None,
     timeout: float = DEFAULT_RPC_TIMEOUT,
+    _explain: bool = False,  # Ray Data passes it. On Ray it prints how a slow query is going.
 ) -> TaskState | list[TaskState] | None:
     """A task in detail, or None. As in Ray, one that was retried gives its attempts, last first."""
     task = parse_task_id(_hex(id))
