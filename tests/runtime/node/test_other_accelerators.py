@@ -10,7 +10,7 @@ from shoal._core.scheduling.accelerators import choose_devices
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import to_floats
 from shoal._runtime.node import accelerators
-from shoal._runtime.node.resources import _add_accelerators
+from shoal._runtime.node.resources import _add_accelerators, _find_accelerators
 from shoal._runtime.worker.devices import VisibleDevices
 from shoal.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -77,7 +77,7 @@ def machine(tmp_path, monkeypatch):
 def test_what_a_node_finds(machine, files, variables, resources, model):
     machine(files, variables)
     amounts = {}
-    assert _add_accelerators(amounts).get(MODEL) == model
+    assert _add_accelerators(amounts, _find_accelerators(amounts)).get(MODEL) == model
     assert to_floats(amounts) == resources
 
 

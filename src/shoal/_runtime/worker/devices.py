@@ -33,8 +33,8 @@ class VisibleDevices:
 
     def assign(self, assignment: Assignment) -> None:
         given = {GPU: assignment.devices, **dict(assignment.accelerators)}
-        if assignment.devices and self._allowed[GPU] is None:  # The node numbers GPUs as NVML does.
-            os.environ.setdefault(ORDER_VARIABLE, PCI_ORDER)
+        if assignment.devices and self._allowed[GPU] is None and not accelerators.amd_gpus():
+            os.environ.setdefault(ORDER_VARIABLE, PCI_ORDER)  # The node numbers them as NVML does.
         hides_others = late_flag("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", False)
         for resource, allowed in self._allowed.items():
             devices = given.get(resource, ())

@@ -30,8 +30,8 @@ _SHAPES: tuple[Shape, ...] = (
     ((CPU, UNIT), (TASK_SLOT, UNIT)),
     ((GPU, UNIT),),
     ((GPU, 6 * UNIT // 10),),
-    make_shape({GPU_MEMORY: 9 * 2**30 * UNIT}),
 )
+_SHAPES_IN_BYTES = (*_SHAPES[:-1], make_shape({GPU_MEMORY: 14 * 2**30 * UNIT}))
 _ANY_ZONE = ""
 _ZONE_CHOICES = [*ZONES, "!a", "nowhere,b"] + [_ANY_ZONE] * 12
 _AMPLE_TIMEOUT_S = 60.0
@@ -51,7 +51,7 @@ class RandomDriver(Driver):
         self, cluster: Cluster, node: Node, weight: float, quota: Shape, faults: Faults
     ) -> None:
         super().__init__(cluster, node, weight, quota)
-        self.shapes = _SHAPES
+        self.shapes = random.Random(self.address).choice((_SHAPES, _SHAPES_IN_BYTES))
         self.priorities: tuple[int, ...] = (0,)
         self.graces_s: tuple[float | None, ...] = (None,)
         self.leaves_actors = False  # Whether its detached actors are to outlive it.
