@@ -13,8 +13,7 @@ from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.leases.task_leases import TaskLeases
 from shoal._core.agent.leases.time_limits import TimeLimits
 from shoal._core.agent.membership.drain import NodeDrain
-from shoal._core.agent.scheduler.fair_share import FairShare
-from shoal._core.agent.scheduler.request_queue import RequestQueue
+from shoal._core.agent.scheduler.queued_request import QueuedRequest
 from shoal._core.agent.scheduler.reservations import Reservations
 from shoal._core.control.actors.manager import ActorManager
 from shoal._core.control.groups.manager import GroupManager
@@ -31,6 +30,7 @@ from shoal._core.owner.references import References
 from shoal._core.owner.task_manager import TaskManager
 from shoal._core.protocol.channels import ReliableChannels
 from shoal._core.scheduling.labels import Constraint
+from shoal._core.scheduling.shares import Shares
 from shoal._core.store.catalog import Catalog
 from shoal._core.store.eviction import Evictor
 from shoal._core.worker.backpressure import Backpressure
@@ -292,21 +292,21 @@ BUGS = {
     ),
     "a quota grant that is on its way is not counted": Bug(
         QuotaManager._settle,
-        right="if account.is_granted(reporter, request):",
+        right="if ledger.is_granted(reporter, request):",
         wrong="if False:",
         complaint="a quota is exceeded",
         likely_seed=3,
     ),
     "the lower priority goes first between jobs": Bug(
-        RequestQueue.serve_in_order,
-        right="(-bucket.request.priority, *share,",
-        wrong="(bucket.request.priority, *share,",
+        QueuedRequest.rank,
+        right="(-self.request.priority, *share,",
+        wrong="(self.request.priority, *share,",
         complaint="a priority was passed over|an urgent .*task was starved",
         needs_contention=True,
         likely_seed=41,
     ),
     "weights are ignored": Bug(
-        FairShare._share,
+        Shares.share_of,
         right="smoothed / job_policy.weight",
         wrong="smoothed",
         complaint="jobs weighted",

@@ -202,6 +202,7 @@ def placement_group(
         job_policy=job.job_policy,
         priority_ceiling=inherited.priority_ceiling,
         preferred_node=preferred_node,
+        awaited_by=job.enclosing_jobs,
     )
     if not client.ask(CreateGroup(spec)):
         raise GroupNameTakenError(

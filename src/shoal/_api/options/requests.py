@@ -3,6 +3,8 @@
 A `Request` says where and when work may run. A `TaskSpec` says how a call is made.
 """
 
+import math
+
 from shoal._api.options.checks import Options, option, written_num_returns
 from shoal._api.options.strategies import (
     NodeAffinitySchedulingStrategy,
@@ -13,7 +15,7 @@ from shoal._api.placement_groups import PlacementGroup
 from shoal._core.owner.tasks import TaskSpec
 from shoal._core.protocol.messages import DYNAMIC, STREAMING, CallOptions
 from shoal._core.scheduling.labels import Selector
-from shoal._core.scheduling.request import Membership, NodeAffinity, Request
+from shoal._core.scheduling.request import TIMEOUT_GRACE_S, Membership, NodeAffinity, Request
 from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, UNIT, Shape, make_shape
 from shoal._runtime.client.client import Client
 
@@ -71,6 +73,8 @@ def make_request(client: Client, options: Options, name: str, for_actor: bool) -
         priority=option(options, "priority", inherited.priority),
         grace_s=_preemption_grace_s(options),
         priority_ceiling=inherited.priority_ceiling,
+        time_limit_s=_time_limit_s(options),
+        awaited_by=client.job.enclosing_jobs,
     )
 
 
@@ -117,6 +121,15 @@ def check_returns(name: str, options: Options, is_generator: bool) -> None:
         )
     if option(options, "_num_objects_per_yield", 1) > 1 and not is_streaming:
         raise ValueError(f"_num_objects_per_yield needs a streaming generator: {name} is not one")
+
+
+def _time_limit_s(options: Options) -> float | None:
+    """Rounded up to two digits, so that tasks with nearly the same `timeout_s` share leases."""
+    timeout_s: float = option(options, "timeout_s", 0.0)
+    if not 0 < timeout_s < math.inf:
+        return None
+    step: float = 10.0 ** (math.floor(math.log10(timeout_s + TIMEOUT_GRACE_S)) - 1)
+    return math.ceil((timeout_s + TIMEOUT_GRACE_S) / step) * step
 
 
 def _preemption_grace_s(options: Options) -> float | None:

@@ -24,6 +24,7 @@ from shoal._core.agent.membership.drain import NodeDrain
 from shoal._core.agent.membership.idleness import IdleShutdown
 from shoal._core.agent.membership.liveness import Liveness, NodeExitReason
 from shoal._core.agent.node_report import NodeReporter
+from shoal._core.agent.scheduler.endings import Endings
 from shoal._core.agent.scheduler.fair_share import FairShare
 from shoal._core.agent.scheduler.quota_client import QuotaClient
 from shoal._core.agent.scheduler.request_copies import RequestCopies
@@ -110,7 +111,14 @@ class Agent:
             here, leases, revoker, self.queue, self.requests, outbox, clock, questions
         )
         self.bundles = NodeBundles(
-            self.cluster, leases, revoker, self.requests, outbox, events=self
+            self.cluster,
+            leases,
+            revoker,
+            self.requests,
+            self.reservations,
+            self.endings,
+            outbox,
+            events=self,
         )
         self.job_exit = JobExitWaiter(workers, leases, revoker, outbox, clock)
         self.memory_pressure = MemoryPressure(leases, revoker, workers, self.catalog, clock)
@@ -174,6 +182,7 @@ class Agent:
         self.actor_leases = ActorLeases(leases, workers, outbox)
         self.preemptor = Preemptor(leases, revoker, workers, self.resources_changed)
         self.time_limits = TimeLimits(leases, revoker, clock)
+        self.endings = Endings(here.resource_pool, leases, self.time_limits, clock)
 
     def _build_scheduler(self, worker_cap: WorkerCap) -> None:
         leases, revoker, outbox, clock = self.leases, self.revoker, self._outbox, self._clock
@@ -182,7 +191,8 @@ class Agent:
         self.queue = RequestQueue(self.cluster, leases.open_counts)
         self.fair_share = FairShare(self.cluster.here, self._accounts, clock)
         self.reservations = Reservations(
-            self.cluster.here.resource_pool,
+            self.cluster,
+            self.endings,
             leases,
             revoker,
             self.fair_share,
@@ -363,11 +373,14 @@ class Agent:
             self._clock.after(0, shrink_slots, self.leases, self.cluster)  # Once it is in the view.
 
     def has_waiting_requests(self) -> bool:
-        return bool(self.queue.entries)
+        return bool(self.queue.entries or self.reservations.holds)
 
     def update_own_view(self) -> None:
         here = self.cluster.here
         here.usage = self.fair_share.usage_here()
+        here.endings = self.endings.in_pool(here.resource_pool)
+        if reservation := here.resource_pool.reservation:
+            here.resource_pool.reservation = reservation.at(self._clock.date())
         here.waiting = len(self.queue.entries)
         here.lowest_waiting = self.queue.lowest_priority()
 

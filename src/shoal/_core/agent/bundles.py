@@ -13,7 +13,9 @@ from shoal._core.agent.leases.lease import Lease
 from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.leases.table import LeaseTable
 from shoal._core.agent.membership.cluster_view import ClusterView
+from shoal._core.agent.scheduler.endings import Endings
 from shoal._core.agent.scheduler.request_manager import RequestManager, group_removed_error
+from shoal._core.agent.scheduler.reservations import Reservations
 from shoal._core.protocol.machine import Outbox
 from shoal._core.protocol.messages import (
     AbortBundles,
@@ -27,7 +29,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.scheduling.labels import failed_constraint
 from shoal._core.scheduling.node_view import ResourcePool
-from shoal._core.scheduling.resources import Devices, Shape
+from shoal._core.scheduling.resources import Devices, Shape, sum_of
 
 
 class _Bundle(NamedTuple):
@@ -62,6 +64,8 @@ class NodeBundles:
         leases: LeaseTable,
         revoker: LeaseRevoker,
         requests: RequestManager,
+        reservations: Reservations,
+        endings: Endings,
         outbox: Outbox,
         events: BundleEvents,
     ) -> None:
@@ -71,6 +75,8 @@ class NodeBundles:
         self._leases = leases
         self._revoker = revoker
         self._requests = requests
+        self._reservations = reservations
+        self._endings = endings
         self._outbox = outbox
         self._events = events
         self._prepared: dict[str, list[_Bundle]] = {}  # By group.
@@ -80,16 +86,21 @@ class NodeBundles:
     def on_prepare_bundles(self, peer: str, message: PrepareBundles) -> None:
         node_pool = self._node_pool
         taken = []
+        total = sum_of(shape for _, shape, _, _ in message.bundles)
+        is_overtaking = self._reservations.reserve_if_group_starves_another(message.terms, total)
         for position, shape, devices, selector in message.bundles:
             while self._revoker.revoke_parked_in_the_way(node_pool, shape):
                 pass
-            if failed_constraint(selector, self._here.labels):
+            if is_overtaking or failed_constraint(selector, self._here.labels):
                 break
             if not node_pool.free.has(shape, devices):
                 break
             node_pool.free.take(shape, devices)
-            node_pool.free_after_tasks.take(shape, devices)
             pool = ResourcePool.of(node_pool.free.part(shape, devices))
+            if message.terms.is_command:
+                self._endings.add_gang_bundle(pool, shape, devices, message.terms)
+            else:
+                node_pool.free_after_tasks.take(shape, devices)
             taken.append(_Bundle(position, shape, devices, pool, message.terms))
             self._events.bundle_holding_changed(message.terms, (), taken[-1].held)
         succeeded = len(taken) == len(message.bundles)
@@ -161,7 +172,10 @@ class NodeBundles:
     def _give_back(self, bundles: list[_Bundle]) -> None:
         for bundle in bundles:
             self._node_pool.free.give(bundle.shape, bundle.devices)
-            self._node_pool.free_after_tasks.give(bundle.shape, bundle.devices)
+            if bundle.terms.is_command:
+                self._endings.remove_gang_bundle(bundle.pool)
+            else:
+                self._node_pool.free_after_tasks.give(bundle.shape, bundle.devices)
             self._events.bundle_holding_changed(bundle.terms, bundle.held, ())
         if bundles:
             self._events.resources_changed()

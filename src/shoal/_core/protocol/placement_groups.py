@@ -28,13 +28,18 @@ def missing_from(record: GroupRecord, layout_number: int, everything: bool) -> M
     return MissingBundles(positions, bundles)
 
 
-def as_seen_by(spec: GroupSpec, view: NodeView) -> NodeView:
-    """The node as this group sees it: without what is reserved there for other work."""
+def as_seen_by(spec: GroupSpec, view: NodeView, date: float | None = None) -> NodeView:
+    """The node as this group sees it: without what is reserved there for other work.
+
+    The Unix time may be left out if the view is fresh.
+    """
     kept = view.resource_pool.reservation
     if kept is None:
         return view
     free = view.resource_pool.free.copy()
-    if kept.group != spec.group and kept.priority >= spec.priority:
+    if date is not None:
+        kept = kept.at(date)
+    if kept.group != spec.group and not kept.lets_through(spec.standing):
         for name, amount in kept.shape:
             free.amounts[name] = max(0, free.amounts.get(name, 0) - amount)
             if name == GPU:

@@ -19,6 +19,9 @@ from shoal._core.scheduling.resources import (
     amount_in,
 )
 
+BACKFILL_MARGIN_S = 1.0
+"""What backfilled work is allowed for getting started, beyond its time limit."""
+
 
 class Allocation(Struct, frozen=True, array_like=True):
     """What one lease holds. Only leases that are preemptible or stuck are listed in a view."""
@@ -44,15 +47,37 @@ class Reservation(Struct, frozen=True, array_like=True):
     depth: int | None
     request: Request | None = None
     group: str = ""
+    # The submitted jobs whose commands must end first, here or on another node with a reservation.
+    waits_for: tuple[str, ...] = ()
+    # Set while it has long waited for a command without a time limit. Of its own priority it then
+    # keeps out only commands.
+    yields_to_equals: bool = False
+    starts_by: float | None = None  # The Unix time by which time limits free enough, if they do.
+    backfill_s: float = 0.0  # Work with a shorter time limit ends before that. `at` renews this.
+
+    def at(self, date: float) -> "Reservation":
+        """The reservation as it applies to work that would be granted at a Unix time."""
+        left_s = 0.0 if self.starts_by is None else self.starts_by - date - BACKFILL_MARGIN_S
+        return replace(self, backfill_s=max(0.0, left_s))
 
     def admits(self, request: Request, free: ResourceSet) -> bool:
         """Whether a request that fits in what is free may have it."""
-        if request.priority > self.priority or request == self.request:
-            return True
-        is_deeper = self.depth is not None and request.depth > self.depth
-        if is_deeper and request.priority == self.priority:
+        if request == self.request or self.lets_through(request):
             return True
         return not self.contested_resource(request, free)
+
+    def lets_through(self, request: Request) -> bool:
+        """Whether other work may have even the resources that are reserved."""
+        if request.priority > self.priority:
+            return True
+        if request.time_limit_s is not None and request.time_limit_s <= self.backfill_s:
+            return True
+        if any(job in self.waits_for for job in request.awaited_by):
+            return True
+        if request.priority < self.priority:
+            return False
+        is_deeper = self.depth is not None and request.depth > self.depth
+        return is_deeper or (self.yields_to_equals and not request.is_command)
 
     def contested_resource(self, request: Request, free: ResourceSet) -> str | None:
         """A resource of which the request would leave less than is reserved, if there is one."""
@@ -78,7 +103,7 @@ class ResourcePool(Struct, array_like=True):
 
     total: ResourceSet
     free: ResourceSet
-    free_after_tasks: ResourceSet  # If every task ended. Actors and bundles hold the rest.
+    free_after_tasks: ResourceSet  # If every task and command ended. Others may never end.
     allocations: tuple[Allocation, ...] = ()
     reservation: Reservation | None = None
 
@@ -131,6 +156,10 @@ class Ending(Struct, frozen=True, array_like=True):
     ends_by: float | None  # A Unix time. None for a command that has no time limit.
     command_of: str = ""  # The job, if it is a command.
 
+    @property
+    def is_unlimited_command(self) -> bool:
+        return self.ends_by is None
+
 
 class NodeView(Struct, array_like=True):
     """A node as it last described itself. Everyone but its own agent may hold a stale view."""
@@ -150,7 +179,14 @@ class NodeView(Struct, array_like=True):
     lowest_waiting: int = 0  # The lowest priority among those.
     drain_deadline: float = 0.0  # The Unix time at which a draining node ends its work, if known.
     endings: list[Ending] = []
-    waiting_accounts: list[str] = []  # Those with work that waits for room, and could run here.
+    # The accounts with work that waits for room and could run here. Each has the Unix time since
+    # which its oldest has waited, or infinity if the end of no task or command would let that in.
+    waiting_accounts: dict[str, float] = {}
+    is_cordoned: bool = False  # It takes no new work, except in the bundles that it has.
+
+    @property
+    def takes_work(self) -> bool:
+        return not (self.is_guest or self.is_draining or self.is_cordoned)
 
     def copy(self) -> "NodeView":
         bundles = {
@@ -158,3 +194,9 @@ class NodeView(Struct, array_like=True):
             for group, pools in self.bundles.items()
         }
         return replace(self, resource_pool=self.resource_pool.copy(), bundles=bundles)
+
+    def endings_in_the_way(self, shape: Shape) -> list[Ending]:
+        """Those that hold any resource of the shape."""
+        return [
+            each for each in self.endings if any(amount_in(each.held, name) for name, _ in shape)
+        ]

@@ -5,6 +5,9 @@ from msgspec import Struct
 from shoal._core.scheduling.labels import Selector
 from shoal._core.scheduling.resources import CPU, UNIT, Shape, amount_in
 
+TIMEOUT_GRACE_S = 1.0
+"""Between the interrupt of a task that has run over its `timeout_s`, and the kill."""
+
 
 class NodeAffinity(Struct, frozen=True, array_like=True):
     """Ties work to one node, as `NodeAffinitySchedulingStrategy` does."""

@@ -104,6 +104,9 @@ class Shares:
         shares = (self._average(competitor, each) / _total(totals, each) for each in resources)
         return max(shares, default=0.0) / weight
 
+    def is_new(self, name: str) -> bool:
+        return self._known(name) is None
+
     def _known(self, name: str) -> _Competitor | None:
         """None for a newcomer."""
         idle_since = self._idle_since.get(name)

@@ -14,6 +14,7 @@ from shoal._core.scheduling.node_view import Ending, NodeView
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import ResourceSet, Shape, amount_in
 
+_NEGLIGIBLE_S = 0.1
 _MOST_STEPS = 20_000  # Runs ahead times nodes. Beyond that, an estimate would take too long.
 
 
@@ -25,19 +26,32 @@ class WaitingRuns(NamedTuple):
     nodes: int = 1
 
 
-def time_of_room(
-    shapes: list[Shape], free: ResourceSet, endings: Iterable[Ending], now: float
-) -> float | None:
-    """By when one node has room for all the shapes, if nothing else starts. None if unknown."""
+def time_of_room(shapes: list[Shape], free: ResourceSet, endings: Iterable[Ending]) -> float | None:
+    """By when one node has room for all the shapes, if nothing else starts.
+
+    It is None if that is unknown, and 0 if there is room already.
+    """
     free = free.copy()
     if free.holds_all(shapes):
-        return now
+        return 0.0
     timed = [(each.ends_by, each.held, each.devices) for each in endings if each.ends_by]
     for ends_by, held, devices in sorted(timed):
         free.give(held, devices)
         if free.holds_all(shapes):
-            return max(now, ends_by)
+            return ends_by
     return None
+
+
+def keep_earlier(promised: float | None, found: float | None, now: float) -> float | None:
+    """The time by which a reservation will be met, given what was found before and just now.
+
+    It must not slip because of the backfilled work that it has let in.
+    """
+    if promised is None or found is None:
+        return found
+    if abs(found - promised) < _NEGLIGIBLE_S or now < promised < found:
+        return promised
+    return found
 
 
 def estimate_start(

@@ -122,6 +122,11 @@ class Lease:
         return self.state in _OPEN_STATES
 
     @property
+    def is_sure_to_end(self) -> bool:
+        """Whether a reservation counts on its end, however long that takes."""
+        return self.request.is_command or self.request.time_limit_s is not None
+
+    @property
     def hosts_actor(self) -> bool:
         """Whether it is an actor's lease that the control service has been told of."""
         return self.is_actor and self.state is not LeaseState.STARTING

@@ -12,9 +12,8 @@ from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.leases.table import LeaseTable
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import TaskTimeLimit
+from shoal._core.scheduling.request import TIMEOUT_GRACE_S
 from shoal.exceptions import TaskTimeoutError
-
-_GRACE_S = 1.0  # Between the interrupt and the kill.
 
 
 class TimeLimits:
@@ -36,6 +35,11 @@ class TimeLimits:
             deadline = self._clock.now() + message.limit_s
             self._deadlines[lease] = deadline, message
             self._set_timer(deadline)
+
+    def end_of(self, lease: Lease) -> float | None:
+        """By when the lease's running task has been stopped, if it is known to run one."""
+        known = self._deadlines.get(lease)
+        return known[0] + TIMEOUT_GRACE_S if known else None
 
     def lease_released(self, lease: Lease) -> None:
         self._deadlines.pop(lease, None)
@@ -65,4 +69,4 @@ class TimeLimits:
             text = f"The task {limit.name} was stopped after its timeout_s of {limit.limit_s:g} s."
             error = pickle.dumps(TaskTimeoutError(text))
             self._revoker.revoke(lease, cause=cause, error=error)
-            self._revoker.interrupt_task(lease, _GRACE_S, cause=cause, error=error)
+            self._revoker.interrupt_task(lease, TIMEOUT_GRACE_S, cause=cause, error=error)

@@ -124,9 +124,12 @@ class FairShare:
 
     def rank_within_account(self, lease_request: LeaseRequest) -> tuple[float, ...]:
         """The lower goes first."""
-        if lease_request.request.membership is not None:
+        job_policy, request = lease_request.job.job_policy, lease_request.request
+        # Commands that have yet to run go by arrival, whatever their sizes and weights.
+        is_new = request.is_command and self._jobs_of(job_policy.account).is_new(job_policy.job)
+        if is_new or request.membership is not None:
             return _NO_SHARE
-        return self._job_share(lease_request.job.job_policy, lease_request.request.shape)
+        return self._job_share(job_policy, request.shape)
 
     def compare(self, lease_request: LeaseRequest, lease: Lease) -> tuple[Share, Share]:
         """The share of a job that waits, and that of a lease's job if the lease were to end."""

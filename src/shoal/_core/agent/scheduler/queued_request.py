@@ -49,3 +49,7 @@ class QueuedRequest:
     @property
     def account(self) -> str:
         return self.lease_request.job.job_policy.account
+
+    def rank(self, share: tuple[float, ...]) -> tuple[float, ...]:
+        """Its place in line, given the share of its job or of its account. The lower goes first."""
+        return (-self.request.priority, *share, -self.request.depth, self.arrival)

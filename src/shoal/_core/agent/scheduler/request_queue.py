@@ -104,7 +104,7 @@ class RequestQueue:
                     shares.rank_within_account(entry.lease_request) if len(remaining) > 1 else ()
                 )
                 fronts = job_fronts.setdefault(entry.account, [])
-                heapq.heappush(fronts, (_rank(entry, share), job, bucket, entry))
+                heapq.heappush(fronts, (entry.rank(share), job, bucket, entry))
 
         def push_account(account: str) -> None:
             if fronts := job_fronts[account]:
@@ -112,7 +112,7 @@ class RequestQueue:
                 share = (
                     shares.rank_among_accounts(entry.lease_request) if len(job_fronts) > 1 else ()
                 )
-                heapq.heappush(account_fronts, (_rank(entry, share), account))
+                heapq.heappush(account_fronts, (entry.rank(share), account))
 
         for job, buckets in remaining.items():
             push_job(job, next(buckets, None))
@@ -244,7 +244,3 @@ class RequestQueue:
         first_few = itertools.islice(bucket.entries.values(), _ENTRIES_COMPARED)
         counts = self._lease_counts
         return min(first_few, key=lambda entry: (entry.is_copy, counts.get(entry.queue_key, 0)))
-
-
-def _rank(entry: QueuedRequest, share: _Rank) -> _Rank:
-    return (-entry.request.priority, *share, -entry.request.depth, entry.arrival)

@@ -10,6 +10,7 @@ The cost of a pass follows the number of distinct bottlenecks, not that of tasks
 """
 
 import itertools
+import math
 from collections.abc import Callable
 
 from shoal._core.agent.leases.granting import LeaseGranter
@@ -83,13 +84,15 @@ class Scheduler:
         self._clock = clock
         self._requests_left_waiting = requests_left_waiting
         self._schedule_later = Debounce(clock, schedule_soon, TIME_SLICE_S / 2)
-        self._waiting_accounts: set[str] = set()  # As in `NodeView`, while a pass finds them.
+        # As in `NodeView`, but by this node's own clock.
+        self._waiting_accounts: dict[str, float] = {}
         self._choice_numbers = itertools.count()
         # Kept from others, until the pass ends, for requests that await an answer about quota.
         self._set_aside: list[tuple[ResourcePool, Shape, Devices]] = []
 
     def run_pass(self) -> None:
-        self._waiting_accounts.clear()
+        waiting_before = self._waiting_accounts
+        self._waiting_accounts = {}
         self._preemptor.begin_pass()
         self._worker_limit.begin_pass()
         self._reservations.begin_pass()
@@ -114,12 +117,12 @@ class Scheduler:
             self._cluster.report(agent)  # Its view of this node may have been wrong.
         if self._queue.entries:
             self._requests_left_waiting()
-        accounts = sorted(self._waiting_accounts)
-        if (self._here.waiting, self._here.waiting_accounts) != (
-            len(self._queue.entries),
-            accounts,
-        ):
-            self._here.waiting_accounts = accounts
+        if self._waiting_accounts != waiting_before:
+            offset = self._clock.date() - self._clock.now()
+            waiting = {name: since + offset for name, since in self._waiting_accounts.items()}
+            self._here.waiting_accounts = waiting
+            self._cluster.report_soon()
+        if self._here.waiting != len(self._queue.entries):
             self._cluster.report_soon()
 
     def _serve(self, entry: QueuedRequest) -> bool:
@@ -179,9 +182,7 @@ class Scheduler:
         if not self._quotas.is_worth_making_room_for(entry):
             self._queue.note_no_quota(entry, self._quotas.of(entry))
             return False
-        if entry.account not in self._waiting_accounts and entry.request.membership is None:
-            if can_ever_run(entry.request, self._here):
-                self._waiting_accounts.add(entry.account)
+        self._note_waiting_account(entry, choice)
         count = entry.lease_request.count
         may_spill = self._may_spill(entry)
         covered = 0 if entry.is_copy else self._preempt_here(entry)
@@ -192,7 +193,8 @@ class Scheduler:
         if choice is not None and choice.node is self._here:
             pool = pool_for(entry.request, self._here, choice.verdict.bundle)
             self._time_slicer.make_way_for(entry, pool, choice.verdict.detail)
-            if not entry.is_copy and not covered:
+            # A command may wait for hours, so it keeps its place on every node that it could use.
+            if not covered and (entry.request.is_command or not entry.is_copy):
                 self._reservations.note_waiting(entry, pool)
         elif choice is not None and not covered:
             self._spill(entry, choice.node, count)
@@ -201,6 +203,13 @@ class Scheduler:
         if may_spill and has_neighbours and self._fair_share.is_contested(entry.lease_request):
             self._copies.send(entry)
         return False
+
+    def _note_waiting_account(self, entry: QueuedRequest, choice: NodeChoice | None) -> None:
+        since = math.inf if choice is None else entry.waiting_since
+        known = self._waiting_accounts.get(entry.account)
+        if (known is None or since < known) and entry.request.membership is None:
+            if can_ever_run(entry.request, self._here):
+                self._waiting_accounts[entry.account] = since
 
     def _wait_for_worker(self, entry: QueuedRequest) -> bool:
         if self._worker_limit.free_a_worker(entry):

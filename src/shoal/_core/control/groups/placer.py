@@ -50,7 +50,7 @@ class GroupPlacer:
         update_view: Callable[[NodeView], None],
         demand_changed: Callable[[], None],
     ) -> None:
-        self.reservations = GroupReservations(outbox, clock, nodes, self._starving)
+        self.reservations = GroupReservations(outbox, clock, nodes, accounts, self._starving)
         self.place_soon = Debounce(clock, self._place_waiting)
         self._place_later = Debounce(clock, self.place_soon, _REPAIR_INTERVAL_S)
         self._groups = groups
@@ -146,7 +146,8 @@ class GroupPlacer:
         spec, record = group.spec, group.record
         if self._nodes.restored.intersection(record.bundle_nodes):
             return False
-        views = [as_seen_by(spec, view) for view in self._nodes.current_views()]
+        date = self._clock.date()
+        views = [as_seen_by(spec, view, date) for view in self._nodes.current_views()]
         if group.state is GroupState.PENDING:
             return self._place_whole(group, views)
         missing = missing_from(record, record.layout, everything=False)
@@ -202,7 +203,10 @@ class GroupPlacer:
         group.attempts_made += 1
         group.attempt = PlacementAttempt(layout_number, spots, unprepared=node_ids)
         spec = group.spec
-        terms = BundleTerms(spec.job_policy, spec.priority, spec.is_command, spec.time_limit_s)
+        waited_s = self._clock.now() - group.waiting_since
+        terms = BundleTerms(
+            spec.job_policy, spec.priority, spec.is_command, spec.time_limit_s, waited_s
+        )
         messages = {
             node: PrepareBundles(group.id, group.attempts_made, terms, []) for node in node_ids
         }

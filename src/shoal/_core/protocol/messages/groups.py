@@ -38,9 +38,19 @@ class GroupSpec(Part):
 
     @property
     def preemption_priority(self) -> int:
+        return self.standing.preemption_priority
+
+    @property
+    def standing(self) -> Request:
+        """A request for nothing, which ranks against other work as the group does."""
         return Request(
-            (), priority=self.priority, priority_ceiling=self.priority_ceiling
-        ).preemption_priority
+            (),
+            priority=self.priority,
+            priority_ceiling=self.priority_ceiling,
+            time_limit_s=self.time_limit_s,
+            is_command=self.is_command,
+            awaited_by=self.awaited_by,
+        )
 
 
 class GroupState(enum.StrEnum):
@@ -106,6 +116,7 @@ class ReserveForGroup(Message, tag=101):
     priority: int
     shapes: list[Shape]
     preemption_priority: int = 0
+    starts_by: float | None = None  # As in a `Reservation`, for all the group's nodes.
 
 
 class LowestGroupPriority(Message, tag=102):
@@ -121,6 +132,7 @@ class BundleTerms(Part):
     priority: int
     is_command: bool
     time_limit_s: float | None
+    waited_s: float
 
 
 class PrepareBundles(Message, tag=103):

@@ -37,6 +37,11 @@ class Job(Struct, array_like=True, frozen=True, cache_hash=True):
     job_policy: JobPolicy = JobPolicy()
     submission: Submission | None = None
 
+    @property
+    def enclosing_jobs(self) -> tuple[str, ...]:
+        """The submitted jobs whose commands may be waiting for this program's work."""
+        return self.job_policy.job_and_parents if self.submission else ()
+
 
 class LeaseRequest(Message, tag=31):
     """Asks for leases. Agents may split it and pass it on. The grants go to the holder."""
