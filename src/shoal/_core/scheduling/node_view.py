@@ -17,6 +17,7 @@ from shoal._core.scheduling.resources import (
     ResourceSet,
     Shape,
     amount_in,
+    as_written,
 )
 
 BACKFILL_MARGIN_S = 1.0
@@ -83,9 +84,7 @@ class Reservation(Struct, frozen=True, array_like=True):
         """A resource of which the request would leave less than is reserved, if there is one."""
         for name, amount in request.shape:
             if name == GPU and amount_in(self.shape, GPU_MEMORY):  # It may need one certain device.
-                after = free.copy()
-                after.take(request.shape, free.devices_for(request.shape))
-                if not after.devices_for(self.shape):
+                if not self._keeps_gpu_memory(request, free):
                     return name
                 continue
             if name == GPU:  # Only whole devices are of use to a large request.
@@ -96,6 +95,13 @@ class Reservation(Struct, frozen=True, array_like=True):
             if reserved and left < reserved:
                 return name
         return None
+
+    def _keeps_gpu_memory(self, request: Request, free: ResourceSet) -> bool:
+        if amount_in(as_written(self.shape), GPU):  # Several bundles, whose devices are not known.
+            return False
+        after = free.copy()
+        after.take(request.shape, free.devices_for(request.shape))
+        return bool(after.devices_for(self.shape))
 
 
 class ResourcePool(Struct, array_like=True):
