@@ -85,7 +85,7 @@ class Queue:
         if not isinstance(items, Iterable):
             raise TypeError(f"Argument 'items' must be an Iterable, not {type(items).__name__}")
         batch = list(items)
-        if not shoal.get(self._actor.offer_batch.remote(batch)):
+        if not shoal.get(self._actor.put_batch.remote(batch)):
             raise _too_many(len(batch), self.maxsize)
 
     def get_nowait_batch(self, num_items: int) -> list[Any]:
@@ -94,7 +94,7 @@ class Queue:
             raise TypeError(f"Argument 'num_items' must be an int, not {num_items!r}")
         if num_items < 0:
             raise ValueError(f"'num_items' must be nonnegative, not {num_items}")
-        items: list[Any] = shoal.get(self._actor.take_batch.remote(num_items))
+        items: list[Any] = shoal.get(self._actor.get_batch.remote(num_items))
         if len(items) < num_items:
             raise _too_few(num_items)
         return items
@@ -116,12 +116,12 @@ class Queue:
 
     def _putting(self, item: Any, block: bool, timeout: float | None) -> Any:
         call_id = os.urandom(8)
-        ref = self._actor.offer.remote(item, _effective_timeout(block, timeout), call_id)
+        ref = self._actor.put.remote(item, _effective_timeout(block, timeout), call_id)
         return self._withdrawn_if_interrupted(ref, call_id, is_get=False)
 
     def _getting(self, block: bool, timeout: float | None) -> Any:
         call_id = os.urandom(8)
-        ref = self._actor.take.remote(_effective_timeout(block, timeout), call_id)
+        ref = self._actor.get.remote(_effective_timeout(block, timeout), call_id)
         return self._withdrawn_if_interrupted(ref, call_id, is_get=True)
 
     @contextlib.contextmanager
@@ -195,8 +195,9 @@ class _Waiters:
 class _QueueActor:
     """Holds a queue's items.
 
-    `Queue` calls the `offer` and `take` methods, which return whether or what they moved. The `put`
-    and `get` methods are Ray's, which raise instead: Tune and others call them on `Queue.actor`.
+    Tune and others call Ray's methods on `Queue.actor`, which raise `Full` or `Empty`. `Queue`
+    gives each `put` and `get` a `call_id`, and is told instead whether, or what, it moved.
+    Stored handles name the methods that `Queue` calls, so those cannot be renamed.
     """
 
     def __init__(self, maxsize: int) -> None:
@@ -214,48 +215,53 @@ class _QueueActor:
     def full(self) -> bool:
         return 0 < self._maxsize <= len(self._items)
 
-    async def put(self, item: Any, timeout: float | None = None) -> None:
-        if not await self.offer(item, timeout, os.urandom(8)):
+    async def put(self, item: Any, timeout: float | None = None, call_id: bytes = b"") -> Any:
+        is_accepted = await self._offer(item, timeout, call_id or os.urandom(8))
+        if call_id:
+            return is_accepted
+        if not is_accepted:
             raise Full
+        return None
 
-    async def get(self, timeout: float | None = None) -> Any:
-        return _item_or_raise(await self.take(timeout, os.urandom(8)))
+    async def get(self, timeout: float | None = None, call_id: bytes = b"") -> Any:
+        items = await self._take(timeout, call_id or os.urandom(8))
+        return items if call_id else _item_or_raise(items)
 
     def put_nowait(self, item: Any) -> None:
         self.put_nowait_batch([item])
 
     def get_nowait(self) -> Any:
-        return _item_or_raise(self.take_batch(1))
+        return _item_or_raise(self.get_batch(1))
 
     def put_nowait_batch(self, items: list[Any]) -> None:
-        if not self.offer_batch(items):
+        if not self.put_batch(items):
             raise _too_many(len(items), self._maxsize)
 
     def get_nowait_batch(self, num_items: int) -> list[Any]:
         if num_items > len(self._items):
             raise _too_few(num_items)
-        return self.take_batch(num_items)
+        return self.get_batch(num_items)
 
-    async def offer(self, item: Any, timeout: float | None, call_id: bytes) -> bool:
-        if self.offer_batch([item]):
+    async def _offer(self, item: Any, timeout: float | None, call_id: bytes) -> bool:
+        if self.put_batch([item]):
             return True
         if timeout == 0:
             return False
         return bool(await self._putters.wait(call_id, timeout, item))
 
-    async def take(self, timeout: float | None, call_id: bytes) -> list[Any]:
+    async def _take(self, timeout: float | None, call_id: bytes) -> list[Any]:
         if self._items or timeout == 0:
-            return self.take_batch(1)
+            return self.get_batch(1)
         return await self._getters.wait(call_id, timeout) or []
 
-    def offer_batch(self, items: list[Any]) -> bool:
+    def put_batch(self, items: list[Any]) -> bool:
         if 0 < self._maxsize < len(self._items) + len(items):
             return False
         self._items.extend(items)
         self._serve_getters()
         return True
 
-    def take_batch(self, count: int) -> list[Any]:
+    def get_batch(self, count: int) -> list[Any]:
         if count > len(self._items):
             return []
         items = [self._items.popleft() for _ in range(count)]
