@@ -110,13 +110,16 @@ def _try_lock(file: io.FileIO, size: int, offset: int) -> bool:
 
 def _copy_all(target: memoryview, parts: Sequence[tuple[int, Buffer]]) -> None:
     for offset, part in parts:
-        _copy(target[offset : offset + len(part)], part)
+        if len(part) < _PARALLEL_COPY_BYTES:
+            target[offset : offset + len(part)] = part
+        else:
+            _copy_in_parallel(target[offset : offset + len(part)], part)
 
 
-def _copy(target: memoryview, source: Buffer) -> None:
+def _copy_in_parallel(target: memoryview, source: Buffer) -> None:
     numpy = sys.modules.get("numpy")
     thread_count = min(_COPY_THREADS, len(os.sched_getaffinity(0)))
-    if len(source) < _PARALLEL_COPY_BYTES or thread_count < 2 or not hasattr(numpy, "copyto"):
+    if thread_count < 2 or not hasattr(numpy, "copyto"):
         target[:] = source
         return
     assert numpy is not None

@@ -85,5 +85,5 @@ def _find_fields() -> _Fields | None:
         if allocator and allocator == others and not borrowed_one:
             fields = _Fields(resizable_at, allocator_at, allocator)
             _make_resizable(borrowed, fields)
-            return fields if borrowed.resizable() else None  # type: ignore[no-untyped-call]
+            return fields if borrowed.resizable() else None
     return None

@@ -41,8 +41,8 @@ class TensorTable:
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_table, (self.placeholder,)
 
-    def reduce(self, tensor: torch.Tensor) -> Any:
-        reduction: Any = tensor.__reduce_ex__(5)
+    def reduce(self, tensor: Any) -> Any:
+        reduction = tensor.__reduce_ex__(5)
         if reduction[0] is torch._tensor._rebuild_from_type_v2:  # It has a subclass or attributes.
             rebuild, kind, arguments, state = reduction[1]
             rebuild, arguments = self._take_out_storage(rebuild, arguments)
@@ -102,8 +102,8 @@ def _load_table(table: memoryview) -> dict[int, _Entry]:
     entries = {}
     for start, size, places in pickle.loads(table[_INDEX_SIZE.size : index_end]):
         storage = storage_over(data[start : start + size])
-        for number, place in places.items():
-            entries[number] = (storage, *place)
+        for number, (offset, shape, stride) in places.items():
+            entries[number] = (storage, offset, shape, stride)
     return entries
 
 
