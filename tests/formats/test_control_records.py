@@ -21,7 +21,11 @@ from shoal._runtime.node.head.database import Database, read_rows
 
 HERE = Path(__file__).parent
 # These were added to format 2 after its golden file was made.
-LATER_KINDS = {"job run", "job supervisor", "job deletion"} | {
+LATER_KINDS = {
+    "job run",
+    "job supervisor",
+    "job deletion",
+    "node usage",
     "account",
     "half-life",
     "past use",
