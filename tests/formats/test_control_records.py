@@ -89,6 +89,8 @@ def test_every_field_of_a_saved_struct_is_stored(kind):
             control_records._CONVERSIONS[kind].store(value)
         )
         lost = {path for path in lost if not path.startswith(".view.")} - {".warning"}
+    # These only choose a fork server. Without them an actor starts cold, which is always right.
+    lost = {path for path in lost if ".imports." not in path and not path.endswith(".starts_cold")}
     # A slot belongs to one connection.
     assert {path for path in lost if not path.endswith(".slot")} == set()
 
