@@ -13,6 +13,7 @@ import signal
 import subprocess
 import threading
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -26,15 +27,16 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.scheduling.commands import STOP_GRACE_S
 from shoal._core.scheduling.resources import UNIT, amount_in
-from shoal._runtime.linux.delegated_cgroups import find_delegated
 from shoal._runtime.linux.processes import descendants
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Site
 from shoal._runtime.submitted_job import variables_for
 from shoal._runtime.worker.devices import variables_that_hide_devices
-from shoal._runtime.worker.job_memory import MemoryLimit
 from shoal._runtime.worker.job_output import OutputFile, RankLabels, output_path
 from shoal._support.redaction import redact_values
+
+if TYPE_CHECKING:
+    from shoal._runtime.worker.job_memory import MemoryLimit
 
 _KILL_INTERVAL_S = 0.02
 _KILL_TIMEOUT_S = 20.0  # For what is stuck in the kernel, or runs as another user.
@@ -121,6 +123,10 @@ class Command:
             **variables_that_hide_devices(spec.shape),
         }
         if asked_bytes := amount_in(spec.shape, "memory") // UNIT:
+            # Late, since each job has a new supervisor, and these would add a tenth to its cost.
+            from shoal._runtime.linux.delegated_cgroups import find_delegated
+            from shoal._runtime.worker.job_memory import MemoryLimit
+
             self._memory = MemoryLimit(asked_bytes, find_delegated(), self._loop.clock, self.kill)
         before_exec = self._memory.before_exec if self._memory else None
         self._pipe, writing = os.pipe()
