@@ -119,6 +119,7 @@ def _describe(record: NodeRecord) -> dict[str, Any]:
         "NodeName": info.name,
         "ObjectStoreSocketName": "",  # ROLL reads it. Only Shoal's processes can use the store.
         "Draining": view.is_draining and record.is_alive,
+        "Cordoned": view.is_cordoned and record.is_alive,
         "DeathReasonMessage": record.death,
         "Resources": to_floats(view.resource_pool.total.amounts) if record.is_alive else {},
         "Labels": view.labels,

@@ -79,6 +79,7 @@ class Node(Struct):
     ended_at: float
     gpu_bytes: list[int] = []  # The memory of each device, or 0 if unknown. Empty if all are.
     grace_s: float | None = None  # Of a relayed node: how long it may be silent.
+    is_cordoned: bool = False
 
 
 class Driver(Struct):

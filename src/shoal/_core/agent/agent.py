@@ -47,6 +47,7 @@ from shoal._core.protocol.machine import Clock, Debounce, Outbox, Router
 from shoal._core.protocol.messages import (
     Answer,
     BundleTerms,
+    CordonNode,
     LeaseGranted,
     NodeInfo,
     Ping,
@@ -292,6 +293,13 @@ class Agent:
         self.cluster.relabel({key: value for key, value in merged.items() if value is not None})
         self.revoker.revoke_all_but_actors(cause="it was granted under the old labels")
         self._outbox[peer].append(message.answer(None))
+
+    def on_cordon_node(self, peer: str, message: CordonNode) -> None:
+        self.cluster.set_cordon(message.is_cordoned)
+        if message.is_cordoned:
+            self.revoker.revoke_all_but_actors(cause="the node is cordoned")
+        if message.wants_answer:
+            self._outbox[peer].append(message.answer(None))
 
     def on_update_accounts(self, peer: str, message: UpdateAccounts) -> None:
         before = self._accounts.copy()

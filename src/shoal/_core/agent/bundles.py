@@ -91,7 +91,11 @@ class NodeBundles:
         for position, shape, devices, selector in message.bundles:
             while self._revoker.revoke_parked_in_the_way(node_pool, shape):
                 pass
-            if is_overtaking or failed_constraint(selector, self._here.labels):
+            if (
+                is_overtaking
+                or self._here.is_cordoned
+                or failed_constraint(selector, self._here.labels)
+            ):
                 break
             if not node_pool.free.has(shape, devices):
                 break

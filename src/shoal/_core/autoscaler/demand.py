@@ -62,12 +62,12 @@ def supply_of(snapshot: ClusterSnapshot, status: AutoscalerStatus) -> Supply:
         types=status.types,
         max_workers=status.max_workers,
         # A reservation is for work that waits, and the plan has all of that work to place.
-        nodes=[without_reservation(n) for n in snapshot.members.values() if not n.is_draining],
+        nodes=[without_reservation(n) for n in snapshot.members.values() if n.takes_work],
         launching={
             each.name: each.type_name for each in status.launching if each.name not in joined
         },
         workers=status.workers,
-        leaving=status.leaving,
+        leaving=Counter(status.leaving) + Counter(status.cordoned),
         failing=frozenset(name for name, each in status.failures.items() if each.is_backing_off),
     )
 

@@ -38,6 +38,10 @@ class ManagedInstance:
         self.idle_check_at = now  # When to ask it next. Infinite while it is being asked.
 
     @property
+    def is_cordoned(self) -> bool:
+        return self.node is not None and self.node.is_cordoned
+
+    @property
     def has_joined(self) -> bool:
         return self.node is not None
 
@@ -77,6 +81,10 @@ class InstanceTable:
 
     def count_by_type(self) -> dict[str, int]:
         return dict(Counter(each.type_name for each in self.workers.values()))
+
+    def cordoned_by_type(self) -> dict[str, int]:
+        staying = (each for each in self.workers.values() if not each.is_leaving)
+        return dict(Counter(each.type_name for each in staying if each.is_cordoned))
 
     def leaving_by_type(self) -> dict[str, int]:
         return dict(Counter(each.type_name for each in self.workers.values() if each.is_leaving))

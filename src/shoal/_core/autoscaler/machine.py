@@ -237,6 +237,7 @@ class Autoscaler:
             max_workers=self._limits.max_workers,
             workers=table.count_by_type(),
             leaving=table.leaving_by_type(),
+            cordoned=table.cordoned_by_type(),
             launching=table.launching(),
             failures=table.failures(),
             problem=self._poller.problem,

@@ -47,7 +47,9 @@ class ScaleDown:
         """`needed` has the ids of the nodes, and the names of the launches, that the plan uses."""
         now = self._clock.now()
         types = {node_type.name: node_type for node_type in self._limits.types}
-        staying = [worker for worker in self._table.workers.values() if not worker.is_leaving]
+        # A cordoned node is in an operator's hands. It is neither removed nor counted on.
+        workers = self._table.workers.values()
+        staying = [worker for worker in workers if not (worker.is_leaving or worker.is_cordoned)]
         # A node that is being asked may leave, so it does not count towards `min_workers`.
         counts = Counter(each.type_name for each in staying if each.idle_check_at < math.inf)
         # Launches go before nodes that have joined, and the newest first.

@@ -47,6 +47,7 @@ class Busy:
 
     holders: tuple[Holder, ...]
     higher_priority: int | None  # The highest of waiting work that takes the same things first.
+    rival_accounts: tuple[str, ...] = ()  # Others that wait for them, at the same priority.
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def _why_asked_first(placement: Placement) -> WhyNode:
 
 def _spill(placement: Placement, first: NodeView | None, chosen: NodeView | None) -> Spill:
     name = node_key_of(placement.asked)
-    if first is None or first.is_guest or first.is_draining:
+    if first is None or not first.takes_work:
         return Spill(name, SpillCause.TAKES_NO_WORK)
     verdict = best_fit(placement.request, first)
     if verdict.fit is Fit.NO_MATCH:

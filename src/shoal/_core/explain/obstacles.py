@@ -28,6 +28,7 @@ from shoal._core.protocol.placement_groups import as_seen_by
 from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling.bundles import place
 from shoal._core.scheduling.feasibility import (
+    Cordoned,
     Infeasible,
     NoDomainLabel,
     NoMatchingNode,
@@ -74,7 +75,10 @@ def of_group(snapshot: ClusterSnapshot, group: GroupRecord) -> Obstacle:
         fallbacks=len(layouts) - 1,
         is_repair=group.state is not GroupState.PENDING,
     )
-    requests = [replace(request, priority=group.spec.priority) for request, _ in bundles]
+    requests = [
+        replace(group.spec.standing, shape=each.shape, selectors=each.selectors)
+        for each, _ in bundles
+    ]
     nodes = _verdicts(snapshot, requests)
     blocker = _group_blocker(snapshot, group, nodes)
     return Obstacle(_reason_for(blocker), asked, nodes, blocker)
@@ -137,7 +141,7 @@ def _request_blocker(
     if "busy" not in reasons:
         return GroupNotPlaced()
     missing = {node_id: [each.detail] for node_id, each in nodes.items() if each.reason == "busy"}
-    return _busy(snapshot, request, missing)
+    return _busy(snapshot, request, job_policy, missing)
 
 
 def _group_blocker(
@@ -166,7 +170,7 @@ def _group_blocker(
     missing = {
         node_id: resources for node_id, each in nodes.items() if each.reason in ("busy", "fits")
     }
-    return _busy(snapshot, Request(totals[0], priority=spec.priority), missing)
+    return _busy(snapshot, Request(totals[0], priority=spec.priority), spec.job_policy, missing)
 
 
 def _reason_for(blocker: Blocker) -> Reason:
@@ -177,6 +181,8 @@ def _reason_for(blocker: Blocker) -> Reason:
             return "quota"
         case NoSuitableBundle() | GroupNotPlaced():
             return "placement_group"
+        case Cordoned():
+            return "cordoned"
         case Infeasible():
             return "too_large"
         case Reserved():
@@ -203,6 +209,8 @@ def _verdicts(snapshot: ClusterSnapshot, requests: list[Request]) -> dict[str, N
         best = min(best_fit(request, node) for request in requests)
         if node.is_draining:
             verdicts[node_id] = NodeVerdict("draining")
+        elif node.is_cordoned and requests[0].membership is None:
+            verdicts[node_id] = NodeVerdict("cordoned")
         elif node_id not in allowed and best.fit < Fit.TOO_LARGE:
             verdicts[node_id] = NodeVerdict("no_matching_node", "its node affinity")
         else:
@@ -249,15 +257,27 @@ def _reserved(snapshot: ClusterSnapshot, nodes: dict[str, NodeVerdict]) -> Reser
     return Reserved(tuple(reservations))
 
 
-def _busy(snapshot: ClusterSnapshot, request: Request, missing: dict[str, list[str]]) -> Busy:
-    higher = [
-        waiting.request.priority
+def _busy(
+    snapshot: ClusterSnapshot,
+    request: Request,
+    job_policy: JobPolicy,
+    missing: dict[str, list[str]],
+) -> Busy:
+    account = job_policy.account
+    rivals = [
+        waiting
         for waiting in snapshot.lease_requests
-        if waiting.request.priority > request.priority
+        if waiting.request.priority >= request.priority
+        and (waiting.request.priority > request.priority or waiting.job_policy.account != account)
         and group_of(waiting.request) == group_of(request)
         and _would_take(snapshot, waiting, missing)
     ]
-    return Busy(holders_of(snapshot, request, missing), max(higher, default=None))
+    higher = [each.request.priority for each in rivals if each.request.priority > request.priority]
+    equals = {
+        each.job_policy.account for each in rivals if each.request.priority == request.priority
+    }
+    holders = holders_of(snapshot, request, missing)
+    return Busy(holders, max(higher, default=None), tuple(sorted(equals)))
 
 
 def _would_take(

@@ -39,8 +39,10 @@ from shoal._core.ids import short_id
 from shoal._core.scheduling import phrases
 from shoal._core.scheduling.feasibility import Infeasible
 from shoal._core.scheduling.request import Request
+from shoal._support.durations import format_duration
 
 _MOST_RESERVATIONS_SHOWN = 3
+_LONGEST_GRACE_S = 3.0  # That work gets to stop in, after its time limit.
 
 _NODE_VERDICTS = {
     "busy": "with too little {} free",
@@ -49,6 +51,7 @@ _NODE_VERDICTS = {
     "placement_group": "without a bundle for it",
     "no_matching_node": "not matching on {}",
     "draining": "draining",
+    "cordoned": "cordoned",
 }
 _STEPS = {
     Step.NEXT_AT_WORKER: "It is next in line at a worker.",
@@ -235,6 +238,11 @@ def _busy(busy: Busy) -> list[str]:
     lines = _holders(busy.holders)
     if busy.higher_priority is not None:
         lines.append(f"Work of priority {busy.higher_priority} is waiting too, and goes first.")
+    if busy.rival_accounts:
+        accounts = phrases.listing([repr(account) for account in busy.rival_accounts])
+        lines.append(
+            f"Work of {accounts} is waiting too. The account with the smaller share goes first."
+        )
     if any(holder.kind == "job" for holder in busy.holders):
         advice = "It starts as those end, or sooner with a higher priority or more nodes."
     elif any(holder.kind == "task" or holder.is_stopping for holder in busy.holders):
@@ -263,7 +271,18 @@ def _reserved(reserved: Reserved) -> list[str]:
             f"Node {short_id(node_id)} is reserving resources for {work} of "
             f"{phrases.amounts(reservation.shape)} at priority {reservation.priority}."
         )
-    return [*lines, "It starts once that has been placed. A higher priority would let it go first."]
+    reservations = [reservation for _, reservation in reserved.reservations]
+    if jobs := sorted({job for each in reservations for job in each.waits_for}):
+        lines.append(
+            f"That waits for the end of job{'s' * (len(jobs) > 1)} {phrases.listing(jobs)}."
+        )
+    lines.append("It starts once that has been placed. A higher priority would let it go first.")
+    room_s = max((each.backfill_s for each in reservations), default=0.0) - _LONGEST_GRACE_S
+    if room_s >= 1:
+        lines.append(
+            f"So would a time limit well under {format_duration(room_s)}: it would end in time."
+        )
+    return lines
 
 
 def _holders(holders: Sequence[Holder]) -> list[str]:

@@ -57,6 +57,12 @@ class TooLarge(Infeasible, frozen=True):
     some_nodes_do_not_match: bool
 
 
+class Cordoned(Infeasible, frozen=True):
+    """The work could run, if it were not for cordons."""
+
+    node_ids: tuple[str, ...]  # The cordoned nodes that it could use.
+
+
 class OverQuota(Infeasible, frozen=True):
     """The work asks for more than its job's whole quota, or its account's."""
 
@@ -100,7 +106,9 @@ def why_infeasible(
         nodes = [node for node in nodes if node.node_id == request.affinity.node_id]
     if any(can_ever_run(request, node) for node in nodes):
         return why_over_quota(least_charge(request.shape, nodes), quotas)
-    return _why_no_node(request, _accepting_work(nodes))
+    if cordoned := _cordoned_but_suitable([request], nodes):
+        return Cordoned(cordoned)
+    return _why_no_node(request, _accepting_work([node.uncordoned() for node in nodes]))
 
 
 def why_group_infeasible(
@@ -114,6 +122,14 @@ def why_group_infeasible(
 
     `survivors` hold the group's other bundles. The cause is given for the first layout.
     """
+    if any(node.is_cordoned for node in nodes):
+        asked = (layouts, strategy, domain_label)
+        if why_group_infeasible(*asked, _accepting_work(nodes), survivors) is None:
+            return None
+        bundles = dict.fromkeys(bundle for layout in layouts for bundle in layout)
+        requests = [Request(bundle.shape, (bundle.selector,)) for bundle in bundles]
+        cause = why_group_infeasible(*asked, [node.uncordoned() for node in nodes], survivors)
+        return cause or Cordoned(_cordoned_but_suitable(requests, nodes))
     nodes = _accepting_work(nodes)
     empty_nodes = [emptied(node) for node in nodes]
     if any(place(layout, strategy, empty_nodes, domain_label, survivors) for layout in layouts):
@@ -142,7 +158,15 @@ def emptied(node: NodeView) -> NodeView:
 
 
 def _accepting_work(nodes: Collection[NodeView]) -> list[NodeView]:
-    return [node for node in nodes if not (node.is_guest or node.is_draining)]
+    return [node for node in nodes if node.takes_work]
+
+
+def _cordoned_but_suitable(requests: list[Request], nodes: Collection[NodeView]) -> tuple[str, ...]:
+    return tuple(
+        node.node_id
+        for node in nodes
+        if node.is_cordoned and any(can_ever_run(each, node.uncordoned()) for each in requests)
+    )
 
 
 def _why_no_bundle(

@@ -41,6 +41,8 @@ def fit(request: Request, node: NodeView, selector: Selector = ()) -> FitResult:
         return FitResult(Fit.NO_MATCH, failed.key)
     membership = request.membership
     if membership is None:
+        if node.is_cordoned:
+            return FitResult(Fit.TOO_LARGE, CPU)
         if request.needs_cpu_node and node.resource_pool.total.amounts.get(CPU, 0) < UNIT:
             return FitResult(Fit.TOO_LARGE, CPU)
         return _fit_pool(request, node.resource_pool)

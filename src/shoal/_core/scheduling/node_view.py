@@ -194,6 +194,9 @@ class NodeView(Struct, array_like=True):
     def takes_work(self) -> bool:
         return not (self.is_guest or self.is_draining or self.is_cordoned)
 
+    def uncordoned(self) -> "NodeView":
+        return replace(self, is_cordoned=False) if self.is_cordoned else self
+
     def copy(self) -> "NodeView":
         bundles = {
             group: {index: pool.copy() for index, pool in pools.items()}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from shoal._core.ids import short_id
 from shoal._core.scheduling.commands import is_command_slot
 from shoal._core.scheduling.feasibility import (
+    Cordoned,
     GroupTooLarge,
     Infeasible,
     LabelMismatch,
@@ -107,6 +108,11 @@ def infeasible(cause: Infeasible) -> list[str]:
             nodes = "matching node" if cause.some_nodes_do_not_match else "node"
             sentences = [_shortfall(shortfall, nodes) for shortfall in cause.shortfalls]
             return sentences or ["No single node has all of that."]
+        case Cordoned():
+            nodes = listing([short_id(node_id) for node_id in cause.node_ids])
+            if len(cause.node_ids) == 1:
+                return [f"Node {nodes} would do, but it is cordoned."]
+            return [f"Nodes {nodes} would do, but they are cordoned."]
         case OverQuota():
             limit = amount(cause.resource, cause.limit)
             if cause.account is None:
@@ -137,6 +143,8 @@ def remedy(cause: Infeasible) -> str:
             return (
                 "Change the selector, relabel a node (shoal node label), or add one that matches."
             )
+        case Cordoned():
+            return "End the cordon (shoal node uncordon), or add a node."
         case OverQuota(account=None):
             return "Ask for less, or raise the quota."
         case OverQuota():

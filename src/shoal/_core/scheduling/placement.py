@@ -75,7 +75,9 @@ def affinity_obstacle(request: Request, nodes: Mapping[str, NodeView]) -> str | 
     node = nodes.get(affinity.node_id)
     if node is None:
         return f"it is bound to node {affinity.node_id}, which is not in the cluster"
-    verdict = best_fit(request, node)
+    if node.is_cordoned and affinity.fail_when_busy:
+        return f"it is bound to node {node.node_id}, which is cordoned"
+    verdict = best_fit(request, node.uncordoned())  # Otherwise it waits for the cordon to end.
     if verdict.fit is Fit.NO_MATCH:
         return f"it is bound to node {node.node_id}, whose label {verdict.detail!r} does not match"
     if verdict.fit is Fit.TOO_LARGE or (affinity.fail_when_busy and verdict.fit is not Fit.NOW):

@@ -44,6 +44,7 @@ def store_node(node: NodeRecord) -> control_2.Node:
         report_number=view.version,
         is_guest=view.is_guest,
         is_draining=view.is_draining,
+        is_cordoned=view.is_cordoned,
         ip=node.info.ip,
         hostname=node.info.hostname,
         name=node.info.name,
@@ -73,6 +74,7 @@ def restore_node(stored: control_2.Node) -> NodeRecord:
             version=stored.report_number,
             is_guest=stored.is_guest,
             is_draining=stored.is_draining,
+            is_cordoned=stored.is_cordoned,
         ),
         info=NodeInfo(
             ip=stored.ip,

@@ -1,4 +1,4 @@
-"""The flags of `shoal start`, `stop`, `status` and `node`."""
+"""The flags of `shoal start`, `stop` and `status`."""
 
 from typing import Any
 
@@ -119,37 +119,3 @@ def status_command(address: str | None) -> None:
     from shoal._tools.cli.status import show_status
 
     show_status(address)
-
-
-@click.group("node")
-def node_command() -> None:
-    """Change a live node."""
-
-
-@node_command.command()
-@address_option
-@click.argument("node_id")
-@click.argument("changes", nargs=-1, required=True, metavar="KEY=VALUE|KEY-...")
-def label(address: str | None, node_id: str, changes: tuple[str, ...]) -> None:
-    """Set labels (zone=b) or remove them (zone-). NODE_ID may be any unique prefix."""
-    from shoal._tools.cli.status import relabel
-
-    relabel(address, node_id, changes)
-
-
-@node_command.command()
-@address_option
-@click.argument("node_id")
-@click.option(
-    "--deadline",
-    type=float,
-    default=30.0,
-    show_default=True,
-    help="Seconds that running work has to finish.",
-)
-@click.option("--no-wait", is_flag=True, help="Return at once, not when the node has left.")
-def drain(address: str | None, node_id: str, deadline: float, no_wait: bool) -> None:
-    """Let a node finish its work, move its objects away and leave."""
-    from shoal._tools.cli.status import drain_node
-
-    drain_node(address, node_id, deadline, waits=not no_wait)

@@ -11,6 +11,7 @@ from shoal._tools.cli.run import run_program
 
 # The module that defines each command, as a function named `<command>_command`.
 _COMMAND_MODULES = {
+    "account": "shoal._tools.cli.accounts",
     "dashboard": "shoal._tools.cli.dashboard",
     "down": "shoal._tools.cli.scaling",
     "env": "shoal._tools.cli.env",
@@ -21,7 +22,7 @@ _COMMAND_MODULES = {
     "list": "shoal._tools.cli.state",
     "logs": "shoal._tools.cli.state",
     "memory": "shoal._tools.cli.state",
-    "node": "shoal._tools.cli.cluster",
+    "node": "shoal._tools.cli.nodes",
     "rl": "shoal._tools.cli.rl",
     "simulate": "shoal._tools.cli.simulate",
     "slurm": "shoal._tools.cli.scaling",
@@ -31,6 +32,7 @@ _COMMAND_MODULES = {
     "summary": "shoal._tools.cli.state",
     "timeline": "shoal._tools.cli.state",
     "up": "shoal._tools.cli.scaling",
+    "usage": "shoal._tools.cli.accounts",
 }
 _ON_EITHER_ENGINE = ("run", "env", "rl", "lint")
 

@@ -39,7 +39,11 @@ def scaling_status() -> list[str]:
 
 def _node_type_lines(status: AutoscalerStatus, name: str, limits: str) -> list[str]:
     launching = Counter(each.detail for each in status.launching if each.type_name == name)
-    counts = {"launching": launching.total(), "draining": status.leaving.get(name, 0)}
+    counts = {
+        "launching": launching.total(),
+        "draining": status.leaving.get(name, 0),
+        "cordoned": status.cordoned.get(name, 0),
+    }
     running = status.workers.get(name, 0) - sum(counts.values())
     others = "".join(f", {count} {state}" for state, count in counts.items() if count)
     lines = [f"  {name} ({limits}): {running} running{others}"]

@@ -1,6 +1,4 @@
-"""What `shoal status` and `shoal node` do. Their flags are in `cluster`."""
-
-import time
+"""What `shoal status` does. Its flags are in `cluster`."""
 
 import click
 
@@ -10,7 +8,7 @@ from shoal._core.ids import short_id
 from shoal._core.protocol.messages import NodeRecord
 from shoal._core.scheduling.labels import NODE_ID
 from shoal._core.scheduling.phrases import counted
-from shoal._support.pairs import IN_BYTES, split_pair
+from shoal._support.pairs import IN_BYTES
 from shoal._support.sizes import format_size
 from shoal._tools.cli.scaling_status import scaling_status
 from shoal.util import placement_group_table
@@ -54,46 +52,13 @@ def _state(record: NodeRecord) -> str:
     if not record.is_alive:
         return f"dead. {record.death}"
     if record.info.is_head:
-        return f"head. {record.warning}" if record.warning else "head"
+        state = "head, cordoned" if record.view.is_cordoned else "head"
+        return f"{state}. {record.warning}" if record.warning else state
     if record.warning:
         return f"unavailable. {record.warning}"
-    return "draining" if record.view.is_draining else "alive"
-
-
-def relabel(address: str | None, prefix: str, changes: tuple[str, ...]) -> None:
-    labels: dict[str, str | None] = {}
-    for change in (part for argument in changes for part in argument.split(",")):
-        if change.endswith("-") and "=" not in change:
-            labels[change[:-1]] = None
-        else:
-            labels.update([split_pair(change)])
-    with init(address or "auto", _is_listed=False):
-        node_id = _find_node(prefix)
-        cluster.update_node_labels(node_id, labels)
-    click.echo(f"Relabelled node {short_id(node_id)}.")
-
-
-def drain_node(address: str | None, prefix: str, deadline_s: float, waits: bool) -> None:
-    with init(address or "auto", _is_listed=False) as context:
-        node_id = _find_node(prefix)
-        cluster.drain_node(node_id, deadline_s=deadline_s)
-        click.echo(f"Draining node {short_id(node_id)}.")
-        # A node does not leave while a program is connected to it, so ours cannot be awaited.
-        if waits and node_id != context["node_id"]:
-            while node_id in _live_ids():
-                time.sleep(0.05)
-            click.echo("It has left the cluster.")
-
-
-def _live_ids() -> list[str]:
-    return [node["NodeID"] for node in cluster.nodes() if node["Alive"]]
-
-
-def _find_node(prefix: str) -> str:
-    ids = [node_id for node_id in _live_ids() if node_id.startswith(prefix)]
-    if len(ids) != 1:
-        raise ValueError(f"{len(ids)} live nodes have an id that starts with {prefix!r}.")
-    return ids[0]
+    if record.view.is_draining:
+        return "draining"
+    return "cordoned" if record.view.is_cordoned else "alive"
 
 
 def _usage(total: dict[str, float], free: dict[str, float]) -> str:

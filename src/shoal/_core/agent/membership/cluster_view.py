@@ -132,6 +132,10 @@ class ClusterView:
         self.here.labels = labels
         self._announce_own_change()
 
+    def set_cordon(self, is_cordoned: bool) -> None:
+        self.here.is_cordoned = is_cordoned
+        self._announce_own_change()
+
     def close_to_work(self, deadline_s: float) -> None:
         """Tells everyone that this node is draining, and for how much longer."""
         self.here.is_draining = True
@@ -160,11 +164,7 @@ class ClusterView:
             self._node_ids[node_key_of(view.address)] = view.node_id
             if known is None or known.usage != view.usage:
                 self._events.node_replaced(known, view)
-            if (
-                known is None
-                or known.labels != view.labels
-                or known.is_draining != view.is_draining
-            ):
+            if known is None or known.labels != view.labels or known.takes_work != view.takes_work:
                 news.joined.append(_as_member(view))
         for node_key in map(node_key_from_id, message.dead):
             if node_key != node_key_of(self.here.address):
@@ -214,5 +214,5 @@ def _as_member(node: NodeView) -> ClusterMember:
         labels=node.labels,
         resources=node.resource_pool.total.amounts,
         gpu_sizes=node.resource_pool.total.gpu_sizes,
-        takes_work=not (node.is_guest or node.is_draining),
+        takes_work=node.takes_work,
     )

@@ -57,7 +57,7 @@ class IdleShutdown:
         self.is_retiring_workers = False
         now = self._clock.now()
         may_leave_at = self._last_busy_at + question.idle_s
-        if self._is_busy or now < may_leave_at:
+        if self._is_busy or self._cluster.here.is_cordoned or now < may_leave_at:
             wait_s = max(may_leave_at - now, _SHORTEST_WAIT_S)
         elif self._workers.by_name or self._cluster.has_local_processes:
             self._revoker.revoke_all_parked(cause="the node is about to leave")

@@ -46,7 +46,7 @@ class Opening(NamedTuple):
 
 def layout_of(nodes: Mapping[str, NodeView]) -> object:
     """A value that changes whenever the set of nodes that could ever run a request may have."""
-    return [(node.node_id, node.labels, node.is_draining) for node in nodes.values()]
+    return [(node.node_id, node.labels, node.takes_work) for node in nodes.values()]
 
 
 def bottleneck_of(request: Request, here: NodeView, nodes: Mapping[str, NodeView]) -> Bottleneck:

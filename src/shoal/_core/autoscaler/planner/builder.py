@@ -39,9 +39,7 @@ class PlanBuilder:
     """Places work on the nodes that have room, and adds new nodes for the rest."""
 
     def __init__(self, views: Iterable[NodeView], node_types: NodeTypes) -> None:
-        self.nodes = [
-            PlannedNode(view) for view in views if not (view.is_guest or view.is_draining)
-        ]
+        self.nodes = [PlannedNode(view) for view in views if view.takes_work]
         self.node_types = node_types
         self.unserved = 0
         # For each bundle: the nodes that may have room, and how many nodes there were then.

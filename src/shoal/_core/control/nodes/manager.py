@@ -20,6 +20,7 @@ from shoal._core.control.settings import ControlSettings
 from shoal._core.protocol.addresses import node_key_from_id, node_key_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
+    CordonNode,
     DrainNode,
     Heartbeat,
     ListNodes,
@@ -132,7 +133,8 @@ class NodeManager:
             return
         old, record.view = record.view, view
         is_relabelled = old.labels != view.labels
-        is_lasting = is_relabelled or old.is_draining != view.is_draining
+        has_new_cordon = old.is_cordoned != view.is_cordoned
+        is_lasting = is_relabelled or has_new_cordon or old.is_draining != view.is_draining
         if is_lasting:
             self._nodes.save(record)
         if is_lasting or (view.waiting and view.waiting != old.waiting):
@@ -144,6 +146,7 @@ class NodeManager:
         )
         if (
             is_relabelled
+            or has_new_cordon
             or has_reservation_ended
             or view.resource_pool.free.exceeds(old.resource_pool.free)
         ):
@@ -161,6 +164,9 @@ class NodeManager:
             is_durable=settings.is_durable,
             head_key=node_key_from_id(settings.head_id),
         )
+        if state is NodeState.UNKNOWN and self._nodes.was_cordoned(message.info):
+            view.is_cordoned = True
+            self._outbox[peer].append(CordonNode(view.node_id, is_cordoned=True))
         self._events.node_joining(peer)
         self._outbox[peer].append(welcome)
         self._broadcaster.add_node(view)
@@ -202,6 +208,9 @@ class NodeManager:
     def on_relabel_node(self, peer: str, message: RelabelNode) -> None:
         self._forward(peer, message)
 
+    def on_cordon_node(self, peer: str, message: CordonNode) -> None:
+        self._forward(peer, message)
+
     def on_drain_node(self, peer: str, message: DrainNode) -> None:
         if message.node_id == self._settings.head_id:
             text = "The head cannot be drained: the cluster would end with it."
@@ -237,7 +246,7 @@ class NodeManager:
         theirs = self._nodes.by_key[node_key].info.versions
         return f"Version mismatch: it has {theirs}; the head has {OWN_VERSIONS}."
 
-    def _forward(self, asker: str, question: RelabelNode | DrainNode) -> None:
+    def _forward(self, asker: str, question: RelabelNode | CordonNode | DrainNode) -> None:
         """Puts a question to the agent that it is about, and passes the reply back."""
         text = f"The cluster has no live node with the id {question.node_id!r}. See nodes()."
         no_such_node = Refusal(RefusalReason.NO_SUCH_NODE, text)

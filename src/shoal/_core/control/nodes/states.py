@@ -79,6 +79,17 @@ class NodeTable:
         record = self.alive.get(self.head_id) or next(iter(self.alive.values()), None)
         return record.view.address if record else agent
 
+    def was_cordoned(self, info: NodeInfo) -> bool:
+        """Whether the last head, or the last node that was given this name, was cordoned."""
+        if not info.is_head and info.name == info.ip:
+            return False
+        earlier = [
+            record
+            for record in (*self.dead.values(), *self.alive.values())
+            if (record.info.is_head if info.is_head else record.info.name == info.name)
+        ]
+        return bool(earlier) and max(earlier, key=lambda each: each.began_at).view.is_cordoned
+
     def death_of(self, node_id: str) -> str:
         """Why a node is dead, or nothing if it is not known to be."""
         return self.dead[node_id].death if node_id in self.dead else ""

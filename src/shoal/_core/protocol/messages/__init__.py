@@ -190,6 +190,7 @@ from shoal._core.protocol.messages.nodes import (
     OUTAGE_TIMEOUTS,
     SMALL_CLUSTER,
     CheckReachable,
+    CordonNode,
     DrainNode,
     GetClusterId,
     Heartbeat,

@@ -30,6 +30,7 @@ class AutoscalerStatus(Message, tag=137):
     max_workers: int = 0
     workers: dict[str, int] = {}  # By type, with those that are launching or leaving.
     leaving: dict[str, int] = {}
+    cordoned: dict[str, int] = {}  # These stay, but count towards no minimum.
     launching: list[PendingLaunch] = []
     failures: dict[str, LaunchFailure] = {}
     problem: str = ""  # With the provider, or with its settings.

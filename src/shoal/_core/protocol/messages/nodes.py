@@ -113,6 +113,13 @@ class DrainNode(Question[Refusal | None], tag=83):
     deadline_s: float
 
 
+class CordonNode(Question[Refusal | None], tag=268):
+    """Has a node take no new work while it stays in the cluster, or ends that."""
+
+    node_id: str
+    is_cordoned: bool
+
+
 class NodeLeaving(Message, tag=84):
     """An agent's last message to the control service."""
 
