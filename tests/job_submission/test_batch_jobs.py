@@ -70,6 +70,7 @@ def test_a_waiting_job_has_a_place_and_an_estimated_start(client, job):
     start_ms = eventually(lambda: client.get_job_info(third).estimated_run_time)
     assert (start_ms - first.run_time) / 1000 == pytest.approx(7200, abs=120)
     assert re.search(r"Place: +2 in the queue\n +Starts: .* estimated", job("status", third).stdout)
+    assert client.list_jobs()[-1].message.startswith("It waits for 2 CPU")
     assert job("wait", "--timeout=0", third).exit_code == 254
 
 

@@ -88,7 +88,7 @@ def test_on_a_node_without_the_submitters_folder_the_output_is_fetched(
     monkeypatch.chdir(tmp_path)
     shutil.rmtree(tmp_path / "laptop")
     client.stop_job(blocker)
-    assert "run.log is among the files of `shoal job fetch`" in client.wait_job(job).message
+    assert f"run.log is among the files of `shoal job fetch {job}`" in client.wait_job(job).message
     client.fetch_job_files(job, "fetched")
     assert (tmp_path / "fetched" / "run.log").read_text() == "hi\n"
 

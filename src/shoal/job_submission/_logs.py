@@ -10,6 +10,7 @@ from shoal._core.protocol.messages import (
     ReadSubmissionLog,
     SubmissionFilter,
     SubmissionReport,
+    SubmissionStatus,
 )
 from shoal._support.output_patterns import rank_label
 from shoal._support.value_checks import check_integer
@@ -63,7 +64,11 @@ class LogReader:
     def _read_runs(self, array: SubmissionReport) -> Iterator[Printed]:
         """In the order of their indices, each under a heading. Silent runs cost no question."""
         start, offset, line_end = 0, 0, b""
-        while runs := self._list_runs(start):
+        wanted = SubmissionFilter(array=self._job_id)
+        if not (self._follows or array.spec.retries or array.progress.reruns):
+            # Then a run that waits has never printed.
+            wanted.statuses = [s for s in SubmissionStatus if s is not SubmissionStatus.PENDING]
+        while runs := self._list_runs(wanted, start):
             for run in runs:
                 if run.log_bytes > offset:
                     name = run.spec.submission_id
@@ -82,9 +87,8 @@ class LogReader:
         while self._follows and array.progress.outcome is None:
             yield Printed(b"", array := self._describe(_POLL_S))
 
-    def _list_runs(self, start: int) -> list[SubmissionReport]:
-        question = ListSubmissions(SubmissionFilter(array=self._job_id), start, _RUNS_PER_PAGE)
-        return self._head.ask(question, self._timeout_s)
+    def _list_runs(self, wanted: SubmissionFilter, start: int) -> list[SubmissionReport]:
+        return self._head.ask(ListSubmissions(wanted, start, _RUNS_PER_PAGE), self._timeout_s)
 
     def _describe(self, wait_s: float) -> SubmissionReport:
         question = DescribeSubmission(self._job_id, wait_s)

@@ -113,6 +113,13 @@ def test_every_page_from_empty_to_busy(page, context):
     group = shoal.util.placement_group([{"CPU": 1}] * 2, "STRICT_SPREAD", name=f"group {MARKUP}")
     shoal.get(group.ready())
     JobSubmissionClient().submit_job(entrypoint=f"echo 'echoed {MARKUP}'", submission_id="nightly")
+    JobSubmissionClient().submit_job(
+        entrypoint="true",
+        submission_id="sweep",
+        array="0-99999",
+        entrypoint_num_cpus=99,
+        account=f"lab {MARKUP}",
+    )
 
     visit(page, "Overview", f"named {MARKUP}", f"ValueError: raised {MARKUP}")
     visit(page, "Nodes", f"head {MARKUP}", "zone=b", "GPU 050%Trainer 'trainer' (0.5)")
@@ -122,6 +129,10 @@ def test_every_page_from_empty_to_busy(page, context):
     visit(page, "Objects", "2 MiB", "1 reference")
     visit(page, "Logs", f"printed {MARKUP}")
     visit(page, "Jobs", "0.5 GPU", "Succeeded")
+    shows(page, f"lab {MARKUP}", "It needs 99 CPU")
+    page.get_by_role("link", name="sweep").click()
+    shows(page, "0-99999", "shoal job logs sweep")
+    visit(page, "Jobs")
     page.get_by_role("link", name="nightly").click()
     expect(page.locator(".log")).to_contain_text(f"echoed {MARKUP}")
     visit(page, "Actors", "Alive")

@@ -26,7 +26,8 @@ def output_path(spec: SubmissionSpec, run: RunAssignment) -> tuple[str, str]:
     name = expand(spec.output, {"n": 0, **values, "N": os.uname().nodename.partition(".")[0]})
     if os.path.isabs(name) or os.path.isdir(spec.folder):
         return os.path.join(spec.folder, name), ""
-    remark = f"Its node lacks {spec.folder}, so {name} is among the files of `shoal job fetch`."
+    fetch = f"`shoal job fetch {spec.submission_id}`"
+    remark = f"Its node lacks {spec.folder}, so {name} is among the files of {fetch}."
     return os.path.abspath(name), remark
 
 

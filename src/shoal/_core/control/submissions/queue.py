@@ -95,10 +95,7 @@ class SubmissionQueue:
 
     def on_list_submissions(self, peer: str, message: ListSubmissions) -> None:
         jobs = self._reporter.matching(message.wanted or SubmissionFilter(), message.start)
-        reports = [
-            self._reporter.brief_report(job, number)
-            for number, job in itertools.islice(jobs, message.limit)
-        ]
+        reports = self._reporter.listing(itertools.islice(jobs, message.limit))
         self._outbox[peer].append(message.answer(reports))
 
     def on_describe_commands(self, peer: str, message: DescribeCommands) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from shoal._core.control.accounts.table import AccountTable
 from shoal._core.control.nodes.states import NodeTable
@@ -25,6 +25,7 @@ from shoal._core.scheduling.start_estimate import WaitingRuns, estimate_start
 
 _FURTHEST_ESTIMATED = 1000  # With more jobs ahead, an estimate would take too long.
 _HELD_LISTED = 20
+_EXPLAINED_IN_LIST = 20
 
 
 class JobReporter:
@@ -50,9 +51,20 @@ class JobReporter:
 
     def report(self, job: SubmittedJob) -> SubmissionReport:
         report = self.brief_report(job)
-        if job.state is SubmissionState.QUEUED and job.whole.state is not SubmissionState.HELD:
-            self._explain_wait(job, report)
+        if report.place is not None:
+            self._explain_wait(job, report, estimates_start=True)
         return report
+
+    def listing(self, jobs: Iterable[tuple[int, SubmittedJob]]) -> list[SubmissionReport]:
+        """Reports on numbered jobs. Only the first few that wait say what they lack."""
+        reports = []
+        explained = 0
+        for number, job in jobs:
+            reports.append(report := self.brief_report(job, number))
+            if report.place is not None and job.array is None and explained < _EXPLAINED_IN_LIST:
+                explained += 1
+                self._explain_wait(job, report, estimates_start=False)
+        return reports
 
     def brief_report(self, job: SubmittedJob, number: int = 0) -> SubmissionReport:
         """It does not say what a queued job lacks, which takes longer to work out."""
@@ -139,7 +151,9 @@ class JobReporter:
                 return f"Its node, {short_id(node_id)}, is in trouble. {warning}"
         return status_text.how_running(job)
 
-    def _explain_wait(self, job: SubmittedJob, report: SubmissionReport) -> None:
+    def _explain_wait(
+        self, job: SubmittedJob, report: SubmissionReport, estimates_start: bool
+    ) -> None:
         views = [view for view in self._nodes.current_views() if not view.is_guest]
         request = request_of(job.spec, self._nodes)
         runs = job.whole.runs
@@ -155,7 +169,8 @@ class JobReporter:
             text = f"{full} {report.message}"
         elif lack := status_text.why_no_room(job.spec, request, views):
             text = f"{lack} {report.message}"
-            report.estimated_start = None if quotas else self._estimate_start(job, views)
+            if estimates_start and not quotas:
+                report.estimated_start = self._estimate_start(job, views)
         elif request.environment:
             text = "Its runtime environment is being set up."
         else:

@@ -242,7 +242,7 @@ class DescribeSubmission(Question[SubmissionReport | Refusal], tag=110):
 
 
 class ListSubmissions(Question[list[SubmissionReport]], tag=111):
-    """Asks for the state of jobs, oldest first. It does not work out why each one waits."""
+    """Asks for the state of jobs, oldest first. Only the first few that wait say why."""
 
     wanted: SubmissionFilter | None = None
     start: int = 0  # For the next page, one more than the `number` of the last report.
