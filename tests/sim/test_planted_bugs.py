@@ -18,8 +18,11 @@ from shoal._core.agent.scheduler.reservations import Reservations
 from shoal._core.control.actors.manager import ActorManager
 from shoal._core.control.groups.manager import GroupManager
 from shoal._core.control.groups.placer import GroupPlacer
+from shoal._core.control.groups.reservations import GroupReservations
 from shoal._core.control.quotas import QuotaManager
-from shoal._core.control.submissions.states import SubmittedJob
+from shoal._core.control.submissions.dispatcher import RunDispatcher
+from shoal._core.control.submissions.lifecycle import JobLifecycle
+from shoal._core.control.submissions.states import ArrayRuns, SubmittedJob
 from shoal._core.control.submissions.supervisors import SupervisorTable
 from shoal._core.control.submissions.table import SubmissionTable
 from shoal._core.owner.actor_connection import ActorConnection
@@ -225,7 +228,10 @@ BUGS = {
         likely_seed=0,
     ),
     "the queue ignores a job's priority": Bug(
-        SubmittedJob.__init__, "spec.priority = 0", "jobs began out of turn", likely_seed=10
+        SubmittedJob.__init__,
+        "spec.priority = 0",
+        "jobs began out of turn",
+        likely_seed=4,
     ),
     "the queue ignores a job's selector": Bug(
         SubmittedJob.__init__,
@@ -240,7 +246,45 @@ BUGS = {
         SubmissionTable.restore,
         "return",
         "a job was forgotten|a job that has room never began",
-        likely_seed=40,
+        likely_seed=134,
+    ),
+    "a restarted service forgets which runs have begun": Bug(
+        RunDispatcher.restore,
+        "return [self._table.take_back(job) for job in self._table.with_runs() "
+        "if job.state is SubmissionState.RUNNING and not job.runs]",
+        "a job's command was started twice",
+        likely_seed=63,
+    ),
+    "a retry does not wait for a node that is cut off": Bug(
+        JobLifecycle._retry_when_safe,
+        "self._retry_at.clear()",
+        "a job runs twice at once",
+        likely_seed=199,
+    ),
+    "a job does not wait for those that it comes after": Bug(
+        SubmissionTable.submit,
+        "awaited = []",
+        "a job began too soon|ran after one that failed",
+        likely_seed=10,
+    ),
+    "a gang has room for only one rank": Bug(
+        RunDispatcher._gather_gang,
+        "return self._give_runs(supervisor, report)",
+        "a job (succeeded|failed) without its command",
+        likely_seed=4,
+    ),
+    "an array ignores its throttle": Bug(
+        ArrayRuns.__init__,
+        "spec = ArraySpec(spec.ranges)",
+        "an array has passed its throttle",
+        likely_seed=63,
+    ),
+    "nothing is reserved for a gang": Bug(
+        GroupReservations._review,
+        "return",
+        "a gang was starved",
+        needs_contention=True,
+        likely_seed=16,
     ),
     "a lender is released before the owner knows the borrower": Bug(
         References.borrow,

@@ -9,6 +9,7 @@ from shoal.sim.cluster import Cluster
 from shoal.sim.contention import run_contention
 from shoal.sim.engine.world import World
 from shoal.sim.faults import Faults
+from shoal.sim.job_contention import run_job_contention
 from shoal.sim.processes.worker import WorkerProcess
 from shoal.sim.programs.driver import Driver
 from shoal.sim.programs.features import find_detached_work
@@ -28,13 +29,14 @@ _NODE: dict[str, float] = {
 _QUOTA = (("CPU", 2 * UNIT), ("GPU", UNIT), (GROUP_SLOT, 3 * UNIT), (TASK_SLOT, UNIT))
 _GPU_SIZES = (24 * 2**30, 16 * 2**30, 40 * 2**30)  # Of the GPU of each node but the head.
 _CONTENTION_EVERY = 20
+_CONTENTION_RUNS = {1: run_contention, 16: run_job_contention}  # By the remainder.
 _LIBRARY_FEATURES_EVERY = 5
 _NODE_TIMEOUT_S = 2.0
 _RECOVERY_S = 120.0
 
 
 def has_contention(seed: int) -> bool:
-    return seed % _CONTENTION_EVERY == 1
+    return seed % _CONTENTION_EVERY in _CONTENTION_RUNS
 
 
 def run_seed(seed: int, trace: Callable[[str], None] | None = None) -> World:
@@ -44,7 +46,7 @@ def run_seed(seed: int, trace: Callable[[str], None] | None = None) -> World:
     try:
         world = World(seed, trace)
         if has_contention(seed):
-            run_contention(world)
+            _CONTENTION_RUNS[seed % _CONTENTION_EVERY](world)
         else:
             _run_with_faults(world, uses_library_features=seed % _LIBRARY_FEATURES_EVERY == 2)
         return world

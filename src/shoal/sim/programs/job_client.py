@@ -33,6 +33,22 @@ _NOTHING: Shape = ()
 _SUCCEEDED, _STOPPED = SubmissionStatus.SUCCEEDED, SubmissionStatus.STOPPED
 
 
+def submit_job(client: Driver, command: Command, shape: Shape, **fields: Any) -> UserCode:
+    """Returns the job's spec, which also has the `fields`."""
+    spec = SubmissionSpec(
+        client.world.random_hex(4),
+        client.world.random_hex(16),
+        "command",
+        [msgspec.json.encode(command)],
+        shape=shape,
+        selector=selectors_for(command.zone)[0],
+        **fields,
+    )
+    problem = yield from client.ask(CONTROL, SubmitJob(spec))
+    assert problem is None, f"a job was refused: {problem}"
+    return spec
+
+
 class JobClient(Driver):
     """Submits jobs that compete for one licence, and others of every kind."""
 
@@ -44,7 +60,7 @@ class JobClient(Driver):
     def run(self) -> UserCode:
         """The first job holds the licence until it is stopped, so that the others queue."""
         choice = self.random.choice
-        first = yield from self._submit(Command(ENDLESS_S), _ONE_LICENCE)
+        first = yield from submit_job(self, Command(ENDLESS_S), _ONE_LICENCE)
         others: list[SubmissionSpec] = []
         for _ in range(self.random.randint(0, 3)):
             others.append((yield from self._submit_any(others)))
@@ -54,7 +70,9 @@ class JobClient(Driver):
             if self.random.random() < 0.7:
                 command = Command(choice((0.0, 0.02, 0.3)), choice((0, 0, 3)))
                 priority = choice((0, 0, 2))
-                queued.append((yield from self._submit(command, _ONE_LICENCE, priority=priority)))
+                queued.append(
+                    (yield from submit_job(self, command, _ONE_LICENCE, priority=priority))
+                )
             else:
                 others.append((yield from self._submit_any(others)))
             yield choice((0.0, 0.03))
@@ -86,21 +104,7 @@ class JobClient(Driver):
             command = command._replace(zone=choice((*ZONES, "")))
         if earlier and chance() < 0.4:
             fields["after"] = [choice(earlier).submission_id]
-        return (yield from self._submit(command, choice((_NOTHING, ONE_CPU)), **fields))
-
-    def _submit(self, command: Command, shape: Shape, **fields: Any) -> UserCode:
-        spec = SubmissionSpec(
-            self.world.random_hex(4),
-            self.world.random_hex(16),
-            "command",
-            [msgspec.json.encode(command)],
-            shape=shape,
-            selector=selectors_for(command.zone)[0],
-            **fields,
-        )
-        problem = yield from self.ask(CONTROL, SubmitJob(spec))
-        assert problem is None, f"a job was refused: {problem}"
-        return spec
+        return (yield from submit_job(self, command, choice((_NOTHING, ONE_CPU)), **fields))
 
     def _stop(self, spec: SubmissionSpec) -> UserCode:
         self._stopped.add(spec.submission_id)

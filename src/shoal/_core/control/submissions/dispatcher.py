@@ -31,7 +31,8 @@ from shoal._core.protocol.messages import (
 from shoal._core.scheduling.node_view import NodeView
 
 # Of two equal jobs that get their leases together, the later may have its worker ready first. It
-# then waits for the other, so that they begin in order, but for no longer than this.
+# then waits for the other, so that they begin in order, but for no longer than this. If the other
+# turns out to have no lease, it gives its own up.
 _WAIT_FOR_EQUALS_S = 1.0
 
 
@@ -103,7 +104,7 @@ class RunDispatcher:
         supervisor = self._supervisors.by_lease.get((peer, message.lease))
         if supervisor is not None and not message.begun:
             self._supervisors.remove(supervisor)
-            self._lifecycle.update_demand(supervisor.job)
+            self._leases.ask_again(supervisor.job)
 
     def worker_exited(self, message: WorkerExited) -> None:
         if supervisor := self._supervisors.by_worker.get(message.worker):
@@ -111,8 +112,7 @@ class RunDispatcher:
 
     def node_died(self, node: NodeView, record: NodeRecord | None) -> None:
         for supervisor in list(self._supervisors.by_worker.values()):
-            is_left = supervisor.worker in self._supervisors.by_worker
-            if supervisor.agent == node.address and is_left:
+            if supervisor.agent == node.address and self._is_leased(supervisor):
                 self._lose(supervisor, node_lost(node.node_id, record))
 
     def node_returned(self, registration: RegisterNode) -> None:
@@ -170,15 +170,19 @@ class RunDispatcher:
                 self._end_early_wait(supervisor)
 
     def _stop_waiting(self, supervisor: LeasedSupervisor) -> None:
-        if supervisor in self._early:
+        if supervisor not in self._early:
+            return
+        is_behind = self._leases.lines.is_behind_equal(supervisor.job)
+        if is_behind and self._is_leased(supervisor) and self._leases.give_way(supervisor):
+            del self._early[supervisor]
+        else:
             self._end_early_wait(supervisor)
             self._begin_early_ones()
 
     def _end_early_wait(self, supervisor: LeasedSupervisor) -> None:
         del self._early[supervisor]
         report = supervisor.open_report
-        is_leased = self._supervisors.by_worker.get(supervisor.worker) is supervisor
-        if is_leased and report is not None:
+        if self._is_leased(supervisor) and report is not None:
             self._give_runs(supervisor, report)
 
     def _give_runs(self, supervisor: LeasedSupervisor, report: SupervisorReport) -> None:
@@ -250,6 +254,9 @@ class RunDispatcher:
         for run in runs:
             self._lifecycle.command_lost(run, supervisor.rank, outcome, supervisor.heard_at)
         self._lifecycle.update_demand(supervisor.job)
+
+    def _is_leased(self, supervisor: LeasedSupervisor) -> bool:
+        return self._supervisors.by_worker.get(supervisor.worker) is supervisor
 
     def _node_of(self, supervisor: LeasedSupervisor) -> NodeRecord:
         return self._nodes.by_key[node_key_of(supervisor.agent)]

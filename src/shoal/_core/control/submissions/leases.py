@@ -20,7 +20,7 @@ from shoal._core.control.submissions.requests import (
     shares_supervisors,
 )
 from shoal._core.control.submissions.states import SubmissionState, SubmittedJob
-from shoal._core.control.submissions.supervisors import SupervisorTable
+from shoal._core.control.submissions.supervisors import LeasedSupervisor, SupervisorTable
 from shoal._core.ids import job_id_for_submission, numbered_group_id
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.machine import Clock, Debounce, Outbox
@@ -49,6 +49,7 @@ class LeaseQueue:
         self.rank = rank
         self.asked = 0  # How many leases it has asked for, and not yet been granted.
         self.round = 0
+        self.has_given_way = False  # It has given a lease up, for having got it out of turn.
 
 
 class _Gang:
@@ -129,6 +130,16 @@ class CommandLeaseRequester:
                 self._withdraw(queue)
             self._changed[each] = None
         self._send_soon()
+
+    def give_way(self, supervisor: LeasedSupervisor) -> bool:
+        """Gives up a lease that a job has got before its equals, unless it has done so before."""
+        queues = self._queues.get(supervisor.job, [])
+        if not queues or queues[0].has_given_way:
+            return False
+        queues[0].has_given_way = True
+        self._supervisors.dismiss(supervisor)
+        self.ask_again(supervisor.job)
+        return True
 
     def release(self, job: SubmittedJob) -> None:
         """Closes the job's queues, and gives up all that it holds but is not running in."""
@@ -245,7 +256,8 @@ class CommandLeaseRequester:
             self._place_anew(job)
             return
         gang.node_ids = list(group.record.bundle_nodes)
-        request = request_of(job.spec, self._nodes)
+        # The size of a slot may have changed since the group was asked for.
+        request = replace(request_of(job.spec, self._nodes), shape=group.spec.layouts[0].shapes[0])
         for rank in range(job.spec.nodes):
             membership = Membership(gang.group, rank, captures_children=False)
             self._open_queue(job, replace(request, membership=membership), rank)
