@@ -135,12 +135,34 @@ def test_a_large_job_is_not_overtaken_but_one_that_cannot_run_is(client, tmp_pat
     assert (tmp_path / "order").read_text().split() == ["other", "urgent", "large", "small"]
 
 
-def test_a_job_whose_command_holds_the_cpus_that_its_tasks_need_says_so(client):
-    program = python("import ray; ray.get(ray.remote(len).remote(''))")
-    job = client.submit_job(entrypoint=program, entrypoint_num_cpus=2)
-    running(client, job)
-    explain = [sys.executable, "-m", "shoal", "explain", f"--address={client.get_address()}"]
-    eventually(lambda: f"Held by job {job}" in subprocess.check_output(explain, text=True))
+_NEEDS_CPUS = """
+    import ray
+    from ray.util import placement_group
+
+    @ray.remote(num_cpus=1)
+    class Counter:
+        def count(self):
+            return 1
+
+    ray.init()
+    group = placement_group([{"CPU": 1}])
+    assert group.wait(60)
+    ray.util.remove_placement_group(group)
+    length = ray.get(ray.remote(num_cpus=2)(len).remote("ab"))
+    print(length, ray.get(Counter.remote().count.remote()))
+"""
+
+
+@pytest.mark.parametrize("quota", [None, {"CPU": 2}])
+def test_programs_finish_although_their_commands_hold_every_cpu(client, quota):
+    program, cpus = python(_NEEDS_CPUS), 2 if quota else 1
+    jobs = [
+        client.submit_job(entrypoint=program, entrypoint_num_cpus=cpus, quota=quota)
+        for _ in range(2 // cpus + 1)
+    ]
+    *first, last = [ended(client, job) for job in jobs]
+    assert [client.get_job_logs(job) for job in jobs] == ["2 1\n"] * len(jobs)
+    assert last.run_time >= min(job.end_time for job in first), "it has taken what was lent"
 
 
 def _family(folder, last):

@@ -17,6 +17,7 @@ from shoal._core.protocol.messages import (
     ReadSubmissionLog,
     RefusalReason,
     RerunSubmission,
+    SetAccount,
     StopMatchingSubmissions,
     StopSubmission,
     SubmissionFilter,
@@ -190,6 +191,57 @@ def test_more_jobs_that_ask_for_nothing_run_as_the_cluster_grows():
     lab.cluster.add_node({"CPU": 3, **STORE})
     lab.world.run_for(1)
     assert lab.running() == ["job0", "job1", "job2"]
+
+
+def test_an_urgent_gang_is_not_overtaken_by_later_jobs():
+    lab = Lab({"CPU": 2}, {"CPU": 2}, {"CPU": 2})
+    for number in range(6):
+        lab.submit(f"first{number}", 20.0 + 5 * number, shape=shape(CPU=1))
+    lab.wait(lambda: len(lab.running()) == 6)
+    lab.submit("gang", 1.0, shape=shape(CPU=2), nodes=3, priority=100)
+    lab.submit("later", 7.0, shape=shape(CPU=1), array=array(220))
+    report = lab.report("gang")
+    assert report.status == "PENDING" and "2 CPU on each of 3 nodes" in report.message
+    lab.wait(lambda: lab.starts("gang"))
+    assert not [name for name in lab.world.history.commands if name.startswith("later")]
+
+
+@pytest.mark.parametrize("asked", [(), shape(CPU=1)])
+def test_a_job_waits_for_its_step_on_an_empty_autoscaling_cluster(asked):
+    lab = Lab({"CPU": 0})
+    lab.autoscale({"CPU": 1}, most=1)
+    lab.submit("parent", shape=asked)
+    lab.wait(lambda: lab.starts("parent"))
+    lab.submit("next", shape=asked)
+    for name, needs in ("plain", ()), ("heavy", shape(CPU=1)):
+        lab.submit(name, 1.0, shape=needs, parent_jobs=("parent",))
+        assert lab.ended(name).status == "SUCCEEDED"
+    lab.world.run_for(5)
+    assert not lab.starts("next"), "another job has taken what was lent"
+
+
+def test_steps_borrow_their_parents_quota_and_other_jobs_do_not():
+    lab = Lab({"CPU": 8})
+    lab.ask(SetAccount("team", quota=shape(CPU=2)))
+    for name in "a", "b", "c":
+        lab.submit(name, shape=shape(CPU=1), account="team")
+    lab.world.run_for(1)
+    for name in "ab":
+        lab.submit(f"{name} step", 1.0, shape=shape(CPU=2), account="team", parent_jobs=(name,))
+    assert lab.ended("a step", 3).status == "SUCCEEDED"
+    lab.ask(StopSubmission("c")), lab.ask(StopSubmission("a"))
+    assert lab.ended("b step").status == "SUCCEEDED" and not lab.starts("c")
+
+
+def test_a_gang_lends_its_cpus_to_a_step_that_is_a_gang():
+    lab = Lab({"CPU": 1}, {"CPU": 1}, checked=True)
+    lab.submit("parent", shape=shape(CPU=1), nodes=2)
+    lab.wait(lambda: lab.starts("parent"))
+    lab.submit("other", shape=shape(CPU=1), nodes=2)
+    lab.submit("step", 1.0, shape=shape(CPU=1), nodes=2, parent_jobs=("parent",))
+    assert lab.ended("step").status == "SUCCEEDED" and not lab.starts("other")
+    lab.ask(StopMatchingSubmissions(SubmissionFilter()))
+    lab.wait(lambda: not lab.world.observers[0].leaks())
 
 
 def test_explain_names_jobs_and_no_list_shows_their_parts():

@@ -14,6 +14,7 @@ from shoal._core.agent.leases.command_slots import shrink_slots
 from shoal._core.agent.leases.deposits import DepositRunner
 from shoal._core.agent.leases.granting import LeaseGranter
 from shoal._core.agent.leases.lease import Lease
+from shoal._core.agent.leases.lending import CpuLending
 from shoal._core.agent.leases.preemption import Preemptor
 from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.leases.table import LeaseTable
@@ -136,6 +137,9 @@ class Agent:
             questions,
         )
         self.garbage = GarbageRequests(self.cluster, outbox, clock)
+        self.lending = CpuLending(
+            self.cluster, leases, revoker, self.queue, outbox, clock, self.resources_changed
+        )
         self.stuck_work = StuckWorkDetector(
             self.cluster, leases, self.queue, self.quotas, self.garbage, outbox, clock
         )
@@ -236,6 +240,7 @@ class Agent:
         router.add(self, self.cluster, self.liveness, self.drain, self.idle_shutdown)
         router.add(self.requests, self.reservations, self.quotas, self.bundles)
         router.add(self.task_leases, self.actor_leases, self.time_limits, self.deposits)
+        router.add(self.lending)
         router.add(self.workers, self.job_exit, self.worker_registry, self.catalog)
         router.add(self.reporter, self.usage_meter, self.stuck_work, self.garbage)
         self._outbox[CONTROL].append(RegisterNode(self.cluster.snapshot(), self._info))
@@ -345,6 +350,7 @@ class Agent:
             self.usage_meter.holding_changed(job_policy, before, lease.held)
 
     def lease_released(self, lease: Lease) -> None:
+        self.lending.lease_released(lease)
         self.time_limits.lease_released(lease)
         self.reservations.lease_released(lease)
         self.quotas.lease_released(lease)
@@ -401,6 +407,7 @@ class Agent:
 
     def _requests_left_waiting(self) -> None:
         self.stuck_work.check_soon()
+        self.lending.check_soon()
 
     def _start_deposited_task(self, lease: Lease, grant: LeaseGranted) -> bool:
         return self.deposits.start_on_new_lease(lease, grant)

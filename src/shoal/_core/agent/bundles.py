@@ -29,7 +29,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.scheduling.labels import failed_constraint
 from shoal._core.scheduling.node_view import ResourcePool
-from shoal._core.scheduling.resources import Devices, Shape, sum_of
+from shoal._core.scheduling.resources import CPU, Devices, Shape, sum_of
 
 
 class _Bundle(NamedTuple):
@@ -160,6 +160,8 @@ class NodeBundles:
                 expected.take(bundle.shape, bundle.devices)
         for lease in self._leases.in_pool(self._node_pool):
             expected.take(lease.held, lease.devices)
+        for loan in self._node_pool.loans:
+            expected.give(((CPU, loan.cpus),), ())
         assert self._node_pool.free == expected, "the node's resources have leaked"
 
     def _remove_bundles(self, group: str) -> list[Lease]:

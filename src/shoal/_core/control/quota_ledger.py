@@ -7,7 +7,7 @@ from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import QuotaHolding, QuotaRequest, QuotaUsage
 from shoal._core.scheduling.quotas import Quota
 from shoal._core.scheduling.request import JobPolicy
-from shoal._core.scheduling.resources import Shape
+from shoal._core.scheduling.resources import CPU, Shape, amount_in, sum_of
 from shoal._core.scheduling.shares import Share, Shares, add_amounts
 
 _NEWCOMER_AFTER_S = 10.0
@@ -21,7 +21,10 @@ class Amounts:
         self._by_job: dict[str, Counter[str]] = {}
 
     def under(self, quota: Quota) -> Mapping[str, int]:
-        return self.total if quota.job is None else self._by_job.get(quota.job, {})
+        return self.total if quota.job is None else self.of_job(quota.job)
+
+    def of_job(self, job: str) -> Mapping[str, int]:
+        return self._by_job.get(job, {})
 
     def add(self, job: str, shape: Shape, sign: int = 1, *, to_total: bool = True) -> None:
         if to_total:
@@ -44,6 +47,7 @@ class QuotaLedger:
         self.usages: dict[str, QuotaUsage] = {}  # By agent or group.
         self.held = Amounts()
         self.pinned = Amounts()  # The part of that which no task's end frees.
+        self._commands = Amounts()  # The part that jobs' commands hold.
         self.since: dict[tuple[str, int], float] = {}  # When each request was first made.
         self.answers: dict[tuple[str, int], bool] = {}  # The last that was sent for each.
         self._clock = clock
@@ -80,6 +84,26 @@ class QuotaLedger:
             for request in usage.quota_requests:
                 yield reporter, request
 
+    def is_awaited(self, request: QuotaRequest) -> bool:
+        """Whether a command that holds some of the quota may be waiting for it."""
+        return any(map(self._commands.of_job, request.awaited_by))
+
+    def limits_for(self, request: QuotaRequest, quota: Quota) -> Shape:
+        """The quota's limits, raised by the CPUs that commands must lend to the request.
+
+        They lend only if the end of every task would leave too little. See `scheduling/lending.py`.
+        """
+        limit = dict(quota.limits).get(CPU)
+        if limit is None or not self.is_awaited(request):
+            return quota.limits
+        lasting = sum(each.under(quota).get(CPU, 0) for each in (self.pinned, self._commands))
+        if lasting + amount_in(request.shape, CPU) <= limit:
+            return quota.limits
+        # Two jobs may each need the CPUs of both commands.
+        waiting = (each for _, each in self.requests() if quota.covers(each.job_policy))
+        lenders = {job for each in waiting for job in each.awaited_by if quota.job in (None, job)}
+        return sum_of([quota.limits, ((CPU, sum(map(self._command_cpus, lenders))),)])
+
     def in_line(self, limits: Shape) -> list[tuple[str, QuotaRequest]]:
         """By priority, then by the job's share of the account's limits, then by depth and age."""
 
@@ -97,6 +121,9 @@ class QuotaLedger:
         totals = dict.fromkeys([*self.held.total, *dict(asked)], 2**62) | dict(limits)
         return self._shares.share_of(job_policy.job, job_policy.weight, totals, asked, freed)
 
+    def _command_cpus(self, job: str) -> int:
+        return self._commands.of_job(job).get(CPU, 0)
+
     def _replace_holdings(self, old: list[QuotaHolding], new: list[QuotaHolding]) -> None:
         before = {holding.number: holding for holding in old}
         for holding in new:
@@ -113,6 +140,8 @@ class QuotaLedger:
     def _count(self, holding: QuotaHolding, sign: int) -> None:
         job_policy, held = holding.job_policy, holding.held
         self.held.add(job_policy.job, held, sign)
-        if holding.has_no_end:
+        if holding.is_command:
+            self._commands.add(job_policy.job, held, sign)
+        elif holding.has_no_end:
             self.pinned.add(job_policy.job, held, sign)
         self._shares.change(job_policy.job, held if sign < 0 else (), held if sign > 0 else ())

@@ -86,6 +86,7 @@ class QuotaManager:
             shape=self._charge(spec, layout, node_ids),
             priority=spec.priority,
             preemption_priority=spec.preemption_priority,
+            is_command=spec.is_command,
         )
         ledger = self._report(spec.group, QuotaUsage(account, [], [request]))
         self._settle(account, ledger)
@@ -107,6 +108,7 @@ class QuotaManager:
             held=self._charge(spec, layout, node_ids),
             priority=spec.priority,
             has_no_end=not spec.is_command,
+            is_command=spec.is_command,
         )
         self._report(spec.group, QuotaUsage(spec.job_policy.account, [holding], []))
 
@@ -165,19 +167,28 @@ class QuotaManager:
         for reporter, request in line:
             if ledger.is_granted(reporter, request):
                 used.add(request.job_policy.job, request.shape)
+        # What is kept for a command must not keep out the work for which running ones wait.
+        used_for_awaited = used.copy()
         for reporter, request in line:
             key = (reporter, request.number)
             if ledger.answers.get(key):
                 continue
             quotas = self._accounts.quotas_of(request.job_policy)
+            counted = used_for_awaited if ledger.is_awaited(request) else used
             full = [
-                each for each in quotas if over_quota(request.shape, each.limits, used.under(each))
+                each
+                for each in quotas
+                if over_quota(request.shape, ledger.limits_for(request, each), counted.under(each))
             ]
             fits = is_count_complete and not full
             if fits or self._is_kept_for(ledger, reporter, request):
                 # What waits for its own job's quota must not hold up the account's other jobs.
                 is_job_full = any(each.job is not None for each in full)
                 used.add(request.job_policy.job, request.shape, to_total=not is_job_full)
+                if fits or not request.is_command or ledger.is_awaited(request):
+                    used_for_awaited.add(
+                        request.job_policy.job, request.shape, to_total=not is_job_full
+                    )
             if ledger.answers.get(key) is not fits:
                 ledger.answers[key] = fits
                 if self._nodes.is_alive(reporter):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from shoal._core.protocol.messages import GroupRecord, GroupSpec
 from shoal._core.scheduling.bundles import Bundle
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.resources import GPU, ResourceSet
+from shoal._core.scheduling.resources import CPU, GPU, ResourceSet
 
 
 class MissingBundles(NamedTuple):
@@ -29,17 +29,20 @@ def missing_from(record: GroupRecord, layout_number: int, everything: bool) -> M
 
 
 def as_seen_by(spec: GroupSpec, view: NodeView, date: float | None = None) -> NodeView:
-    """The node as this group sees it: without what is reserved there for other work.
+    """The node as this group sees it: without what is reserved or lent there for other work.
 
     The Unix time may be left out if the view is fresh.
     """
-    kept = view.resource_pool.reservation
-    if kept is None:
+    pool = view.resource_pool
+    kept = pool.reservation
+    if kept is None and not pool.loans:
         return view
-    free = view.resource_pool.free.copy()
-    if date is not None:
+    free = pool.free.copy()
+    if lent := pool.lent_beyond_reach(spec.standing):
+        free.amounts[CPU] -= lent
+    if kept is not None and date is not None:
         kept = kept.at(date)
-    if kept.group != spec.group and not kept.lets_through(spec.standing):
+    if kept is not None and kept.group != spec.group and not kept.lets_through(spec.standing):
         for name, amount in kept.shape:
             free.amounts[name] = max(0, free.amounts.get(name, 0) - amount)
             if name == GPU:

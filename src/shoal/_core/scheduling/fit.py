@@ -89,6 +89,9 @@ def pools_for(request: Request, node: NodeView) -> list[ResourcePool]:
 
 def _fit_pool(request: Request, pool: ResourcePool) -> FitResult:
     short_now = pool.free.lacks(request.shape)
+    if short_now is None and pool.loans and (cpus := amount_in(request.shape, CPU)):
+        if pool.free.amount(CPU) - pool.lent_beyond_reach(request) < cpus:
+            short_now = CPU
     if short_now is None:
         reservation = pool.reservation
         if reservation is None or reservation.admits(request, pool.free):

@@ -104,6 +104,13 @@ class Reservation(Struct, frozen=True, array_like=True):
         return bool(after.devices_for(self.shape))
 
 
+class Loan(Struct, frozen=True, array_like=True):
+    """CPUs that a command holds, and that count as free. See `lending.py`."""
+
+    cpus: int
+    depth: int  # The command's.
+
+
 class ResourcePool(Struct, array_like=True):
     """The resources of a node, or of one bundle on it."""
 
@@ -112,6 +119,7 @@ class ResourcePool(Struct, array_like=True):
     free_after_tasks: ResourceSet  # If every task and command ended. Others may never end.
     allocations: tuple[Allocation, ...] = ()
     reservation: Reservation | None = None
+    loans: tuple[Loan, ...] = ()
 
     @classmethod
     def of(cls, total: ResourceSet) -> "ResourcePool":
@@ -120,6 +128,12 @@ class ResourcePool(Struct, array_like=True):
 
     def copy(self) -> "ResourcePool":
         return replace(self, free=self.free.copy(), free_after_tasks=self.free_after_tasks.copy())
+
+    def lent_beyond_reach(self, request: Request) -> int:
+        """How many of the CPUs that count as free the request may not have."""
+        if not request.is_command:
+            return 0
+        return sum(loan.cpus for loan in self.loans if loan.depth >= len(request.awaited_by))
 
     def has_preemptible(self, preemption_priority: int) -> bool:
         return any(each.yields_to(preemption_priority) for each in self.allocations)

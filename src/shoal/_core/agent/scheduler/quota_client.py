@@ -199,6 +199,7 @@ class QuotaClient:
             priority=request.priority,
             preemption_priority=request.preemption_priority,
             depth=request.depth,
+            is_command=request.is_command,
         )
         self._open[entry.key] = _OpenRequest(entry, message, self._clock.now())
         self._clock.after(_ANSWER_WAIT_S, self._schedule_soon)
@@ -242,4 +243,5 @@ def _holding_of(lease: Lease) -> QuotaHolding:
         may_be_revoked=lease.is_open and not lease.is_actor,
         may_be_preempted=lease.request.grace_s is not None and not is_stopping,
         is_stopping=is_stopping,
+        is_command=lease.request.is_command,
     )

@@ -24,13 +24,16 @@ from shoal._core.protocol.messages import (
     GroupRecord,
     GroupRemoved,
     GroupState,
+    LendCpus,
     ListGroups,
     Ping,
     RegisterNode,
     RemoveGroup,
     WorkMayBeStuck,
 )
+from shoal._core.scheduling.lending import nodes_with_commands_of
 from shoal._core.scheduling.node_view import NodeView
+from shoal._core.scheduling.resources import CPU, amount_in
 
 _NEW_FOR_S = 0.2  # By then, what was freed just before a group was made shows in the views.
 _SUSPECT_AFTER_S = 0.4
@@ -191,6 +194,14 @@ class GroupManager:
             if not group.spec.is_command:
                 self._outbox[group.spec.creator].append(WorkMayBeStuck())
             self._collect_garbage(group, _FIRST_COLLECTION_PAUSE_S)
+            self._borrow_cpus(group)
+
+    def _borrow_cpus(self, group: Group) -> None:
+        """The command of the group's own job may hold what it waits for."""
+        spec = group.spec
+        if any(amount_in(shape, CPU) for layout in spec.layouts for shape in layout.shapes):
+            for node in nodes_with_commands_of(spec.awaited_by, self._nodes.current_views()):
+                self._outbox[node.address].append(LendCpus(spec.awaited_by))
 
     def _collect_garbage(self, group: Group, pause_s: float) -> None:
         """An actor that only garbage refers to may hold what the group waits for."""

@@ -304,6 +304,7 @@ from shoal._core.protocol.messages.supervisors import (
     PAUSE_UNHEARD_AFTER_S,
     AwaitDrain,
     EndedRun,
+    LendCpus,
     RunOutput,
     StopRun,
     Supervise,

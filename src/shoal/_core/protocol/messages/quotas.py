@@ -16,6 +16,12 @@ class QuotaRequest(Part):
     priority: int
     preemption_priority: int
     depth: int = 0
+    is_command: bool = False
+
+    @property
+    def awaited_by(self) -> tuple[str, ...]:
+        """The jobs whose commands may be waiting for it."""
+        return self.job_policy.parent_jobs if self.is_command else self.job_policy.job_and_parents
 
 
 class QuotaHolding(Part):
@@ -31,6 +37,7 @@ class QuotaHolding(Part):
     may_be_revoked: bool = False
     may_be_preempted: bool = False
     is_stopping: bool = False
+    is_command: bool = False
 
 
 class QuotaUsage(Message, tag=128):

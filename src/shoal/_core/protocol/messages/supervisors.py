@@ -75,3 +75,9 @@ class StopRun(Message, tag=117):
 
 class AwaitDrain(Question[float], tag=120):
     """A supervisor asks its agent. Answered with the seconds left, when there is a new deadline."""
+
+
+class LendCpus(Message, tag=118):
+    """To an agent: the commands of these jobs hold CPUs for which their own work waits."""
+
+    jobs: tuple[str, ...]
