@@ -47,8 +47,11 @@ HEAVY_PACKAGES = {
 }
 NAMED_PACKAGE = HeavyPackage(1.0)  # One that only the setting names.
 
-# What a module's users nearly always import later. Any optimizer of PyTorch's imports this one.
-IMPORTED_LATER = {"ray.train.torch": "torch._dynamo"}
+# What nearly every worker that uses a module imports later.
+IMPORTED_LATER = {
+    "ray.data": ("ray.data._internal.issue_detection", "ray.data.extensions"),
+    "ray.train.torch": ("torch._dynamo",),  # Any optimizer imports it.
+}
 
 
 def package_of(module: str) -> str:

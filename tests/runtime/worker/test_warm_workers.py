@@ -177,6 +177,30 @@ def test_an_import_that_cannot_be_foreseen_is_learned(installed, start):
     assert [alone(check), alone(check)] == [False, True]
 
 
+def test_threads_that_import_at_once_get_the_same_preloaded_modules(installed, start):
+    start()
+
+    def import_in_threads():
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(8) as pool:
+            modules = list(pool.map(importlib.import_module, ["heavy", "helper"] * 4))
+        import heavy
+
+        return set(modules) == {heavy, heavy.helper} and all(map(is_warm, modules))
+
+    assert all(alone(import_in_threads) for _ in range(5))
+
+
+def test_what_the_driver_imports_is_preloaded_before_any_work(installed, start, tmp_path):
+    notes = tmp_path / "importers"
+    (installed / "other.py").write_text(f"open({str(notes)!r}, 'a').write('x')")
+    start()
+    importlib.import_module("other")
+    del sys.modules["other"]
+    eventually(lambda: notes.read_text() == "xx")
+
+
 def test_a_users_module_may_shadow_a_package(installed, start, tmp_path):
     (tmp_path / "late").mkdir()
     (tmp_path / "late" / "heavy.py").write_text(PREAMBLE)

@@ -226,7 +226,7 @@ class Preloader:
         awaited = preload.missing(itertools.chain(*preload.waiting.values()))
         package = package_of((awaited or queued)[0])
         modules = [module for module in queued if package_of(module) == package]
-        modules += [IMPORTED_LATER[module] for module in modules if module in IMPORTED_LATER]
+        modules += [later for module in modules for later in IMPORTED_LATER.get(module, ())]
         server = next(self._numbers)
         preload.under_way = _Import(server, package, modules)
         self._clock.after(IMPORT_TIMEOUT_S, self._fail_if_importing, server)
