@@ -44,9 +44,11 @@ class Host:
         assert server not in self.importing and self.keys[server] == key
         return self.servers[server]
 
-    def place(self, worker, *modules, key=KEY, name="f", likely=()):
+    def place(self, worker, *modules, key=KEY, name="f", likely=(), may_wait=True):
         self.keys[worker] = key
-        self.preloader.place_worker(worker, key, ExpectedImports(name, modules, likely))
+        self.preloader.place_worker(
+            worker, key, ExpectedImports(name, modules, likely, may_wait=may_wait)
+        )
         self.preloader.check()
 
     def succeed(self):
@@ -76,6 +78,20 @@ def test_workers_wait_for_one_import_and_an_empty_task_waits_for_none(host):
     host.place("later empty")
     assert host.forked["a"] == host.forked["b"] == {"torch.nn"}
     assert host.forked["later empty"] == set() and not host.importing
+
+
+def test_workers_stop_waiting_when_a_light_task_joins_their_queue(host):
+    host.place("actor", "torch", name="Model")
+    host.place("a", "torch")
+    host.place("b", "torch", may_wait=False)
+    assert host.forked == {"a": set(), "b": set()} and host.importing
+
+
+@pytest.mark.parametrize("name", ["", "<lambda>"])
+def test_nothing_is_learned_under_a_name_that_functions_share(host, name):
+    host.preloader.learn("driver", name, "torch")
+    host.place("a", name=name)
+    assert host.forked == {"a": set()} and not host.importing
 
 
 def test_a_worker_starts_cold_if_that_is_sooner(host):

@@ -273,6 +273,20 @@ def test_neither_an_empty_task_nor_the_exit_waits_for_an_import(
     eventually(lambda: not is_running(server))
 
 
+def test_an_empty_task_does_not_wait_behind_a_heavy_one_of_its_own_queue(installed, start):
+    (installed / "other.py").write_text(
+        PREAMBLE + ONLY_IN_A_SERVER + "__import__('time').sleep(99)"
+    )
+    start()
+
+    @ray.remote
+    def heavy():
+        import other  # noqa: F401
+
+    heavy.remote()
+    assert ray.get(ray.remote(lambda: 1).remote(), timeout=30) == 1
+
+
 def test_a_setting_that_makes_no_sense_is_refused(start, monkeypatch):
     monkeypatch.setenv("SHOAL_PRELOAD", "torch;numpy")
     with pytest.raises(ValueError, match="SHOAL_PRELOAD must be 0, or names of modules"):

@@ -7,6 +7,8 @@ burst of quick tasks takes few workers, and a long queue soon fills the cluster.
 import itertools
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from shoal._core.owner.members import ClusterMembers
 from shoal._core.owner.queue_table import QueueTable
 from shoal._core.owner.queues import TaskQueue
@@ -69,7 +71,7 @@ class LeaseRequester:
             prefer_local=bool(queue.preferred_agent),
             is_retriable=queue.is_retriable,
             round=queue.round,
-            imports=_next_imports(queue),
+            imports=_next_imports(queue, max(1, queue.requested + count)),
         )
 
     def withdraw(self, queue: TaskQueue) -> None:
@@ -87,8 +89,14 @@ class LeaseRequester:
             self.request_enough(queue)
 
 
-def _next_imports(queue: TaskQueue) -> ExpectedImports:
-    """Those of a task at the front of the queue."""
+def _next_imports(queue: TaskQueue, count: int) -> ExpectedImports:
+    """Those of the first of `count` tasks at the front of the queue, which share the new leases."""
     earlier = (task for _, _, task in queue.out_of_order)
-    task = next(itertools.chain(earlier, queue.in_order, queue.deposited.values()), None)
-    return task.spec.function.imports if task and task.spec.function else NO_IMPORTS
+    waiting = itertools.chain(earlier, queue.in_order, queue.deposited.values())
+    functions = filter(None, (task.spec.function for task in itertools.islice(waiting, count)))
+    first = next(functions, None)
+    if first is None:
+        return NO_IMPORTS
+    if all(function is first or function.imports.modules for function in functions):
+        return first.imports
+    return replace(first.imports, may_wait=False)

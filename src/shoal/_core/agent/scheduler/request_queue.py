@@ -72,6 +72,7 @@ class RequestQueue:
             self._jobs.setdefault(entry.job, JobRequests()).add(entry)
         elif lease_request.round == known.lease_request.round:
             known.lease_request.count += lease_request.count
+            known.lease_request.imports = lease_request.imports
         elif lease_request.round > known.lease_request.round:
             known.lease_request = lease_request
 

@@ -27,6 +27,8 @@ IDLE_S = 300.0  # How long a preload is kept when no worker is forked from it.
 IMPORT_TIMEOUT_S = 60.0
 PAUSE_S = 30.0  # How long nothing is preloaded after memory was short.
 
+_SHARED_NAMES = ("", "<lambda>")  # They do not tell one function from another.
+
 
 class PreloadKey(NamedTuple):
     """All that may make a difference to an import."""
@@ -55,6 +57,13 @@ class _Import(NamedTuple):
     modules: list[str]
 
 
+class _Waiter(NamedTuple):
+    """A worker that waits for imports."""
+
+    code: str  # The name of its function or actor class.
+    needed: list[str]
+
+
 class Preload:
     """What has been imported for one key, and what is still to be."""
 
@@ -67,7 +76,7 @@ class Preload:
         self.refused: set[str] = set()  # Packages of which nothing could be imported.
         self.queue: dict[str, None] = {}  # Modules, in order.
         self.under_way: _Import | None = None
-        self.waiting: dict[str, list[str]] = {}  # The modules that each waiting worker needs.
+        self.waiting: dict[str, _Waiter] = {}  # By the worker's name.
         self.used_at = 0.0
 
     def has_only_package_of(self, module: str) -> bool:
@@ -111,7 +120,11 @@ class Preloader:
             package_of(m) if m in first_asked and preload.has_only_package_of(m) else m
             for m in needed
         ]
-        preload.waiting[name] = needed
+        preload.waiting[name] = _Waiter(imports.name, needed)
+        if not imports.may_wait:  # The other work may get any of this function's workers.
+            for other, waiter in list(preload.waiting.items()):
+                if waiter.code == imports.name:
+                    self._fork_waiting(preload, other)
         self._enqueue(preload, [*needed, *imports.likely])
 
     def import_ahead(self, key: PreloadKey, module: str) -> None:
@@ -120,7 +133,8 @@ class Preloader:
 
     def learn(self, driver: str, name: str, module: str) -> None:
         """It is imported only when another worker is needed for that name, which may be never."""
-        self._learned.setdefault(driver, {}).setdefault(name, {})[module] = None
+        if name not in _SHARED_NAMES:
+            self._learned.setdefault(driver, {}).setdefault(name, {})[module] = None
 
     def server_for(self, key: PreloadKey) -> int:
         return self._preloads[key].server if key in self._preloads else PLAIN_SERVER
@@ -210,20 +224,25 @@ class Preloader:
 
     def _advance(self, preload: Preload) -> None:
         """Forks the workers that need wait no longer, and begins the next import."""
-        for name, needed in list(preload.waiting.items()):
-            if not _is_worth_waiting(preload, preload.missing(needed)):
-                del preload.waiting[name]
-                is_useful = not preload.packages.isdisjoint(map(package_of, needed))
-                self._host.fork_worker(name, preload.server if is_useful else PLAIN_SERVER)
+        for name, waiter in list(preload.waiting.items()):
+            if not _is_worth_waiting(preload, preload.missing(waiter.needed)):
+                self._fork_waiting(preload, name)
         if preload.under_way is None:
             self._begin_next_import(preload)
+
+    def _fork_waiting(self, preload: Preload, name: str) -> None:
+        needed = preload.waiting.pop(name).needed
+        is_useful = not preload.packages.isdisjoint(map(package_of, needed))
+        self._host.fork_worker(name, preload.server if is_useful else PLAIN_SERVER)
 
     def _begin_next_import(self, preload: Preload) -> None:
         queued = preload.missing(preload.queue)
         preload.queue = dict.fromkeys(queued)
         if not queued:
             return
-        awaited = preload.missing(itertools.chain(*preload.waiting.values()))
+        awaited = preload.missing(
+            module for waiter in preload.waiting.values() for module in waiter.needed
+        )
         package = package_of((awaited or queued)[0])
         modules = [module for module in queued if package_of(module) == package]
         modules += [later for module in modules for later in IMPORTED_LATER.get(module, ())]

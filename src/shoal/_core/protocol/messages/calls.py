@@ -27,6 +27,7 @@ class ExpectedImports(Struct, frozen=True, array_like=True):
     modules: tuple[str, ...] = ()
     likely: tuple[str, ...] = ()  # Worth importing in the background, but not worth waiting for.
     starts_cold: bool = False  # It sets variables that such packages read when they are imported.
+    may_wait: bool = True  # For a fork server to import them. Not if other work would wait too.
 
 
 NO_IMPORTS = ExpectedImports()

@@ -9,6 +9,7 @@ import os
 import socket
 from typing import NamedTuple, Protocol
 
+import msgspec
 from msgspec.structs import replace
 
 from shoal._core.agent.workers.preloading import PLAIN_SERVER, Preloader, PreloadKey
@@ -21,6 +22,7 @@ from shoal._core.protocol.messages import (
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import can_enter
 from shoal._runtime.node.config import (
+    MAX_SETUP_BYTES,
     ForkServerEvent,
     ForkServerSetup,
     ImportFailed,
@@ -160,6 +162,10 @@ class ForkServers:
     def begin_import(self, server: int, parent: int, key: PreloadKey, modules: list[str]) -> None:
         assert isinstance(key.setting, _ImportSetting)
         interpreter, workplace, threads = key.setting
+        request = ImportModules(workplace, threads, modules)
+        if len(msgspec.msgpack.encode(request)) > MAX_SETUP_BYTES:
+            self._loop.clock.after(0, self._preloader.server_failed, server)
+            return
         try:
             parent_client = self._client(parent, interpreter)
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -167,7 +173,7 @@ class ForkServers:
             self._loop.clock.after(0, self._preloader.server_failed, server)
             return
         theirs.setblocking(True)
-        parent_client.send(ImportModules(workplace, threads, modules), [theirs.detach()])
+        parent_client.send(request, [theirs.detach()])
         client = ForkServerClient(self._loop, Daemon(ours, pid=0), self._on_event)
         self._preloading[server] = _Preloading(client, interpreter, modules)
 
