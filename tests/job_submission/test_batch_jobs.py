@@ -1,10 +1,12 @@
 """Arrays, dependencies, gangs and other users' jobs, through the commands and on real processes."""
 
+import importlib.util
 import json
 import re
 
 import pytest
 from job_tools import running
+from namespaces import Network
 from support import eventually
 
 ALL_REDUCE = """
@@ -105,15 +107,22 @@ def test_another_users_job_is_stopped_only_by_force(client, job, monkeypatch):
     assert job("delete", "--force", "hers", "his").exit_code == 0
 
 
-def test_torchrun_needs_no_flags_in_a_gang(job, tmp_path):
-    pytest.importorskip("torch")
+def test_each_rank_of_a_gang_has_its_lines_and_its_file(job, tmp_path):
+    flags = ("--submission-id=pair", "--nodes=2", f"--output={tmp_path}/%j.out")
+    done = job("submit", *flags, "echo $SHOAL_NODE_RANK of $SHOAL_NUM_NODES")
+    assert sorted(done.stdout.splitlines()) == ["[rank 0] 0 of 2", "[rank 1] 1 of 2"]
+    assert job("logs", "--rank=1", "pair").stdout == "1 of 2\n"
+    assert (tmp_path / "pair.1.out").read_text() == "1 of 2\n"
+    assert len(set(json.loads(job("status", "--json", "pair").stdout)["node_ids"])) == 2
+    assert "ranks 0 to 1" in job("logs", "--rank=2", "pair").stderr
+
+
+def test_torchrun_needs_no_flags_in_a_gang_on_two_hosts(tmp_path):
+    if importlib.util.find_spec("torch") is None:
+        pytest.skip("needs torch")
     (tmp_path / "train.py").write_text(ALL_REDUCE)
-    flags = ("--submission-id=ddp", "--nodes=2", f"--output={tmp_path}/%j.out")
-    done = job("submit", *flags, "--", "torchrun", tmp_path / "train.py")
-    assert done.exit_code == 0, done.output
-    for rank in 0, 1:
-        assert f"[rank {rank}] total 3 of 2\n" in done.stdout
-        own = job("logs", f"--rank={rank}", "ddp").stdout
-        assert own == (tmp_path / f"ddp.{rank}.out").read_text()
-    assert len(set(json.loads(job("status", "--json", "ddp").stdout)["node_ids"])) == 2
-    assert "ranks 0 to 1" in job("logs", "--rank=2", "ddp").stderr
+    with Network(tmp_path) as network:
+        head, member = network.add_host(), network.add_host()
+        member.join(head.start_head("--num-cpus=1"), "--num-cpus=1")
+        log = head.shoal("job", "submit", "--nodes=2", "--", "torchrun", tmp_path / "train.py")
+    assert "[rank 0] total 3 of 2\n" in log and "[rank 1] total 3 of 2\n" in log

@@ -48,24 +48,8 @@ def variables_for(spec: SubmissionSpec, run: RunAssignment, site: Site) -> dict[
         _KEY_VARIABLE: spec.key,
         _ENVIRONMENT_VARIABLE: spec.environment,
     }
-    variables = {**os.environ, **(_torch_variables(spec, run) if is_gang else {}), **own}
+    variables = {**os.environ, **own}
     return {name: str(value) for name, value in variables.items() if value is not None}
-
-
-def _torch_variables(spec: SubmissionSpec, run: RunAssignment) -> dict[str, object]:
-    """Where a gang's ranks meet, unless its `env_vars` say. torchrun reads those with PET_."""
-    chosen = json.loads(spec.environment or "{}").get("env_vars", {})
-    address = os.environ["MASTER_ADDR"] if "MASTER_ADDR" in chosen else run.peers[0]
-    port = os.environ["MASTER_PORT"] if "MASTER_PORT" in chosen else run.port
-    variables = {
-        "MASTER_ADDR": address,
-        "MASTER_PORT": port,
-        "PET_MASTER_ADDR": address,
-        "PET_MASTER_PORT": port,
-        "PET_NNODES": len(run.peers),
-        "PET_NODE_RANK": run.rank,
-    }
-    return {name: value for name, value in variables.items() if name not in chosen}
 
 
 def find_submitted_job(site: Site) -> tuple[Submission | None, str]:

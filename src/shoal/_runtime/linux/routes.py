@@ -55,13 +55,20 @@ def has_link_to(ip: str) -> bool:
     except OSError as error:
         return bool(shortage_in(error))  # Having no descriptor says nothing about the route.
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sock:
+        if name := interface_with(source):
+            (flags,) = struct.unpack_from("H", _ask_interface(sock, name, _SIOCGIFFLAGS), 16)
+            return bool(flags & _IFF_RUNNING)
+    return True
+
+
+def interface_with(ip: str) -> str | None:
+    """The name of this machine's interface that has an IPv4 address, if that can be told."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as sock:
         for _, name in socket.if_nameindex():
             with contextlib.suppress(OSError):  # The interface has no address.
-                if _address_of(sock, name) == source:
-                    reply = _ask_interface(sock, name, _SIOCGIFFLAGS)
-                    (flags,) = struct.unpack_from("H", reply, 16)
-                    return bool(flags & _IFF_RUNNING)
-    return True
+                if _address_of(sock, name) == ip:
+                    return name
+    return None
 
 
 def _address_of(sock: socket.socket, interface: str) -> str:

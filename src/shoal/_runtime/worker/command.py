@@ -32,6 +32,7 @@ from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Site
 from shoal._runtime.submitted_job import variables_for
 from shoal._runtime.worker.devices import variables_that_hide_devices
+from shoal._runtime.worker.gang_variables import torch_variables
 from shoal._runtime.worker.job_output import OutputFile, RankLabels, output_path
 from shoal._support.redaction import redact_values
 
@@ -120,6 +121,7 @@ class Command:
         variables = {
             "PYTHONUNBUFFERED": "1",
             **variables_for(spec, run, site),
+            **torch_variables(spec, run),
             **variables_that_hide_devices(spec.shape),
         }
         if asked_bytes := amount_in(spec.shape, "memory") // UNIT:
