@@ -342,6 +342,17 @@ def test_a_large_array_is_one_record_until_its_runs_begin():
     assert not [kind for kind, _ in lab.cluster.disk if kind.startswith("job ")]
 
 
+def test_an_arrays_waiting_runs_are_stopped_without_records_and_the_others_finish():
+    lab = Lab({"CPU": 2})
+    lab.submit("runs", 5.0, shape=shape(CPU=1), array=array(1000))
+    lab.wait(lambda: len(lab.running()) == 2)
+    stopped = lab.ask(StopMatchingSubmissions(SubmissionFilter(["PENDING"], array="runs")))
+    assert stopped == [f"runs_{index}" for index in range(2, 1000)]
+    assert lab.ended("runs").message == "Of its 1,000 runs, 2 succeeded. 998 were stopped."
+    assert len([kind for kind, _ in lab.cluster.disk if kind == "job run"]) == 2
+    assert lab.ask(RerunSubmission("runs", reruns=0)) == 998
+
+
 def test_no_job_has_the_id_of_a_run():
     lab = Lab({"CPU": 0})
     lab.submit("a", array=array(3)), lab.submit("b_1")
@@ -445,7 +456,7 @@ def test_a_gang_takes_all_its_nodes_or_none_and_ends_with_its_first_failure():
     lab.submit("gang", shape=shape(CPU=1), nodes=3, retries=1)
     lab.submit("small", 1.0, shape=shape(CPU=1), array=array(2))
     assert lab.ended("small").status == "SUCCEEDED" and not lab.starts("gang")
-    assert "each of 3" in lab.report("gang").message
+    assert "3 nodes at once, and only 2" in lab.report("gang").message
     lab.cluster.add_node({"CPU": 1, **STORE})
     lab.wait(lambda: len(lab.starts("gang")) == 3)
     lab.restart_control()

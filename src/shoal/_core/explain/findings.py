@@ -102,6 +102,7 @@ class GroupRequest:
     domain_label: str
     fallbacks: int
     is_repair: bool  # It had these bundles, and lost them with their nodes.
+    is_gang: bool = False  # Then its user knows of nodes, and not of bundles.
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,7 @@ def of_group(snapshot: ClusterSnapshot, group: GroupRecord) -> Obstacle:
         group.spec.domain_label,
         fallbacks=len(layouts) - 1,
         is_repair=group.state is not GroupState.PENDING,
+        is_gang=group.spec.is_command,
     )
     requests = [
         replace(group.spec.standing, shape=each.shape, selectors=each.selectors)

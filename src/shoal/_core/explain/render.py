@@ -37,7 +37,7 @@ from shoal._core.explain.findings import (
 )
 from shoal._core.ids import short_id
 from shoal._core.scheduling import phrases
-from shoal._core.scheduling.feasibility import Infeasible
+from shoal._core.scheduling.feasibility import GroupTooLarge, Infeasible
 from shoal._core.scheduling.request import Request
 from shoal._support.durations import format_duration
 
@@ -119,12 +119,18 @@ def obstacle_summary(obstacle: Obstacle) -> list[str]:
     """What is asked for, and what the nodes say to that."""
     if isinstance(obstacle.asked, Request):
         return [_asks(obstacle.asked), _node_verdicts(obstacle.nodes, "it")]
+    if obstacle.asked.is_gang:
+        ((request, size),) = obstacle.asked.bundles
+        asks = f"It asks for {phrases.counted(size, 'node')}, each with {phrases.request(request)}."
+        return [asks, _node_verdicts(obstacle.nodes, "a rank")]
     return [_group_asks(obstacle.asked), _node_verdicts(obstacle.nodes, "a bundle")]
 
 
 def obstacle_lines(obstacle: Obstacle) -> list[str]:
     lines = obstacle_summary(obstacle)
     match blocker := obstacle.blocker:
+        case GroupTooLarge() if isinstance(obstacle.asked, GroupRequest) and obstacle.asked.is_gang:
+            lines.append(phrases.too_few_nodes(blocker.bundle_count, blocker.suitable_nodes))
         case Infeasible():
             lines += [*phrases.infeasible(blocker), phrases.remedy(blocker)]
         case Busy():

@@ -136,6 +136,10 @@ def infeasible(cause: Infeasible) -> list[str]:
     raise TypeError(f"Not a cause of infeasibility: {cause!r}")
 
 
+def too_few_nodes(gang_size: int, suitable: int) -> str:
+    return f"It runs on {gang_size:,} nodes at once, and only {suitable:,} could take part."
+
+
 def remedy(cause: Infeasible) -> str:
     """What the user can do about infeasible work."""
     match cause:

@@ -10,6 +10,7 @@ in the first one's process group, which tells them from what workers have starte
 
 import contextlib
 import gc
+import importlib
 import os
 import select
 import signal
@@ -20,6 +21,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import msgspec
 
+from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import ExitReason, ExitStatus, WorkerExit
 from shoal._runtime.limits import SHORTAGES, shortage_in
 from shoal._runtime.linux.processes import children, initial_variable
@@ -120,6 +122,9 @@ class ForkServer:
 
     def _fork(self, setup: WorkerSetup, fds: list[int]) -> None:
         parent = os.getpid()
+        if setup.workplace.job.driver == CONTROL:
+            # Once here, and not in the supervisor of each job, which would take it twice as long.
+            importlib.import_module("shoal._runtime.worker.command_host")
         try:
             pid = os.fork()
         except OSError as error:

@@ -111,6 +111,13 @@ class JobLifecycle:
             self._table.begin_stopping(job, user)
             self._wind_down(job)
 
+    def stop_waiting_runs(self, array: SubmittedJob, user: str) -> None:
+        """All at once, so that they need no records. Those that have begun may finish."""
+        if not array.is_cut_short:
+            array.progress.stopped_by = user
+            self._table.abort(array, outcomes.waiting_runs_stopped())
+            self._wind_down(array)
+
     def forget(self, job: SubmittedJob) -> None:
         for each in job, *(job.runs.by_index.values() if job.runs else ()):
             self.folders.forget(each)
@@ -285,7 +292,7 @@ class JobLifecycle:
         if job.runs is not None:
             has_more = job.runs.unrecorded_count and not job.is_cut_short
             if not (job.runs.active or job.runs.queued or has_more):
-                self._end_command(job, failure or outcomes.of_array(job.runs, progress.is_stopping))
+                self._end_command(job, outcomes.of_array(job.runs, progress))
         elif failure is None or not outcomes.is_fault_of_node(failure):
             self._end_command(job, failure or last or outcomes.stopped(job), ago_s)
         elif progress.is_stopping:

@@ -10,6 +10,7 @@ from shoal._core.protocol.messages import (
     NodeRecord,
     SubmissionError,
     SubmissionOutcome,
+    SubmissionProgress,
     SubmissionStatus,
     WorkerExited,
 )
@@ -32,6 +33,10 @@ def stopped(job: SubmittedJob) -> SubmissionOutcome:
 
 def stopped_by_force() -> SubmissionOutcome:
     return SubmissionOutcome(_STOPPED, "It was stopped, and its supervisor was killed with it.")
+
+
+def waiting_runs_stopped() -> SubmissionOutcome:
+    return SubmissionOutcome(_STOPPED, "The runs that had yet to begin were stopped.")
 
 
 def never_began(array: SubmittedJob) -> SubmissionOutcome:
@@ -91,8 +96,11 @@ def of_rank(outcome: SubmissionOutcome, rank: int | None) -> SubmissionOutcome:
     return replace(outcome, message=f"Rank {rank} has failed. {outcome.message}")
 
 
-def of_array(runs: ArrayRuns, was_stopped: bool) -> SubmissionOutcome:
+def of_array(runs: ArrayRuns, progress: SubmissionProgress) -> SubmissionOutcome:
     """For an array of which nothing runs any more."""
+    failure, was_stopped = progress.failure, progress.is_stopping
+    if failure is not None and (failure.status is _FAILED or progress.began_at is None):
+        return failure
     succeeded = runs.ended[SubmissionStatus.SUCCEEDED]
     total = phrases.counted(runs.size, "run")
     if succeeded == runs.size:

@@ -6,7 +6,7 @@ from shoal._core.control.packages import PackageStore
 from shoal._core.control.records import Records, SavedDeletion
 from shoal._core.control.submissions.files import LIMIT_VARIABLE, uploads_of
 from shoal._core.control.submissions.lifecycle import JobLifecycle
-from shoal._core.control.submissions.reports import JobReporter
+from shoal._core.control.submissions.reports import JobReporter, is_of_wanted_owner
 from shoal._core.control.submissions.requests import whole_shape
 from shoal._core.control.submissions.states import ArrayRuns, SubmissionState, SubmittedJob
 from shoal._core.control.submissions.table import SubmissionTable
@@ -113,13 +113,9 @@ class SubmissionQueue:
         self._lifecycle.stop(job, message.user)
 
     def on_stop_matching_submissions(self, peer: str, message: StopMatchingSubmissions) -> None:
-        matching = self._reporter.matching(message.wanted, start=0)
-        jobs = [job for _, job in matching if job.state is not SubmissionState.ENDED]
-        refusal = next(filter(None, (_refuse_if_anothers(job, message) for job in jobs)), None)
-        self._outbox[peer].append(message.answer(refusal or [job.id for job in jobs]))
-        # The last first, or each would in turn come to the front of its line, and ask for a lease.
-        for job in () if refusal else reversed(jobs):
-            self._lifecycle.stop(job, message.user)
+        array = self._table.all.get(message.wanted.array)
+        stopped = self._stop_jobs(message) if array is None else self._stop_runs(array, message)
+        self._outbox[peer].append(message.answer(stopped))
 
     def on_rerun_submission(self, peer: str, message: RerunSubmission) -> None:
         job = self._find_own(message)
@@ -145,6 +141,35 @@ class SubmissionQueue:
         if job is not None and job.state is SubmissionState.RUNNING and not job.progress.driver:
             job.progress.driver = (message.job_id, message.pid)
             self._table.save(job)
+
+    def _stop_jobs(self, order: StopMatchingSubmissions) -> list[str] | Refusal:
+        matching = self._reporter.matching(order.wanted, start=0)
+        jobs = [job for _, job in matching if job.state is not SubmissionState.ENDED]
+        for job in jobs:
+            if refusal := _refuse_if_anothers(job, order):
+                return refusal
+        # The last first, or each would in turn come to the front of its line, and ask for a lease.
+        for job in reversed(jobs):
+            self._lifecycle.stop(job, order.user)
+        return [job.id for job in jobs]
+
+    def _stop_runs(
+        self, array: SubmittedJob, order: StopMatchingSubmissions
+    ) -> list[str] | Refusal:
+        runs, statuses = array.runs, order.wanted.statuses or list(SubmissionStatus)
+        if runs is None or not is_of_wanted_owner(array.spec, order.wanted):
+            return []
+        if refusal := _refuse_if_anothers(array, order):
+            return refusal
+        active = list(runs.active.values()) if SubmissionStatus.RUNNING in statuses else []
+        names = [run.id for run in active]
+        if SubmissionStatus.PENDING in statuses and runs.waiting_count and not array.is_cut_short:
+            waiting = (i for i in runs.indexes() if i in runs.queued or i not in runs.by_index)
+            names += [run_name(array.id, index) for index in waiting]
+            self._lifecycle.stop_waiting_runs(array, order.user)
+        for run in active:
+            self._lifecycle.stop(run, order.user)
+        return names
 
     def _delete(self, job: SubmittedJob, user: str) -> None:
         self._lifecycle.forget(job)

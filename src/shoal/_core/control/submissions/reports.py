@@ -18,6 +18,7 @@ from shoal._core.protocol.messages import (
     CommandRecord,
     SubmissionFilter,
     SubmissionReport,
+    SubmissionSpec,
     SubmissionStatus,
 )
 from shoal._core.scheduling.node_view import NodeView
@@ -99,9 +100,8 @@ class JobReporter:
         else:
             jobs = ((job.arrival, job) for job in self._table.all.values() if job.arrival >= start)
         for number, job in jobs:
-            spec = job.spec
-            is_theirs = wanted.user in ("", spec.user) and wanted.account in ("", spec.account)
-            if is_theirs and (not wanted.statuses or job.status in wanted.statuses):
+            has_status = not wanted.statuses or job.status in wanted.statuses
+            if has_status and is_of_wanted_owner(job.spec, wanted):
                 yield number, job
 
     def waiting_commands(self) -> list[CommandRecord]:
@@ -180,14 +180,31 @@ class JobReporter:
     def _estimate_start(self, job: SubmittedJob, views: list[NodeView]) -> float | None:
         """None wherever more than the order and the time limits decides."""
         count = self._table.jobs_ahead_of(job)
-        if count > _FURTHEST_ESTIMATED or job.array is not None:
+        if count > _FURTHEST_ESTIMATED or job.array is not None or self._has_rivals(job):
             return None
         ahead = [self._waiting_runs(other) for other in self._table.queued[:count]]
         return estimate_start(self._waiting_runs(job), ahead, views, self._clock.date())
 
+    def _has_rivals(self, job: SubmittedJob) -> bool:
+        """Whether shares, and not arrival, may decide between it and another account's job."""
+        queued, spec = self._table.queued, job.spec
+        if len(self._table.queued_accounts) < 2:
+            return False
+        wanted = dict(request_of(spec, self._nodes).shape).keys()
+        return len(queued) > _FURTHEST_ESTIMATED or any(
+            other.spec.account != spec.account
+            and (other.spec.priority or 0) == (spec.priority or 0)
+            and not wanted.isdisjoint(dict(request_of(other.spec, self._nodes).shape))
+            for other in queued
+        )
+
     def _waiting_runs(self, job: SubmittedJob) -> WaitingRuns:
         count = job.runs.waiting_count if job.runs else 1
         return WaitingRuns(request_of(job.spec, self._nodes), count, job.spec.nodes or 1)
+
+
+def is_of_wanted_owner(spec: SubmissionSpec, wanted: SubmissionFilter) -> bool:
+    return wanted.user in ("", spec.user) and wanted.account in ("", spec.account)
 
 
 def _status_of_unrecorded(array: SubmittedJob) -> SubmissionStatus:

@@ -14,10 +14,9 @@ from shoal._core.protocol.messages import (
     SubmissionStatus,
 )
 from shoal._core.scheduling import phrases
-from shoal._core.scheduling.bundles import Bundle
 from shoal._core.scheduling.commands import is_command_slot
-from shoal._core.scheduling.feasibility import why_group_infeasible, why_infeasible
-from shoal._core.scheduling.fit import Fit, best_fit
+from shoal._core.scheduling.feasibility import why_infeasible
+from shoal._core.scheduling.fit import Fit, best_fit, can_ever_run
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.placement import candidates_for
 from shoal._core.scheduling.quotas import Quota, over_quota
@@ -36,16 +35,17 @@ def why_never(spec: SubmissionSpec, request: Request, nodes: Sequence[NodeView])
     """Why the present nodes could not run it even if they were empty, if that is so."""
     if not nodes:
         return "It waits for the cluster's nodes to report."
-    cause = why_infeasible(request, nodes)
-    if cause is None and spec.nodes:
-        bundles = (Bundle(request.shape, spec.selector),) * spec.nodes
-        cause = why_group_infeasible((bundles,), "STRICT_SPREAD", "", nodes, ())
-    if cause is None:
+    suitable = sum(can_ever_run(request, node) for node in nodes)
+    if cause := why_infeasible(request, nodes):
+        causes = phrases.infeasible(cause)
+    elif suitable < spec.nodes:
+        causes = [phrases.too_few_nodes(spec.nodes, suitable)]
+    else:
         return ""
     each = " on each node" if spec.nodes else ""
     needs = [f"It needs {phrases.amounts(spec.shape)}{each}."] if spec.shape else []
     wanted = "nodes" if spec.nodes > 1 else "a node"
-    return " ".join([*needs, *phrases.infeasible(cause), f"It waits for {wanted} that can run it."])
+    return " ".join([*needs, *causes, f"It waits for {wanted} that can run it."])
 
 
 def why_no_quota(shape: Shape, quotas: Sequence[Quota], nodes: Sequence[NodeView]) -> str:
@@ -79,7 +79,7 @@ def why_no_room(spec: SubmissionSpec, request: Request, nodes: Sequence[NodeView
         need += f" on each of {phrases.counted(spec.nodes, 'node')}"
     if verdict.fit is Fit.RESERVED:
         return f"It waits for its turn: {need} is kept for earlier work."
-    holders = "jobs or tasks" if verdict.fit is Fit.AFTER_TASKS else "gangs, actors or groups"
+    holders = "jobs or tasks" if verdict.fit is Fit.AFTER_TASKS else "actors or placement groups"
     # While its environment is built, what it lacks may be held by itself.
     otherwise = ", or for its runtime environment" if request.environment else ""
     return f"It waits for {need}, which {holders} hold{otherwise}."
