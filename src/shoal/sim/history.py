@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from shoal._core.ids import ActorId
 from shoal._core.owner.records import ObjectRecord
 from shoal._core.protocol.messages import SubmissionOutcome
+from shoal._core.scheduling.resources import Shape
 from shoal.sim.task_script import TaskScript
 
 ObjectKey = tuple[str, int]
@@ -132,6 +133,7 @@ class History:
         self.killed: set[str] = set()  # Processes that their agent has killed.
         self.faulted_nodes: set[str] = set()  # Nodes hit by a fault that a node may die of.
         self.copied_to: dict[str, set[str]] = {}  # Nodes that have pulled a blob from each node.
+        self.account_quotas: dict[str, Shape] = {}  # Those that hold from now on, by account.
         self.supervisors: list[str] = []  # Every worker that was started for a job's command.
         self.commands: dict[str, list[CommandHistory]] = {}  # By the id of the job or the run.
 

@@ -29,6 +29,7 @@ _NODE: dict[str, float] = {
 _QUOTA = (("CPU", 2 * UNIT), ("GPU", UNIT), (GROUP_SLOT, 3 * UNIT), (TASK_SLOT, UNIT))
 _GPU_SIZES = (24 * 2**30, 16 * 2**30, 40 * 2**30)  # Of the GPU of each node but the head.
 _CONTENTION_EVERY = 20
+_ACCOUNTS_EVERY = 40
 _CONTENTION_RUNS = {1: run_contention, 16: run_job_contention}  # By the remainder.
 _LIBRARY_FEATURES_EVERY = 5
 _NODE_TIMEOUT_S = 2.0
@@ -37,6 +38,10 @@ _RECOVERY_S = 120.0
 
 def has_contention(seed: int) -> bool:
     return seed % _CONTENTION_EVERY in _CONTENTION_RUNS
+
+
+def has_accounts(seed: int) -> bool:
+    return seed % _ACCOUNTS_EVERY == 31
 
 
 def run_seed(seed: int, trace: Callable[[str], None] | None = None) -> World:

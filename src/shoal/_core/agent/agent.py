@@ -33,6 +33,7 @@ from shoal._core.agent.scheduler.request_manager import RequestManager
 from shoal._core.agent.scheduler.request_queue import RequestQueue
 from shoal._core.agent.scheduler.reservations import Reservations
 from shoal._core.agent.scheduler.scheduler import Scheduler
+from shoal._core.agent.scheduler.staggering import Staggering
 from shoal._core.agent.scheduler.time_slicing import TimeSlicer
 from shoal._core.agent.scheduler.worker_limit import NO_WORKER_CAP, WorkerCap, WorkerLimit
 from shoal._core.agent.stuck_work import StuckWorkDetector
@@ -215,6 +216,9 @@ class Agent:
         self.requests = RequestManager(
             self.queue, copies, self.reservations, self.quotas, outbox, clock, schedule_soon
         )
+        self.staggering = Staggering(
+            self.cluster, self.queue, self.fair_share, clock, schedule_soon
+        )
         time_slicer = TimeSlicer(leases, revoker, self.queue, self.fair_share, clock, schedule_soon)
         self.scheduler = Scheduler(
             cluster=self.cluster,
@@ -355,6 +359,7 @@ class Agent:
         self.reservations.lease_released(lease)
         self.quotas.lease_released(lease)
         self.fair_share.lease_released(lease)
+        self.staggering.lease_released(lease)
         self.bundles.return_emptied()
         self.drain.lease_released(lease)
 
@@ -402,7 +407,8 @@ class Agent:
 
     def _schedule_now(self) -> None:
         # Work may be spilled to a new node before that has heard of the accounts' quotas.
-        if self.cluster.has_joined or self._info.is_head:
+        knows_accounts = self.cluster.has_joined or self._info.is_head
+        if knows_accounts and not self.staggering.is_waiting:
             self.scheduler.run_pass()
 
     def _requests_left_waiting(self) -> None:

@@ -11,6 +11,7 @@ from shoal._core.agent.membership.liveness import NodeExitReason
 from shoal._core.owner.records import ObjectRecord, PackedValue
 from shoal._core.protocol.messages import BlobLocation, GroupState
 from shoal._core.scheduling.commands import is_command_slot
+from shoal._core.scheduling.quotas import Quota
 from shoal._core.scheduling.request import JobPolicy
 from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, UNIT, with_gpu_share
 from shoal.sim.cluster import Cluster
@@ -49,7 +50,7 @@ class InvariantChecker:
         elif isinstance(process, Driver | WorkerProcess):
             self._note_borrows(process)
             self._check_use(process.node)
-            self._check_quota(process.job.job_policy)
+            self._check_quotas(process.job.job_policy)
             for record in process.held_refs:
                 self._check_alive(process, record)
 
@@ -103,13 +104,17 @@ class InvariantChecker:
             limit = node.resources[name] if isinstance(name, str) else 1
             assert amount <= limit * UNIT, f"{name!r} is oversubscribed on {node.address}"
 
-    def _check_quota(self, job_policy: JobPolicy) -> None:
-        """A job's running code uses no more than its quota."""
-        if not job_policy.quota:
-            return
+    def _check_quotas(self, job_policy: JobPolicy) -> None:
+        if job_policy.quota:
+            self._check_quota(Quota(job_policy.quota, job_policy.account, job_policy.job))
+        if limits := self._history.account_quotas.get(job_policy.account):
+            self._check_quota(Quota(limits, job_policy.account))
+
+    def _check_quota(self, quota: Quota) -> None:
+        """The code that runs under a quota uses no more than that."""
         used: Counter[str] = Counter()
         for process in self._processes.values():
-            if not isinstance(process, WorkerProcess) or process.job.job_policy != job_policy:
+            if not isinstance(process, WorkerProcess) or not quota.covers(process.job.job_policy):
                 continue
             # Work on a node that was declared dead does not count.
             if process.assignment_in_use is None or not self._are_members(process):
@@ -120,7 +125,7 @@ class InvariantChecker:
                 # A task that wakes from a wait takes its CPUs back without asking.
                 if name != CPU or not process.has_blocked:
                     used[name] += amount
-        assert all(used[name] <= limit for name, limit in job_policy.quota), "a quota is exceeded"
+        assert all(used[name] <= limit for name, limit in quota.limits), "a quota is exceeded"
 
     def _check_order(self, node: Node) -> None:
         """No new lease has overtaken a request that differs only by a higher priority."""
@@ -132,7 +137,7 @@ class InvariantChecker:
             for entry in node.agent.queue.entries.values():
                 wanted = entry.request
                 is_alike = replace(wanted, priority=granted.priority) == granted
-                if is_alike and not entry.job_policy.quota:
+                if is_alike and not node.agent.quotas.of(entry):
                     assert wanted.priority <= granted.priority, "a priority was passed over"
 
     def _note_groups(self, process: ControlProcess) -> None:

@@ -125,10 +125,14 @@ class FairShare:
     def rank_within_account(self, lease_request: LeaseRequest) -> tuple[float, ...]:
         """The lower goes first."""
         job_policy, request = lease_request.job.job_policy, lease_request.request
-        # Commands that have yet to run go by arrival, whatever their sizes and weights.
-        is_new = request.is_command and self._jobs_of(job_policy.account).is_new(job_policy.job)
-        if is_new or request.membership is not None:
+        if request.membership is not None:
             return _NO_SHARE
+        if request.is_command:
+            is_new = self._jobs_of(job_policy.account).is_new(job_policy.job)
+            if is_new or lease_request.count == 1:
+                # Such commands go first, and by arrival, whatever their sizes and weights. Their
+                # queues' numbers give the same order on every node.
+                return (-1 - request.depth, lease_request.queue)
         return self._job_share(job_policy, request.shape)
 
     def compare(self, lease_request: LeaseRequest, lease: Lease) -> tuple[Share, Share]:
