@@ -69,7 +69,7 @@ class RequestQueue:
         if known is None:
             entry = QueuedRequest(lease_request, copied_from, next(self._arrivals), now)
             self.entries[entry.key] = entry
-            self._jobs.setdefault(entry.job, JobRequests()).add(entry)
+            self._jobs.setdefault(_job_key(entry), JobRequests()).add(entry)
         elif lease_request.round == known.lease_request.round:
             known.lease_request.count += lease_request.count
             known.lease_request.imports = lease_request.imports
@@ -77,15 +77,15 @@ class RequestQueue:
             known.lease_request = lease_request
 
     def remove(self, entry: QueuedRequest) -> None:
-        queue = self._jobs[entry.job]
+        queue = self._jobs[_job_key(entry)]
         del self.entries[entry.key]
         queue.remove(entry)
         if not queue.buckets:
-            del self._jobs[entry.job]
+            del self._jobs[_job_key(entry)]
 
     def send_to_back(self, entry: QueuedRequest) -> None:
         entry.arrival = next(self._arrivals)
-        self._jobs[entry.job].send_to_back(entry)
+        self._jobs[_job_key(entry)].send_to_back(entry)
 
     def serve_in_order(self, serve: Callable[[QueuedRequest], bool], shares: FairShare) -> None:
         """Makes one pass. A bucket is offered again whenever `serve` reports progress for it."""
@@ -131,7 +131,7 @@ class RequestQueue:
 
     def note_no_room(self, entry: QueuedRequest, choice: NodeChoice | None) -> None:
         """During a pass: no node has room for the entry. The choice is of a node to wait on."""
-        queue = self._jobs[entry.job]
+        queue = self._jobs[_job_key(entry)]
         bucket = queue.buckets[entry.request]
         known = bucket.bottleneck
         is_unchanged = (
@@ -145,14 +145,14 @@ class RequestQueue:
 
     def note_no_quota(self, entry: QueuedRequest, quotas: tuple[Quota, ...]) -> None:
         """During a pass: the entry was refused by one of these quotas, or awaits the answer."""
-        queue = self._jobs[entry.job]
+        queue = self._jobs[_job_key(entry)]
         if len(queue.buckets) > _SHORT_QUEUE:
             bottleneck = quota_bottleneck_of(entry.request, quotas)
             self._held_up[queue.buckets[entry.request]] = bottleneck
 
     def was_skipped(self, entry: QueuedRequest) -> bool:
         """Whether the last pass did not look at the entry's bucket."""
-        bucket = self._jobs[entry.job].buckets[entry.request]
+        bucket = self._jobs[_job_key(entry)].buckets[entry.request]
         return bucket.last_pass != self._pass_number
 
     def lowest_priority(self) -> int:
@@ -225,7 +225,7 @@ class RequestQueue:
             bucket, quota = self._held_up.popitem()
             if bucket.entries:
                 bottleneck = quota or bottleneck_of(bucket.request, self._cluster.here, nodes)
-                self._jobs[bucket.first_entry.job].set_bottleneck(bucket, bottleneck)
+                self._jobs[_job_key(bucket.first_entry)].set_bottleneck(bucket, bottleneck)
                 self._layout = self._layout or layout_of(nodes)
 
     def _forget_stale_bottlenecks(self) -> None:
@@ -245,3 +245,14 @@ class RequestQueue:
         first_few = itertools.islice(bucket.entries.values(), _ENTRIES_COMPARED)
         counts = self._lease_counts
         return min(first_few, key=lambda entry: (entry.is_copy, counts.get(entry.queue_key, 0)))
+
+
+def _job_key(entry: QueuedRequest) -> str:
+    """The commands of one account wait as one job, so a pass looks at the first of each kind.
+
+    A job with a weight or a quota of its own must be looked at by itself.
+    """
+    policy = entry.job_policy
+    if entry.request.is_command and policy.weight == 1 and not policy.quota:
+        return f"commands/{policy.account}"
+    return policy.job
