@@ -204,6 +204,8 @@ class CommandLeaseRequester:
             wanted = run_count - idle_ranks.count(queue.rank)
             if wanted > queue.asked:
                 self._request(queue, wanted - queue.asked)
+            elif wanted <= 0:  # A copy of the request has been granted.
+                self._withdraw(queue)
 
     def _open_queue(self, job: SubmittedJob, request: Request, rank: int | None) -> None:
         queue = LeaseQueue(next(self._numbers), job, request, rank)
