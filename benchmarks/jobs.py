@@ -1,6 +1,7 @@
 """How fast the job queue moves, beside `xargs` and Slurm: `python benchmarks/jobs.py [--slurm]`.
 
-`--slurm` starts the Slurm of the tests in network namespaces, which needs root.
+`--slurm` starts the Slurm of the tests in network namespaces, which needs root. It starts only a
+few runs a second, so give it fewer `--runs`.
 """
 
 import argparse

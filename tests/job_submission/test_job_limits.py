@@ -102,6 +102,7 @@ def test_on_a_node_without_the_submitters_folder_the_output_is_fetched(
         ({"output": "%x.log"}, "means nothing"),
         ({"output": "."}, "is a folder"),
         ({"output": "file/out"}, "file is not a folder"),
+        ({"output": "/dev/stdout"}, "must be a file"),
         ({"output": ""}, "empty"),
     ],
 )

@@ -136,6 +136,10 @@ def _check_output(output: object, spec: SubmissionSpec) -> str:
     pattern = os.path.expanduser(check_nonempty_text("output", path))
     if "\0" in pattern or len(pattern) > _LONGEST_PATH:
         raise ValueError(f"The output file's name is not a path: {pattern!r:.200}")
+    if pattern in ("-", "/dev/stdout", "/dev/stderr"):  # On a node, those are the node's own.
+        raise ValueError(
+            f"The output must be a file, not {pattern}. `submit` prints the log anyway"
+        )
     if pattern.endswith("/") or os.path.isdir(pattern):
         example = os.path.join(pattern, "%j.out")
         raise ValueError(f"The output file {pattern} is a folder. Name a file, as in {example}")
