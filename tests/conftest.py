@@ -13,7 +13,9 @@ from shoal.cluster_utils import Cluster
 def _own_world():
     """Keeps the tests from finding, or stopping, a cluster that the developer has running."""
     folder = tempfile.mkdtemp(prefix="tests-")
-    for name in ("SHOAL_ADDRESS", "RAY_ADDRESS", "SHOAL_TOKEN_FILE", "CUDA_VISIBLE_DEVICES"):
+    for name in ("SHOAL_ADDRESS", "RAY_ADDRESS", "CUDA_VISIBLE_DEVICES"):
+        os.environ.pop(name, None)
+    for name in ("SHOAL_TOKEN_FILE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_AUTH_MODE"):
         os.environ.pop(name, None)
     os.environ["SHOAL_TMPDIR"] = folder
     # A shell's background job ignores Ctrl-C, and so would the programs that the tests start.

@@ -1,7 +1,6 @@
 """A cluster of real node processes on this machine, for tests."""
 
 import atexit
-import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from shoal._runtime.client import current
 from shoal._runtime.net import discovery
 from shoal._runtime.net.client import ask_control
 from shoal._runtime.net.node_folder import dashboard_of
-from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE
+from shoal._runtime.net.tokens import token_file_for_head
 from shoal._runtime.node.launch import NodeProcess
 from shoal._runtime.node.options import node_config, warn_of_variables
 from shoal._support.spelling import unknown
@@ -193,7 +192,7 @@ class Cluster:
         if self.head_node is None:
             config.port = port or 0
             config.tls = discovery.tls_from_environment()
-            config.token_file = os.environ.get(TOKEN_FILE_VARIABLE, "")
+            config.token_file = token_file_for_head()
         else:
             site = self.head_node._process.node_file.site
             config.head = site.control

@@ -17,7 +17,7 @@ import msgspec
 from shoal._core.protocol.addresses import join_host_port
 from shoal._runtime.logs import logger
 from shoal._runtime.net.node_folder import DASHBOARD_FILE, Site
-from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE, read_token, write_token
+from shoal._runtime.net.tokens import given_token_file, read_token, write_token
 from shoal._support.extras import require
 from shoal._support.location import IMPORT_FOLDER
 
@@ -66,8 +66,8 @@ def host_port_of(listener: socket.socket) -> str:
 
 def token_file_for(site: Site) -> str:
     """A runtime that `init` started has no token, so this makes one for it."""
-    if given := site.token_file or os.environ.get(TOKEN_FILE_VARIABLE):
-        return os.path.abspath(given)
+    if given := site.token_file or given_token_file():
+        return given
     path = os.path.join(site.folder, "token")
     with contextlib.suppress(FileExistsError):
         write_token(path)

@@ -14,6 +14,8 @@ HONOURED = (
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO",
     "RAY_ADDRESS",
     "RAY_API_SERVER_ADDRESS",
+    "RAY_AUTH_TOKEN",
+    "RAY_AUTH_TOKEN_PATH",
     "RAY_CHDIR_TO_TRIAL_DIR",
     "RAY_CLIENT_RECONNECT_GRACE_PERIOD",
     "RAY_COLOR_PREFIX",
@@ -89,8 +91,9 @@ WITHOUT_EFFECT = (
         quiet_values=("token",),
     ),
     NoEffect(
-        names=("RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH", "RAY_ENABLE_K8S_TOKEN_AUTH"),
-        reason="SHOAL_TOKEN_FILE names the file with the token.",
+        names=("RAY_ENABLE_K8S_TOKEN_AUTH",),
+        reason="Only the cluster's own token is accepted.",
+        quiet_values=_OFF,
     ),
     NoEffect(
         names=("RAY_memory_monitor_refresh_ms",),

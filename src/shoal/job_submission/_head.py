@@ -8,6 +8,7 @@ from shoal._core.protocol.messages import AskDurability, Question, Refusal, Repl
 from shoal._runtime.client.site_lookup import find_site
 from shoal._runtime.net.client import ask_control
 from shoal._runtime.net.node_folder import Site
+from shoal._runtime.net.tokens import token_exists
 from shoal.exceptions import AuthenticationError
 
 TIMEOUT_S = 30.0
@@ -90,7 +91,7 @@ class HeadConnection:
 
     def _has_lost_token(self) -> bool:
         """The token of a node on this machine is removed with the node's folder."""
-        return self.site.networked and not os.path.exists(self.site.token_file)
+        return self.site.networked and not token_exists(self.site.token_file)
 
     def _current_site(self) -> Site:
         """A head that has been started again has a new folder, and its token is there."""

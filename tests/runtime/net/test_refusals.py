@@ -128,6 +128,29 @@ def test_a_head_fills_in_the_token_file_that_it_is_given_or_uses_it(tmp_path):
         assert machine.token_file().read_text() == token
 
 
+def test_rays_variable_gives_the_token_everywhere_and_work_does_not_inherit_it(tmp_path):
+    given = {"RAY_AUTH_TOKEN": "a-token-from-a-secret", "RAY_AUTH_MODE": "token"}
+    with Machine(tmp_path / "a", **given) as head, Machine(tmp_path / "b", **given) as other:
+        address = head.start_head()
+        assert head.token_file().read_text() == "a-token-from-a-secret\n"
+        other.join(address)
+        laptop = Machine(tmp_path / "c", **given)
+        log = laptop.shoal("job", "submit", f"--address={address}", "--", "env")
+        assert "SHOAL_JOB_ID" in log and "a-token-from" not in log
+        assert laptop.python(f"ray.init({address!r}); print(ray.get(ray.put(1)))") == "1"
+
+
+def test_rays_token_files_are_read(home, tmp_path):
+    status = ("status", f"--address={home.address}")
+    assert "2 nodes" in Machine(tmp_path, RAY_AUTH_TOKEN_PATH=home.token_file()).shoal(*status)
+    assert "does not exist" in Machine(tmp_path, RAY_AUTH_TOKEN_PATH="/nowhere").refusal(*status)
+    (tmp_path / ".ray").mkdir()
+    (tmp_path / ".ray/auth_token").write_text("that of some other cluster")
+    assert "has no token" in Machine(tmp_path, HOME=tmp_path).refusal(*status)
+    (tmp_path / ".ray/auth_token").write_text(home.token_file().read_text())
+    assert "2 nodes" in Machine(tmp_path, HOME=tmp_path).shoal(*status)
+
+
 def test_a_machine_without_the_token_is_told_how_to_get_it(home, tmp_path):
     with pytest.raises(AuthenticationError, match="SHOAL_TOKEN_FILE"):
         ray.init(home.address)

@@ -16,7 +16,12 @@ from shoal._runtime.net.node_folder import (
     read_node_file,
     running_nodes,
 )
-from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE, read_token
+from shoal._runtime.net.tokens import (
+    TOKEN_FILE_VARIABLE,
+    given_token_file,
+    rays_token_file,
+    read_token,
+)
 from shoal._support import variables
 from shoal.exceptions import AuthenticationError
 
@@ -112,18 +117,31 @@ def nodes_of(address: str, nodes: list[NodeFile]) -> list[NodeFile]:
 
 
 def credentials_for(address: str) -> tuple[str, Tls | None]:
-    """The token file and TLS files for a cluster: the environment's, else a local node's."""
+    """The token file and TLS files for a cluster: the environment's, a local node's, or Ray's."""
     tls = tls_from_environment()
-    if token_file := os.environ.get(TOKEN_FILE_VARIABLE):
-        return os.path.abspath(token_file), tls
+    if token_file := given_token_file():
+        return token_file, tls
     if nodes := nodes_of(address, running_nodes()):
         return nodes[0].site.token_file, tls or nodes[0].site.tls
-    # There is no token. If the address is wrong too, that is the more useful thing to report.
+    # No token was given. If the address is wrong too, that is the more useful thing to report.
     check_listening(address)
+    if (token_file := rays_token_file()) and _is_accepted(address, token_file, tls):
+        return token_file, tls
     raise AuthenticationError(
         f"This machine has no token for the cluster at {address}. Copy the token file that "
         f"`shoal start --head` named, and set {TOKEN_FILE_VARIABLE} to the copy's path."
     )
+
+
+def _is_accepted(address: str, token_file: str, tls: Tls | None) -> bool:
+    """Ray makes its token file unasked, so the file may have nothing to do with this cluster."""
+    from shoal._runtime.net.credentials import Credentials  # A local runtime does without it.
+
+    try:
+        Credentials(token_file, tls).connect(address).close()
+    except AuthenticationError:
+        return False
+    return True
 
 
 def check_listening(address: str) -> None:
@@ -156,12 +174,11 @@ def check_may_attach(node: NodeFile) -> None:
             f"{node.python[0]}.{node.python[1]}, and this program has protocol {PROTOCOL_VERSION} "
             f"on Python {python.major}.{python.minor}"
         )
-    token_file = os.environ.get(TOKEN_FILE_VARIABLE)
-    if token_file and node.site.networked:
+    if node.site.networked and (token_file := given_token_file()):
         if read_token(token_file) != read_token(node.site.token_file):
             raise AuthenticationError(
-                f"The token in {token_file} ({TOKEN_FILE_VARIABLE}) is not that of the cluster "
-                f"at {node.site.control}"
+                f"The token in {token_file}, which the environment names, is not that of the "
+                f"cluster at {node.site.control}"
             )
 
 

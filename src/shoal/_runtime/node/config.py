@@ -48,6 +48,7 @@ class NodeConfig(Struct):
     temp_dir: str | None = None
     overflow_dir: str | None = None
     token_file: str = ""
+    token: bytes = b""  # One that is in no file, until the node has written its own copy.
     tls: Tls | None = None
     outlives_launcher: bool = False
     state_dir: str = ""  # Of a head that can be started again.

@@ -24,7 +24,7 @@ from shoal._runtime.net.node_folder import Site, add_alias_ports
 from shoal._runtime.net.ports import listen, listen_in_range
 from shoal._runtime.net.relay.guest import CallListener
 from shoal._runtime.net.relay.requests import is_forwarded
-from shoal._runtime.net.tokens import read_token, write_token
+from shoal._runtime.net.tokens import read_token, token_exists, write_token
 from shoal._runtime.node.config import NodeConfig
 from shoal._runtime.node.head.control_supervisor import ControlSetup, ControlSupervisor
 from shoal.exceptions import AuthenticationError
@@ -141,7 +141,7 @@ def create_cluster(
     os.makedirs(state_dir, 0o700, exist_ok=True)
     cleanup.callback(os.close, keep_folder(state_dir))
     token_file = config.token_file or os.path.join(state_dir, "token")
-    if not os.path.exists(token_file):
+    if not token_exists(token_file):
         write_token(token_file)
     site = _with_token(config, site, ip, token_file)
     listeners = _head_listeners(config, ip)
@@ -173,7 +173,8 @@ def _head_listeners(config: NodeConfig, ip: str) -> list[socket.socket]:
 def _with_token(config: NodeConfig, site: Site, ip: str, source: str) -> Site:
     token_file = os.path.join(site.folder, "token")
     if source != token_file:
-        write_token(token_file, read_token(source))
+        write_token(token_file, config.token or read_token(source))
+        config.token_file, config.token = token_file, b""  # The config may be passed on.
     return replace(
         site, control=config.head, ip=ip, networked=True, token_file=token_file, tls=config.tls
     )

@@ -16,6 +16,7 @@ from shoal._core.protocol.messages import EXIT_GRACE_S
 from shoal._runtime.limits import naming_limits
 from shoal._runtime.linux.portable import spawn_in_new_session
 from shoal._runtime.net.node_folder import NodeFile
+from shoal._runtime.net.tokens import RAY_TOKEN_VARIABLE, TOKEN_IN_VARIABLE, read_token
 from shoal._runtime.node.config import MAX_SETUP_BYTES, NodeConfig, NodeNotStarted, NodeStarted
 from shoal._runtime.node.left_files import clear_node_folder
 from shoal.exceptions import RaySystemError
@@ -80,12 +81,18 @@ class NodeProcess:
     node_file: NodeFile
 
     def __init__(self, config: NodeConfig, variables: dict[str, str] | None = None) -> None:
+        variables = dict(variables or {})
+        if config.token_file and RAY_TOKEN_VARIABLE in os.environ:
+            # Work that prints its environment must not put the token in logs that others may view.
+            variables[RAY_TOKEN_VARIABLE] = ""
+        if config.token_file == TOKEN_IN_VARIABLE:
+            config = msgspec.structs.replace(config, token=read_token(TOKEN_IN_VARIABLE))
         setup = msgspec.msgpack.encode(config)
         if len(setup) > MAX_SETUP_BYTES:
             raise ValueError(
                 f"A node's resources and labels may take {MAX_SETUP_BYTES} bytes at most"
             )
-        self._channel, self.pid = spawn_daemon("node", sys.executable, variables or {})
+        self._channel, self.pid = spawn_daemon("node", sys.executable, variables)
         self._status: int | None = None
         self._folder = ""
         self._channel.send(setup)

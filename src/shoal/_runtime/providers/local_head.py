@@ -13,7 +13,7 @@ from shoal._runtime.linux.processes import start_time
 from shoal._runtime.net import discovery
 from shoal._runtime.net.client import ask_control
 from shoal._runtime.net.node_folder import NodeFile
-from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE
+from shoal._runtime.net.tokens import token_file_for_head
 from shoal._runtime.node.config import CLUSTER_FILE
 from shoal._runtime.node.launch import NodeProcess
 from shoal._runtime.node.options import node_config
@@ -67,8 +67,7 @@ class LocalHeadDeployment(Deployment):
         config.outlives_launcher = started_by == "start"
         config.port = _DEFAULT_PORT if self._port is None else self._port
         config.any_port_will_do = self._port is None
-        given = os.environ.get(TOKEN_FILE_VARIABLE)
-        config.token_file = os.path.abspath(given) if given else ""
+        config.token_file = token_file_for_head()
         config.tls = discovery.tls_from_environment()
         with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
             file.write(self.text.encode())

@@ -12,7 +12,7 @@ from shoal._core.ids import short_id
 from shoal._core.protocol.addresses import split_host_port
 from shoal._runtime.net import discovery
 from shoal._runtime.net.node_folder import NodeFile, add_alias_ports
-from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE
+from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE, token_file_for_head
 from shoal._runtime.node.launch import NodeProcess
 from shoal._runtime.node.options import node_config
 from shoal._runtime.sidecar import Sidecar, host_port_of, link_to
@@ -85,8 +85,7 @@ def start_node(
     if address is None:
         config.port = _DEFAULT_PORT if port is None else port
         config.any_port_will_do = port is None
-        given = os.environ.get(TOKEN_FILE_VARIABLE)
-        config.token_file = os.path.abspath(given) if given else ""
+        config.token_file = token_file_for_head(is_ray_command=alias_port is not None)
         config.tls = discovery.tls_from_environment()
     else:
         config.head = discovery.explicit_address(address)
