@@ -45,7 +45,7 @@ def resource_name(resource: str) -> str:
 
 def amount(resource: str, units: int) -> str:
     if is_command_slot(resource):
-        return f"one of a node's {UNIT // units} slots for commands"
+        return f"a slot for a command ({UNIT // units} to a node)"
     if resource == "memory":
         return f"{format_size(units / UNIT)} of memory"
     if resource == GPU_MEMORY:

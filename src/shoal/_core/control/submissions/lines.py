@@ -42,8 +42,12 @@ class Lines:
         if job not in self.at_front or job.runs is not None:
             return False
         ahead = itertools.takewhile(lambda other: other is not job, self.line_of(job).jobs)
-        environment = job.spec.environment
-        return any(each.runs is None and each.spec.environment == environment for each in ahead)
+        return any(
+            other.runs is None
+            and other.spec.environment == job.spec.environment
+            and (not job.spec.quota or other.whole is job.whole)  # Or each has a quota to itself.
+            for other in ahead
+        )
 
     def set_run_count(self, job: SubmittedJob, count: int) -> SubmittedJob | None:
         """A job with no runs leaves its line. Returns any other that joins or leaves the front."""

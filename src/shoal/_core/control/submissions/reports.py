@@ -21,6 +21,7 @@ from shoal._core.protocol.messages import (
     SubmissionSpec,
     SubmissionStatus,
 )
+from shoal._core.scheduling import phrases
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.start_estimate import WaitingRuns, estimate_start
 
@@ -123,10 +124,16 @@ class JobReporter:
 
     def command_record(self, job: SubmittedJob) -> CommandRecord:
         is_held = job.whole.state is SubmissionState.HELD
+        message = self.brief_report(job).message
+        if job.state is SubmissionState.RUNNING and job.runs is None:
+            nodes = [
+                short_id(each) for each in job.progress.gang_node_ids or [job.progress.node_id]
+            ]
+            message += f" Its command is on node {phrases.listing(nodes)}."
         return CommandRecord(
             submission_id=job.id,
             status=job.status,
-            message=self.brief_report(job).message,
+            message=message,
             is_held=is_held,
             job_policy=policy_of(job.whole.spec),
             request=request_of(job.spec, self._nodes),
