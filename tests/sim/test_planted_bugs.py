@@ -13,12 +13,15 @@ from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.leases.task_leases import TaskLeases
 from shoal._core.agent.leases.time_limits import TimeLimits
 from shoal._core.agent.membership.drain import NodeDrain
+from shoal._core.agent.scheduler.fair_share import FairShare
 from shoal._core.agent.scheduler.queued_request import QueuedRequest
 from shoal._core.agent.scheduler.reservations import Reservations
+from shoal._core.control.accounts.usage import UsageRecorder
 from shoal._core.control.actors.manager import ActorManager
 from shoal._core.control.groups.manager import GroupManager
 from shoal._core.control.groups.placer import GroupPlacer
 from shoal._core.control.groups.reservations import GroupReservations
+from shoal._core.control.quota_ledger import Amounts
 from shoal._core.control.quotas import QuotaManager
 from shoal._core.control.submissions.dispatcher import RunDispatcher
 from shoal._core.control.submissions.lifecycle import JobLifecycle
@@ -33,12 +36,13 @@ from shoal._core.owner.references import References
 from shoal._core.owner.task_manager import TaskManager
 from shoal._core.protocol.channels import ReliableChannels
 from shoal._core.scheduling.labels import Constraint
+from shoal._core.scheduling.node_view import Reservation
 from shoal._core.scheduling.shares import Shares
 from shoal._core.store.catalog import Catalog
 from shoal._core.store.eviction import Evictor
 from shoal._core.worker.backpressure import Backpressure
 from shoal._core.worker.machine import WorkerMachine
-from shoal.sim.seeds import has_contention, run_seed
+from shoal.sim.seeds import has_accounts, has_contention, run_seed
 
 SEEDS = 200
 
@@ -49,6 +53,7 @@ class Bug(NamedTuple):
     complaint: str = ""  # A pattern. Without one, the bug upsets too much to say what comes first.
     right: str = ""  # What `wrong` replaces. Without it, `wrong` becomes the first statement.
     needs_contention: bool = False
+    needs_accounts: bool = False
     likely_seed: int = 0  # Tried first, only to save time.
 
 
@@ -351,7 +356,7 @@ BUGS = {
     ),
     "weights are ignored": Bug(
         Shares.share_of,
-        right="smoothed / job_policy.weight",
+        right="smoothed / weight",
         wrong="smoothed",
         complaint="jobs weighted",
         needs_contention=True,
@@ -363,6 +368,40 @@ BUGS = {
         "large task was starved",
         needs_contention=True,
         likely_seed=1,
+    ),
+    "the weights of accounts are ignored": Bug(
+        FairShare._weight_of, "return 1.0", "accounts weighted", needs_accounts=True, likely_seed=71
+    ),
+    "only one job counts against the quota of its account": Bug(
+        Amounts.under,
+        "quota = quota._replace(job=quota.job or 'capped-1')",
+        complaint="a quota is exceeded",
+        needs_accounts=True,
+        likely_seed=191,
+    ),
+    "any job with a time limit is backfilled": Bug(
+        Reservation.lets_through,
+        right=" and request.time_limit_s <= self.backfill_s",
+        wrong="",
+        complaint="backfill has delayed",
+        needs_accounts=True,
+        likely_seed=191,
+    ),
+    "a reservation gives up on a command": Bug(
+        Reservations._lose_patience,
+        right=" and not lease.is_sure_to_end",
+        wrong="",
+        complaint="backfill has delayed|an urgent job was",
+        needs_accounts=True,
+        likely_seed=191,
+    ),
+    "use is counted again after a restart": Bug(
+        UsageRecorder._save,
+        right="for node_id in self._unsaved:",
+        wrong="for node_id in ():",
+        complaint="wrong usage",
+        needs_accounts=True,
+        likely_seed=191,
     ),
 }
 
@@ -385,7 +424,7 @@ def test_a_planted_bug_is_caught(name, monkeypatch):
     bug, others = BUGS[name], []
     plant(bug, monkeypatch)
     for seed in sorted(range(SEEDS), key=lambda seed: seed != bug.likely_seed):
-        if has_contention(seed) == bug.needs_contention:
+        if (has_contention(seed), has_accounts(seed)) == (bug.needs_contention, bug.needs_accounts):
             try:
                 run_seed(seed)
             except AssertionError as error:

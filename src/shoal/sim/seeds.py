@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 
 from shoal._core.scheduling.resources import UNIT
+from shoal.sim.accounts import run_accounts
 from shoal.sim.checks.invariants import InvariantChecker
 from shoal.sim.cluster import Cluster
 from shoal.sim.contention import run_contention
@@ -52,6 +53,8 @@ def run_seed(seed: int, trace: Callable[[str], None] | None = None) -> World:
         world = World(seed, trace)
         if has_contention(seed):
             _CONTENTION_RUNS[seed % _CONTENTION_EVERY](world)
+        elif has_accounts(seed):
+            run_accounts(world)
         else:
             _run_with_faults(world, uses_library_features=seed % _LIBRARY_FEATURES_EVERY == 2)
         return world

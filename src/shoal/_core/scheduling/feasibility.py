@@ -106,7 +106,7 @@ def why_infeasible(
         nodes = [node for node in nodes if node.node_id == request.affinity.node_id]
     if any(can_ever_run(request, node) for node in nodes):
         return why_over_quota(least_charge(request.shape, nodes), quotas)
-    if cordoned := _cordoned_but_suitable([request], nodes):
+    if cordoned := cordoned_but_suitable([request], nodes):
         return Cordoned(cordoned)
     return _why_no_node(request, _accepting_work([node.uncordoned() for node in nodes]))
 
@@ -129,7 +129,7 @@ def why_group_infeasible(
         bundles = dict.fromkeys(bundle for layout in layouts for bundle in layout)
         requests = [Request(bundle.shape, (bundle.selector,)) for bundle in bundles]
         cause = why_group_infeasible(*asked, [node.uncordoned() for node in nodes], survivors)
-        return cause or Cordoned(_cordoned_but_suitable(requests, nodes))
+        return cause or Cordoned(cordoned_but_suitable(requests, nodes))
     nodes = _accepting_work(nodes)
     empty_nodes = [emptied(node) for node in nodes]
     if any(place(layout, strategy, empty_nodes, domain_label, survivors) for layout in layouts):
@@ -161,7 +161,7 @@ def _accepting_work(nodes: Collection[NodeView]) -> list[NodeView]:
     return [node for node in nodes if node.takes_work]
 
 
-def _cordoned_but_suitable(requests: list[Request], nodes: Collection[NodeView]) -> tuple[str, ...]:
+def cordoned_but_suitable(requests: list[Request], nodes: Collection[NodeView]) -> tuple[str, ...]:
     return tuple(
         node.node_id
         for node in nodes

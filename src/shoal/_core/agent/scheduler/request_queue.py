@@ -11,6 +11,7 @@ any other.
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from shoal._core.agent.membership.cluster_view import ClusterView
@@ -34,9 +35,11 @@ from shoal._core.agent.scheduler.queued_request import EntryKey, QueuedRequest, 
 from shoal._core.protocol.messages import LeaseRequest, QueueKey
 from shoal._core.scheduling.placement import NodeChoice
 from shoal._core.scheduling.quotas import Quota
+from shoal._core.scheduling.request import Request
 
 _ENTRIES_COMPARED = 16  # Of one bucket, to find the one that holds the fewest leases.
 _SHORT_QUEUE = 16  # A job with no more buckets has all of them looked at in each pass.
+_COMMANDS_TRIED = 16  # Equal ones of an account that are left waiting before the rest are skipped.
 _ALWAYS_TRIED = 4  # Buckets of one group that are left waiting before the rest may be skipped.
 
 _Rank = tuple[float, ...]
@@ -95,6 +98,7 @@ class RequestQueue:
         # Heaps of what is first in line: of each job, by account, and of each account.
         job_fronts: dict[str, list[tuple[_Rank, str, Bucket, QueuedRequest]]] = {}
         account_fronts: list[tuple[_Rank, str]] = []
+        left_waiting: Counter[tuple[str, Request]] = Counter()  # Commands, by account.
 
         def push_job(job: str, bucket: Bucket | None) -> None:
             while bucket is not None and not bucket.entries:
@@ -108,7 +112,11 @@ class RequestQueue:
                 heapq.heappush(fronts, (entry.rank(share), job, bucket, entry))
 
         def push_account(account: str) -> None:
-            if fronts := job_fronts[account]:
+            fronts = job_fronts[account]
+            while fronts and left_waiting[account, fronts[0][-1].request] >= _COMMANDS_TRIED:
+                job = heapq.heappop(fronts)[1]
+                push_job(job, next(remaining[job], None))
+            if fronts:
                 entry = fronts[0][-1]
                 share = (
                     shares.rank_among_accounts(entry.lease_request) if len(job_fronts) > 1 else ()
@@ -121,10 +129,13 @@ class RequestQueue:
             push_account(account)
         while account_fronts:
             _, account = heapq.heappop(account_fronts)
-            _, job, bucket, _ = heapq.heappop(job_fronts[account])
+            _, job, bucket, entry = heapq.heappop(job_fronts[account])
             if bucket.entries and serve(self._neediest(bucket)):
                 push_job(job, bucket)
             else:
+                # A copy, or a job with a quota of its own, may be held up by more than its request.
+                if entry.request.is_command and not (entry.is_copy or entry.job_policy.quota):
+                    left_waiting[account, entry.request] += 1
                 push_job(job, next(remaining[job], None))
             push_account(account)
         self._work_out_bottlenecks()

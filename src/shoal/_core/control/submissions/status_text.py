@@ -15,7 +15,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.scheduling import phrases
 from shoal._core.scheduling.commands import is_command_slot
-from shoal._core.scheduling.feasibility import why_infeasible
+from shoal._core.scheduling.feasibility import Cordoned, cordoned_but_suitable, why_infeasible
 from shoal._core.scheduling.fit import Fit, best_fit, can_ever_run
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.placement import candidates_for
@@ -40,6 +40,8 @@ def why_never(spec: SubmissionSpec, request: Request, nodes: Sequence[NodeView])
         causes = phrases.infeasible(cause)
     elif suitable < spec.nodes:
         causes = [phrases.too_few_nodes(spec.nodes, suitable)]
+        if cordoned := cordoned_but_suitable([request], nodes):
+            causes += phrases.infeasible(Cordoned(cordoned))
     else:
         return ""
     each = " on each node" if spec.nodes else ""
