@@ -72,6 +72,8 @@ class ForkServer:
         self._setup = msgspec.msgpack.decode(first, type=ForkServerSetup)
         if self._setup.log_file:
             log_to(self._setup.log_file)
+        if self._setup.site.networked:  # Or each worker would import it for itself.
+            importlib.import_module("shoal._runtime.net.tcp")
         self._watch_children()
         _keep_freed_pages()
         gc.freeze()  # Or each worker's first collection would copy every page.
@@ -123,7 +125,8 @@ class ForkServer:
     def _fork(self, setup: WorkerSetup, fds: list[int]) -> None:
         parent = os.getpid()
         if setup.workplace.job.driver == CONTROL:
-            # Once here, and not in the supervisor of each job, which would take it twice as long.
+            # Once here, and not in the supervisor of each job.
+            importlib.import_module("shoal._core.worker.supervisor")
             importlib.import_module("shoal._runtime.worker.command_host")
         try:
             pid = os.fork()
