@@ -32,17 +32,23 @@ class FloodingDriver(Driver):
             self.done += backlog - len(pending)
 
 
-def run_contention(world: World) -> None:
-    random = world.workload_random
-    count = random.randint(1, 3)
-    cpus = random.choice((2, 4))
-    mean_s = random.choice((0.1, 0.3, 2))
+def start_equal_nodes(world: World, count: int, cpus: int) -> Cluster:
+    """A cluster whose invariants are checked, once all its nodes have joined."""
     node = {"CPU": float(cpus), "object_store_memory": 2.0**20}
     cluster = Cluster(world, node, node_timeout_s=10.0, max_delay_s=0.0005)
     for _ in range(count - 1):
         cluster.add_node(dict(node))
     world.observers.append(InvariantChecker(cluster))
     assert world.run_until(lambda: all(n.agent.cluster.has_joined for n in cluster.nodes), 5)
+    return cluster
+
+
+def run_contention(world: World) -> None:
+    random = world.workload_random
+    count = random.randint(1, 3)
+    cpus = random.choice((2, 4))
+    mean_s = random.choice((0.1, 0.3, 2))
+    cluster = start_equal_nodes(world, count, cpus)
     weights = 1.0, random.choice((1.0, 3.0))
     floods = [FloodingDriver(cluster, random.choice(cluster.nodes), weight) for weight in weights]
     for flood in floods:

@@ -7,8 +7,8 @@ from typing import Any
 
 from shoal._core.protocol.messages import ArraySpec
 from shoal._core.scheduling.resources import CPU, UNIT, Shape
-from shoal.sim.checks.invariants import InvariantChecker
 from shoal.sim.cluster import Cluster
+from shoal.sim.contention import start_equal_nodes
 from shoal.sim.engine.world import World
 from shoal.sim.faults import Faults
 from shoal.sim.processes.job_supervisor import Command
@@ -26,12 +26,7 @@ def run_job_contention(world: World) -> None:
     random = world.workload_random
     count, cpus = random.randint(1, 3), random.choice((2, 4))
     seconds = random.choice((0.3, 2.0, 30.0))
-    node = {"CPU": float(cpus), "object_store_memory": 2.0**20}
-    cluster = Cluster(world, node, node_timeout_s=10.0, max_delay_s=0.0005)
-    for _ in range(count - 1):
-        cluster.add_node(dict(node))
-    world.observers.append(InvariantChecker(cluster))
-    assert world.run_until(lambda: all(n.agent.cluster.has_joined for n in cluster.nodes), 5)
+    cluster = start_equal_nodes(world, count, cpus)
     faults = Faults(cluster, may_kill=False)
     client = Driver(cluster, cluster.head)
     if random.random() < 0.5:
