@@ -69,7 +69,7 @@ def _differences(before, after, path=""):
 
 
 STRUCT_KINDS = [
-    kind for kind, stored in control_2.RECORD_TYPES.items() if stored not in (bytes, int)
+    kind for kind, stored in control_2.RECORD_TYPES.items() if stored not in (bytes, int, float)
 ]
 
 

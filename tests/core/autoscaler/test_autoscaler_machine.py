@@ -10,7 +10,7 @@ from scaling_tools import command
 from shoal._core.autoscaler.instances import Instance, Phase
 from shoal._core.autoscaler.label_sync import LabelSync
 from shoal._core.control.settings import ControlSettings
-from shoal._core.protocol.messages import RequestedBundles, RequestResources
+from shoal._core.protocol.messages import CordonNode, RequestedBundles, RequestResources
 from shoal._core.scheduling.node_type import Limits, NodeType
 from shoal._core.scheduling.resources import UNIT
 from shoal._formats.control_1 import upgrade_record
@@ -199,3 +199,17 @@ def test_simulate_says_why_no_type_will_do():
     report = summarise(scenario, simulate(scenario))
     assert report.cost == pytest.approx(3, abs=0.01)
     assert "type 'w' has too little CPU" in report.never_ran[0].explanation
+
+
+@pytest.mark.parametrize("min_workers", [0, 1])
+def test_a_cordoned_node_is_neither_counted_on_nor_removed(min_workers):
+    rig = Rig(node_type(min_workers=min_workers))
+    rig.request(1 - min_workers)
+    assert rig.run(30) == {"a": 1}
+    (node,) = rig.nodes.values()
+    rig.head.step(rig.head.agent.questions.ask, "control", CordonNode(node.node_id, True))
+    assert rig.run(60) == {"a": 2}
+    rig.request(0)
+    assert rig.run(200) == {"a": 1 + min_workers} and node in rig.nodes.values()
+    rig.head.step(rig.head.agent.questions.ask, "control", CordonNode(node.node_id, False))
+    assert sum(rig.run(200).values()) == min_workers

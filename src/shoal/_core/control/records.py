@@ -19,6 +19,7 @@ from shoal._core.protocol.messages import (
     Usage,
 )
 from shoal._core.scheduling.request import Request
+from shoal._core.scheduling.resources import Shape
 
 T = TypeVar("T")
 
@@ -58,6 +59,13 @@ class SavedDeath(Part):
     restarts: int
     error: bytes
     is_intended: bool = False
+
+
+class SavedAccount(Part):
+    """What has been set for an account."""
+
+    weight: float
+    quota: Shape
 
 
 class SavedPastUse(Part):

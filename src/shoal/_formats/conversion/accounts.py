@@ -1,18 +1,17 @@
 """Accounts, their past use, and the record of usage."""
 
-from shoal._core.control.records import SavedNodeUsage, SavedPastUse, SavedUsagePeriod
+from shoal._core.control.records import SavedAccount, SavedNodeUsage, SavedPastUse, SavedUsagePeriod
 from shoal._core.protocol.messages import Usage
-from shoal._core.scheduling.accounts import Account
 from shoal._formats import control_2
 from shoal._formats.conversion.scheduling import restore_shape
 
 
-def store_account(account: Account) -> control_2.Account:
+def store_account(account: SavedAccount) -> control_2.Account:
     return control_2.Account(weight=account.weight, quota=dict(account.quota))
 
 
-def restore_account(stored: control_2.Account) -> Account:
-    return Account(weight=stored.weight, quota=restore_shape(stored.quota))
+def restore_account(stored: control_2.Account) -> SavedAccount:
+    return SavedAccount(weight=stored.weight, quota=restore_shape(stored.quota))
 
 
 def store_past_use(use: SavedPastUse) -> control_2.PastUse:

@@ -22,6 +22,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.query.collector import leases_only, waiting_owners
 from shoal._core.query.snapshot import ClusterSnapshot
+from shoal._core.scheduling.accounts import DEFAULT_ACCOUNT, Accounts
 from shoal._core.scheduling.node_type import NodeType
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
 from shoal._core.scheduling.request import JobPolicy
@@ -120,27 +121,41 @@ def _shares(snapshot: ClusterSnapshot) -> list[Row]:
     shapes: defaultdict[str, list[Shape]] = defaultdict(list)
     for _, lease in snapshot.leases:
         shapes[lease.job_policy.job].append(lease.held)
-    by_account = {job.job_policy.job: job for job in snapshot.running_jobs}
-    held = {account: sum_of(shapes[account]) for account in by_account}
-    active = [account for account in by_account if held[account] or account in waiting]
-    total_weight = sum(by_account[account].job_policy.weight for account in active)
+    jobs = {job.job_policy.job: job for job in snapshot.running_jobs}
+    held = {name: sum_of(shapes[name]) for name in jobs}
+    active = [job.job_policy for name, job in jobs.items() if held[name] or name in waiting]
+    due = _due_by_weight(active, snapshot.accounts)
     rows = []
-    for account, job in by_account.items():
-        fractions = [amount / totals[name] for name, amount in held[account] if totals[name]]
+    for name, job in jobs.items():
+        fractions = [amount / totals[each] for each, amount in held[name] if totals[each]]
         rows.append(
             {
-                "account": account,
+                "job": name,
+                "account": job.job_policy.account,
                 "job_id": job.job_id,
                 "entrypoint": job.entrypoint,
                 "weight": job.job_policy.weight,
-                "quota": {name: amount / UNIT for name, amount in job.job_policy.quota},
-                "held": to_floats(held[account]),
+                "quota": {each: amount / UNIT for each, amount in job.job_policy.quota},
+                "held": to_floats(held[name]),
                 "share": max(fractions, default=0),
-                "due": job.job_policy.weight / total_weight if account in active else None,
-                "is_waiting": account in waiting,
+                "due": due.get(name),
+                "is_waiting": name in waiting,
             }
         )
     return rows
+
+
+def _due_by_weight(active: list[JobPolicy], accounts: Accounts) -> dict[str, float]:
+    """By job: its part of its account's part of the cluster."""
+    job_weights: defaultdict[str, float] = defaultdict(float)
+    for job_policy in active:
+        job_weights[job_policy.account] += job_policy.weight
+    weights = {name: accounts.get(name, DEFAULT_ACCOUNT).effective_weight for name in job_weights}
+    total = sum(weights.values())
+    return {
+        each.job: weights[each.account] / total * each.weight / job_weights[each.account]
+        for each in active
+    }
 
 
 def groups(cluster: StateReader, query: Query) -> Row:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from shoal._core.control.accounts.past_use import PastUse
 from shoal._core.control.nodes.states import NodeTable
-from shoal._core.control.records import Records, SavedPastUse
+from shoal._core.control.records import Records, SavedAccount, SavedPastUse
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import AccountList, AccountRecord
 from shoal._core.scheduling import phrases
@@ -25,7 +25,9 @@ class AccountTable:
     """Other machines read it, and only `AccountManager` changes it."""
 
     def __init__(self, clock: Clock, nodes: NodeTable, records: Records) -> None:
-        self.settings = records.restore("account", Account)  # Of those that have been set.
+        saved = records.restore("account", SavedAccount)
+        # Of those that have been set.
+        self.settings = {name: Account(each.weight, each.quota) for name, each in saved.items()}
         self.past_use = PastUse(records)
         self.accounts: dict[str, Account] = {}  # With past use counted, as the agents have them.
         # For how many changes of each account's quota some agents have yet to report anew.
@@ -91,7 +93,7 @@ class AccountTable:
             self._records.erase("account", name)
         else:
             self.settings[name] = account
-            self._records.save("account", name, account)
+            self._records.save("account", name, SavedAccount(account.weight, account.quota))
         self.count_past_use()
 
     def count_past_use(self) -> None:

@@ -8,7 +8,8 @@ const link = (id) => h("a.mono", { href: href("job", { id }) }, id);
 const command = (row) => h("span.mono", { title: row.entrypoint }, row.entrypoint.replace(/^\S*\//, ""));
 
 const SHARES = [
-  ["Job", (row) => link(row.account)],
+  ["Job", (row) => link(row.job)],
+  ["Account", (row) => row.account],
   ["Command", command],
   ["Holds", (row) => [shape(row.held) || h("span.soft", "Nothing"), row.is_waiting && h("span.toned.warn", ", wants more")]],
   ["Share now", (row) => percent(row.share), "number"],
