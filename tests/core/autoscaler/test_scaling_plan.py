@@ -234,3 +234,11 @@ def test_small_plans_are_the_cheapest_and_launch_nothing_twice(specs, shapes, st
         assert not launch
     launching = {str(n): each.name for n, each in enumerate(chosen)}
     assert launches(types, *wanted, launching=launching, workers=launch) == {}
+
+
+def test_a_minimum_for_the_whole_cluster_takes_the_cheapest_types_that_work():
+    types = [node_type(name, max_workers=1, cost=cost, CPU=1) for cost, name in enumerate("abcd")]
+    assert launches(types, min_workers=2) == {"a": 1, "b": 1}
+    assert launches(types, min_workers=2, failing=frozenset("a"), workers={"d": 1}) == {"b": 1}
+    assert launches(types, min_workers=1, workers={"a": 1}, leaving={"a": 1}) == {"b": 1}
+    assert launches(types, min_workers=3, max_workers=1) == {"a": 1}

@@ -207,9 +207,22 @@ def test_up_a_killed_autoscaler_a_killed_node_new_settings_and_down(tmp_path, mo
         assert "Updated" in command("up", file)
         eventually(lambda: len(workers()) == len(pids()) == 1)
         assert len(workers(alive=False)) == 3
+        command("job", "submit", "--submission-id=before-down", "--", "true")
         processes = [head, *pids(), child_of(head, "shoal-autoscaler").pid]
     finally:
         shoal.shutdown()
         assert "Stopped" in command("down", file)
     assert not any(map(is_running, processes))
     assert "No cluster" in command("down", file)
+
+    try:
+        command("up", file)
+        assert "before-down" in command("job", "list")
+        (left,) = eventually(pids)
+        (head,) = [node_file.pid for node_file in local_nodes() if node_file.is_head]
+        processes = [psutil.Process(head), *psutil.Process(head).children()]
+        processes[0].kill()
+        eventually(lambda: not any(is_running(each.pid) for each in processes))
+    finally:
+        assert "Deleted its state" in command("down", "--delete-state", file)
+    assert not is_running(left) and not (tmp_path / ".shoal/restarts/state").exists()

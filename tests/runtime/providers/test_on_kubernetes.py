@@ -307,6 +307,13 @@ def test_a_claim_is_replaced_only_while_it_has_no_volume(plane, namespace, kubel
     assert plane.all(*place) == bound
     assert up("storage_class: fast, state_size: 2048M") == ("2Gi", "fast")
 
+    assert "stays in the claim" in head_only(namespace).down()
+    assert plane.all(*place) == bound and not plane.all("Secret", namespace)
+    up("storage_class: fast, state_size: 2G")
+    assert plane.all(*place)[0]["metadata"]["uid"] == bound[0]["metadata"]["uid"]
+    assert "stays" not in head_only(namespace).down(delete_state=True)
+    assert all("deletionTimestamp" in claim["metadata"] for claim in plane.all(*place))
+
 
 def test_a_claim_in_powers_of_ten_is_kept(plane, namespace, kubelet):
     earlier = head_only(namespace)._manifests.state("1G", "")

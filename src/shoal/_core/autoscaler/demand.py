@@ -58,6 +58,8 @@ def group_demand(group: GroupRecord, quotas: tuple[Quota, ...] = ()) -> GroupDem
 
 def supply_of(snapshot: ClusterSnapshot, status: AutoscalerStatus) -> Supply:
     joined = {record.info.name for record in snapshot.node_records}
+    backing_off = {name for name, each in status.failures.items() if each.is_backing_off}
+    not_ready = {node_type.name for node_type in status.types if node_type.not_ready}
     return Supply(
         types=status.types,
         max_workers=status.max_workers,
@@ -68,7 +70,7 @@ def supply_of(snapshot: ClusterSnapshot, status: AutoscalerStatus) -> Supply:
         },
         workers=status.workers,
         leaving=Counter(status.leaving) + Counter(status.cordoned),
-        failing=frozenset(name for name, each in status.failures.items() if each.is_backing_off),
+        failing=frozenset(backing_off | not_ready),
     )
 
 

@@ -15,6 +15,7 @@ from shoal._core.autoscaler.planner.plan import plan
 from shoal._core.protocol.messages import AutoscalerStatus, PendingLaunch
 from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling.fit import Fit, best_fit, can_ever_run
+from shoal._core.scheduling.labels import ACCELERATOR_TYPE
 from shoal._core.scheduling.node_type import NODE_GROUP, NodeType
 from shoal._core.scheduling.request import Request
 
@@ -25,6 +26,7 @@ class Unlaunchable(enum.IntEnum):
     """Why a node type is not launched for the work. The nearest misses come first."""
 
     BACKING_OFF = enum.auto()
+    NOT_READY = enum.auto()
     TYPE_AT_MAX = enum.auto()
     CLUSTER_AT_MAX = enum.auto()
     TOO_FEW_FOR_GROUP = enum.auto()
@@ -71,7 +73,7 @@ def forecast(snapshot: ClusterSnapshot, demand: Demand) -> Forecast | None:
         rejected = [_reject(node_type, requests, status) for node_type in types]
         rejected.sort(key=lambda each: (each.cause, each.node_type.name))
         later = supply._replace(launching={}, workers=_useful_workers(snapshot, requests))
-        has_hope = not plan(demand, later).unserved
+        has_hope = not plan(demand, later).unserved or any(map(_is_being_set_up, rejected))
     in_use = {*planned.launch, *(each.type_name for each in launching)}
     return Forecast(
         has_hope=has_hope,
@@ -83,6 +85,11 @@ def forecast(snapshot: ClusterSnapshot, demand: Demand) -> Forecast | None:
         },
         rejected=rejected,
     )
+
+
+def _is_being_set_up(rejected: RejectedType) -> bool:
+    not_ready = rejected.node_type.not_ready if rejected.cause is Unlaunchable.NOT_READY else None
+    return not_ready is not None and not not_ready.has_failed
 
 
 def _requests_in(demand: Demand) -> list[Request]:
@@ -104,6 +111,9 @@ def _useful_workers(snapshot: ClusterSnapshot, requests: list[Request]) -> Count
 
 def _reject(node_type: NodeType, requests: list[Request], status: AutoscalerStatus) -> RejectedType:
     verdict = min(best_fit(request, node_type.view()) for request in requests)
+    is_ruled_out = verdict.fit is Fit.NO_MATCH and verdict.detail != ACCELERATOR_TYPE
+    if node_type.not_ready and not is_ruled_out:  # What its machine has is unknown.
+        return RejectedType(node_type, Unlaunchable.NOT_READY, node_type.not_ready.reason)
     if verdict.fit is Fit.NO_MATCH:
         return RejectedType(node_type, Unlaunchable.NO_MATCH, verdict.detail)
     if verdict.fit is not Fit.NOW:

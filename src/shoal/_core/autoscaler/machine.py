@@ -73,7 +73,7 @@ class Autoscaler:
         self.instance_table = table = InstanceTable(cluster, provider, clock, self._plan_soon)
         self._poller = ProviderPoller(provider, table, clock)
         self._scale_down = ScaleDown(
-            limits, table, self._questions, clock, self._next_round, self._plan_soon
+            table, self._questions, clock, self._next_round, self._plan_soon
         )
         self._label_syncs: dict[str, LabelSync] = {}  # By node id.
         self._node_keys: set[str] = set()
@@ -110,6 +110,12 @@ class Autoscaler:
     def listed(self, instances: list[Instance] | None, problem: str = "") -> None:
         """The provider has listed its instances, or failed to."""
         if self._poller.listed(instances, problem):
+            self._plan_soon()
+
+    def types_listed(self, types: list[NodeType]) -> None:
+        """The provider says what it has found out about its machines."""
+        if types != self._limits.types:
+            self._limits = self._limits._replace(types=types)
             self._plan_soon()
 
     def check(self) -> None:
@@ -161,7 +167,7 @@ class Autoscaler:
             for node_type in self._limits.types:
                 if count := planned.launch[node_type.name]:
                     self.instance_table.launch(node_type, count)
-        self._scale_down.run(planned.needed, has_waiting_work=bool(demand.requests))
+        self._scale_down.run(self._limits, planned.needed, has_waiting_work=bool(demand.requests))
         self._publish_status()
 
         now = self._clock.now()
@@ -202,7 +208,7 @@ class Autoscaler:
                 node.resource_pool.free == node.resource_pool.total,
             ),
         )
-        return plan(demand, supply._replace(nodes=nodes))
+        return plan(demand, supply._replace(nodes=nodes, min_workers=self._limits.min_workers))
 
     def _is_in_burst(self, demand: Demand, planned: ScalingPlan) -> bool:
         """Waiting a moment also spares a launch for work that was just about to start."""

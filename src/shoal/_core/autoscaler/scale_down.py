@@ -29,24 +29,22 @@ class ScaleDown:
 
     def __init__(
         self,
-        limits: Limits,
         table: InstanceTable,
         questions: Questions,
         clock: Clock,
         next_round: Alarm,
         plan_soon: Callable[[], None],
     ) -> None:
-        self._limits = limits
         self._table = table
         self._questions = questions
         self._clock = clock
         self._next_round = next_round
         self._plan_soon = plan_soon
 
-    def run(self, needed: set[str], has_waiting_work: bool) -> None:
+    def run(self, limits: Limits, needed: set[str], has_waiting_work: bool) -> None:
         """`needed` has the ids of the nodes, and the names of the launches, that the plan uses."""
         now = self._clock.now()
-        types = {node_type.name: node_type for node_type in self._limits.types}
+        types = {node_type.name: node_type for node_type in limits.types}
         # A cordoned node is in an operator's hands. It is neither removed nor counted on.
         workers = self._table.workers.values()
         staying = [worker for worker in workers if not (worker.is_leaving or worker.is_cordoned)]
@@ -64,7 +62,9 @@ class ScaleDown:
             count = counts[node_type.name]
             if worker.idle_check_at == math.inf or count <= node_type.min_workers:
                 continue
-            if count > node_type.max_workers or counts.total() > self._limits.max_workers:
+            if count <= node_type.max_workers and counts.total() <= limits.min_workers:
+                continue
+            if count > node_type.max_workers or counts.total() > limits.max_workers:
                 self._remove_surplus(worker)
                 counts[node_type.name] -= 1
             elif worker.last_needed_at != now and self._release(worker, node_type):

@@ -88,6 +88,8 @@ def _rejection(rejected: RejectedType) -> str:
     match rejected.cause:
         case Unlaunchable.BACKING_OFF:
             return f"failed to launch, and will be tried again: {detail}"
+        case Unlaunchable.NOT_READY:
+            return f"is not ready: {detail}"
         case Unlaunchable.TYPE_AT_MAX:
             return f"is at its max_workers, {limit}"
         case Unlaunchable.CLUSTER_AT_MAX:

@@ -17,6 +17,13 @@ SPOT = "spot"
 _ACCELERATOR = "accelerator_type:"
 
 
+class NotReady(Struct, frozen=True, array_like=True):
+    """Why the machine of a type cannot be used yet. Until it can, its resources are unknown."""
+
+    reason: str
+    has_failed: bool  # If not, this is the first attempt to set it up.
+
+
 class NodeType(Struct, frozen=True, array_like=True):
     """One of the `available_node_types` of cluster.yaml."""
 
@@ -28,6 +35,7 @@ class NodeType(Struct, frozen=True, array_like=True):
     cost: float | None = None  # Per node and hour.
     idle_timeout_s: float = 300.0
     gpu_sizes: GpuSizes = ()
+    not_ready: NotReady | None = None
 
     @property
     def has_gpus(self) -> bool:
@@ -57,3 +65,4 @@ class Limits(NamedTuple):
 
     types: list[NodeType]  # Of worker nodes.
     max_workers: int
+    min_workers: int = 0  # Of any types, with those that a type's own minimum asks for.

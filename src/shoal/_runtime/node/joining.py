@@ -156,8 +156,7 @@ def create_cluster(
 
 def _head_listeners(config: NodeConfig, ip: str) -> list[socket.socket]:
     """The first is at the cluster's address."""
-    any_port_will_do = config.any_port_will_do and not config.state_dir
-    listeners = [_listen(ip, config.port or 0, "--port", any_port_will_do)]
+    listeners = [_listen(ip, config.port or 0, "--port", config.any_port_will_do)]
     if config.client_port is not None:
         listeners.append(_listen(ip, config.client_port, "--ray-client-server-port"))
     elif config.tries_client_port and config.agent_port != CLIENT_PORT:

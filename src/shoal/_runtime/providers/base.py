@@ -45,6 +45,10 @@ class Provider(abc.ABC):
     def terminate(self, name: str) -> None:
         """Does nothing if the instance is gone."""
 
+    def node_types(self) -> list[NodeType] | None:
+        """The types as they are now, if the provider learns more of them than the file states."""
+        return None
+
     def relabel(self, name: str, changes: Mapping[str, str | None]) -> None:
         """Sets labels, or with None removes them. Needed only if instances have labels."""
         raise NotImplementedError
@@ -62,6 +66,9 @@ class Deployment(abc.ABC):
 
     launch_timeout_s = 600.0
     """How long an instance may be pending."""
+
+    can_replace_head = False
+    """Whether the provider is able to restart a running head."""
 
     may_replace_head = False
     """Whether `up` may restart a healthy head whose settings have changed."""
@@ -96,12 +103,17 @@ class Deployment(abc.ABC):
         """Starts the cluster, or gives a running one these settings."""
 
     @abc.abstractmethod
-    def down(self) -> str:
-        """Ends the cluster and all its nodes."""
+    def down(self, delete_state: bool = False) -> str:
+        """Ends the cluster and all its nodes. The head's state stays for the next `up`."""
 
     @abc.abstractmethod
     def provider(self, head: Site, folder: str, started_by: str) -> Provider:
         """The provider for the autoscaler, which may keep files in `folder`."""
+
+
+def state_is_kept(place: str) -> str:
+    """What `down` says of the state that it leaves."""
+    return f"Its state, with its jobs, stays in {place}. `shoal down --delete-state` deletes it."
 
 
 def node_settings(node_type: NodeType) -> dict[str, Any]:

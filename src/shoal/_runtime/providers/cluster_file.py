@@ -38,7 +38,7 @@ _KEYS = ("cluster_name", "provider", "head_node_type", "max_workers", "idle_time
 # Ray's keys that get a warning, since the cluster works as meant without them.
 _WITHOUT_EFFECT = {
     "upscaling_speed": "all that waiting work needs is launched at once",
-    "auth": "Shoal does not use SSH",
+    "auth": "SSH is used only with provider.worker_ips",
     "head_start_ray_commands": "Shoal starts its nodes itself",
     "worker_start_ray_commands": "Shoal starts its nodes itself",
 }
@@ -86,8 +86,8 @@ def read_cluster(root: Entry, providers: Collection[str]) -> ClusterFile:
     for key in fields.keys() & _UNSUPPORTED:
         if fields[key].plain():
             raise fields[key].error(
-                "Shoal does not set up machines. Install what nodes need in their image or on "
-                "a shared file system, or use a runtime_env."
+                "Shoal does not set up machines, apart from those in provider.worker_ips. Install "
+                "what nodes need in their image or on a shared file system, or use a runtime_env."
             )
     warnings = [
         str(fields[key].error(f"This has no effect: {why}."))
@@ -106,7 +106,7 @@ def read_cluster(root: Entry, providers: Collection[str]) -> ClusterFile:
         name: entry.mapping().get("node_config", nothing) for name, entry in entries.items()
     }
     return ClusterFile(
-        name=_name(fields["cluster_name"]) if "cluster_name" in fields else "default",
+        name=read_name(fields),
         provider=chosen.choice(providers) if chosen else "local",
         head=head,
         limits=limits._replace(types=worker_types),
@@ -130,7 +130,7 @@ def without_runtime_settings(root: Entry) -> Entry:
         for key, entry in settings.items()
         if key not in _RUNTIME_SETTINGS
     }
-    name = _name(fields["cluster_name"]) if "cluster_name" in fields else None
+    name = read_name(fields)
     kept = {"cluster_name": name, "provider": provider, "available_node_types": {"any": None}}
     return Entry.of(kept, root.source)
 
@@ -151,8 +151,7 @@ def read_limits(
     if not 0 < len(entries) <= MAX_TYPES:
         raise types.error(f"Expected from 1 to {MAX_TYPES} node types, not {len(entries)}.")
     total = fields["max_workers"].integer(0, MAX_WORKERS) if "max_workers" in fields else None
-    idle = fields.get("idle_timeout_minutes")
-    idle_s = 60 * (idle.number() if idle else _DEFAULT_IDLE_MINUTES)
+    idle_s = read_idle_timeout(fields)
     default_max = _DEFAULT_MAX_WORKERS if total is None else total
     node_types = []
     for name, entry in entries.items():
@@ -160,7 +159,7 @@ def read_limits(
             _check_name(name)
         own = entry.fields(optional=[*TYPE_KEYS, *other_keys])
         own_max = 0 if name == head else default_max
-        node_types.append(_node_type(name, own, own_max, idle_s, least_memory))
+        node_types.append(read_node_type(name, own, own_max, idle_s, least_memory))
     required = sum(each.min_workers for each in node_types)
     if total is None:
         total = sum(each.max_workers for each in node_types)
@@ -169,8 +168,18 @@ def read_limits(
     return Limits(node_types, total)
 
 
-def _node_type(
-    name: str, fields: dict[str, Entry], default_max: int, idle_s: float, least_memory: int
+def read_idle_timeout(fields: dict[str, Entry]) -> float:
+    """In seconds, from a file's top-level keys."""
+    minutes = fields.get("idle_timeout_minutes")
+    return 60 * (minutes.number() if minutes else _DEFAULT_IDLE_MINUTES)
+
+
+def read_node_type(
+    name: str,
+    fields: dict[str, Entry],
+    default_max: int,
+    idle_s: float,
+    least_memory: int = SMALLEST_MEMORY,
 ) -> NodeType:
     minimum = fields["min_workers"].integer(0, MAX_WORKERS) if "min_workers" in fields else 0
     maximum = max(minimum, default_max)
@@ -229,9 +238,12 @@ def read_labels(labels: Entry) -> dict[str, str]:
     return checked
 
 
-def _name(entry: Entry) -> str:
-    with entry.locating_errors():
-        return _check_name(entry.text())
+def read_name(fields: dict[str, Entry]) -> str:
+    """The cluster's, from a file's top-level keys."""
+    if "cluster_name" not in fields:
+        return "default"
+    with fields["cluster_name"].locating_errors():
+        return _check_name(fields["cluster_name"].text())
 
 
 def _check_name(name: str) -> str:

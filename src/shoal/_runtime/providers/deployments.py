@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from shoal._runtime.providers.base import Deployment
 from shoal._runtime.providers.cluster_file import read_cluster, without_runtime_settings
 from shoal._runtime.providers.local import LocalDeployment
+from shoal._runtime.providers.ssh.deployment import SshDeployment
+from shoal._runtime.providers.ssh.machines_file import only_machines_and_login, read_machines
 from shoal._support.yamlfiles import Entry, parse_yaml, read_yaml_text
 
 # For each `provider.type`, a module and its class. Only the one that is used is imported.
@@ -23,13 +25,19 @@ def read_deployment(path: str) -> Deployment:
 
 def parse_deployment(text: str, source: str) -> Deployment:
     """Checks a whole cluster.yaml, without starting or changing anything."""
-    return _deployment(parse_yaml(text, source), text)
+    root = parse_yaml(text, source)
+    if _lists_machines(root):
+        return SshDeployment(read_machines(root), text)
+    return _deployment(root, text)
 
 
-def take_down(path: str) -> str:
+def take_down(path: str, delete_state: bool = False) -> str:
     """Ends the file's cluster. Only a mistake in the keys that identify the cluster stops this."""
     text = read_yaml_text(path)
-    return _deployment(without_runtime_settings(parse_yaml(text, path)), text).down()
+    root = parse_yaml(text, path)
+    if _lists_machines(root):
+        return SshDeployment(read_machines(only_machines_and_login(root)), text).down(delete_state)
+    return _deployment(without_runtime_settings(root), text).down(delete_state)
 
 
 def local_deployment(config: Mapping[str, object], source: str) -> LocalDeployment:
@@ -39,6 +47,15 @@ def local_deployment(config: Mapping[str, object], source: str) -> LocalDeployme
     if file.provider != "local":
         raise file.settings.error("Only the local provider can be used here.")
     return LocalDeployment(file, json.dumps(root.plain(), ensure_ascii=False, indent=1))
+
+
+def _lists_machines(root: Entry) -> bool:
+    """As in Ray, the type `local` with `worker_ips` means the user's own machines."""
+    fields = root.mapping()
+    settings = fields["provider"].mapping() if "provider" in fields else {}
+    if "worker_ips" in settings or "coordinator_address" in settings:
+        return True
+    return "head_ip" in settings and "available_node_types" not in fields and "auth" in fields
 
 
 def _deployment(root: Entry, text: str) -> Deployment:

@@ -6,6 +6,7 @@ Each process is recorded in a small file, so that an autoscaler that has restart
 import contextlib
 import os
 import pickle
+import shutil
 import socket
 import sys
 from typing import Any
@@ -27,6 +28,7 @@ from shoal._runtime.providers.cluster_file import ClusterFile
 from shoal._runtime.providers.local_head import LocalHeadDeployment, end_process
 from shoal._support.yamlfiles import Entry
 
+_WORKERS_FOLDER = "workers"
 _NODE_KEYS = ("temp_dir", "object_spilling_directory", "node_ip_address")
 
 
@@ -53,8 +55,16 @@ class LocalDeployment(LocalHeadDeployment):
             lines.append(f"{count} local processes of type {node_type.name}, with {offered}.")
         return "\n".join(lines)
 
+    def end_workers(self) -> None:
+        folder = os.path.join(self.state_dir, _WORKERS_FOLDER)
+        if os.path.isdir(folder):
+            for process in _read_processes(folder).values():
+                end_process(process.pid, process.start_time)
+            shutil.rmtree(folder)
+
     def provider(self, head: Site, folder: str, started_by: str) -> Provider:
-        return LocalProvider(head, os.path.join(folder, "workers"), started_by, self._node_configs)
+        records = os.path.join(folder, _WORKERS_FOLDER)
+        return LocalProvider(head, records, started_by, self._node_configs)
 
 
 def _describe_type(node_type: NodeType) -> str:
@@ -73,6 +83,15 @@ class _Process(msgspec.Struct):
     start_time: int = msgspec.field(name="birth")
 
 
+def _read_processes(folder: str) -> dict[str, _Process]:
+    processes = {}
+    for name in os.listdir(folder):
+        with open(os.path.join(folder, name), "rb") as file:
+            with contextlib.suppress(msgspec.DecodeError):  # Its node never started.
+                processes[name] = msgspec.json.decode(file.read(), type=_Process)
+    return processes
+
+
 class LocalProvider(Provider):
     poll_s = 0.1
 
@@ -85,12 +104,8 @@ class LocalProvider(Provider):
         self._node_configs = node_configs
         self._channels: dict[str, socket.socket] = {}  # To the nodes that are still starting.
         self._problems: dict[str, str] = {}
-        self._processes: dict[str, _Process] = {}
         os.makedirs(folder, 0o700, exist_ok=True)
-        for name in os.listdir(folder):
-            with open(os.path.join(folder, name), "rb") as file:
-                with contextlib.suppress(msgspec.DecodeError):  # Its node never started.
-                    self._processes[name] = msgspec.json.decode(file.read(), type=_Process)
+        self._processes = _read_processes(folder)
 
     def launch(self, name: str, node_type: NodeType) -> None:
         settings: dict[str, Any] = node_settings(node_type) | self._node_configs[node_type.name]

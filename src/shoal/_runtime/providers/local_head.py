@@ -1,5 +1,6 @@
 """What the local and the Slurm providers share: a head that runs on this machine."""
 
+import abc
 import contextlib
 import os
 import signal
@@ -17,6 +18,7 @@ from shoal._runtime.net.tokens import token_file_for_head
 from shoal._runtime.node.config import CLUSTER_FILE
 from shoal._runtime.node.launch import NodeProcess
 from shoal._runtime.node.options import node_config
+from shoal._runtime.providers import state_folder
 from shoal._runtime.providers.base import Deployment, ProviderError, node_settings
 from shoal._runtime.providers.cluster_file import ClusterFile
 from shoal._support.yamlfiles import read_yaml
@@ -29,9 +31,15 @@ class LocalHeadDeployment(Deployment):
     """Starts, updates and stops the head. A subclass says where workers come from."""
 
     def __init__(self, file: ClusterFile, text: str, keys: Collection[str] = ()) -> None:
-        super().__init__(file, text, ["head_ip", "port", *keys])
+        super().__init__(file, text, ["head_ip", "port", "directory", *keys])
         self._port = self.settings["port"].integer(0, 65535) if "port" in self.settings else None
         self.head_settings: dict[str, str] = {}
+        self.directory = os.path.expanduser(self.setting("directory", f"~/.shoal/{self.name}"))
+        if not os.path.isabs(self.directory) or "\\" in self.directory:
+            raise self.settings.get("directory", file.settings).error(
+                "Expected a directory that begins with / or ~, and has no backslash."
+            )
+        self.state_dir = os.path.join(self.directory, "state")
 
     def head_ip(self) -> str:
         return self.setting("head_ip", "127.0.0.1")
@@ -50,21 +58,28 @@ class LocalHeadDeployment(Deployment):
             f"  Token file:  {node.node_file.site.token_file}"
         )
 
-    def down(self) -> str:
-        """When a head stops, its autoscaler terminates the workers."""
-        head = self._running_head()
-        if head is None:
-            return f"No cluster {self.name!r} is running on this machine."
-        members = [n for n in discovery.local_nodes() if n.site.cluster_id == head.site.cluster_id]
-        start_times = {note.pid: start_time(note.pid) for note in (head, *members)}
-        for pid, started_at in start_times.items():
-            end_process(pid, started_at)
-        return f"Stopped the cluster {self.name!r} at {head.site.control}."
+    def down(self, delete_state: bool = False) -> str:
+        report = f"No cluster {self.name!r} is running on this machine."
+        if head := self._running_head():
+            nodes = discovery.local_nodes()
+            members = [each for each in nodes if each.site.cluster_id == head.site.cluster_id]
+            start_times = {each.pid: start_time(each.pid) for each in (head, *members)}
+            for pid, started_at in start_times.items():
+                end_process(pid, started_at)
+            report = f"Stopped the cluster {self.name!r} at {head.site.control}."
+        state_folder.check_unused(self.state_dir)
+        self.end_workers()
+        return "\n".join([report, *state_folder.keep_or_delete(self.state_dir, delete_state)])
+
+    @abc.abstractmethod
+    def end_workers(self) -> None:
+        """Ends the workers, which would otherwise wait for a head that has stopped or died."""
 
     def start_head(self, started_by: str, variables: dict[str, str]) -> NodeProcess:
         own: dict[str, Any] = {"node_ip_address": self.head_ip(), **self.head_settings}
         config = node_config(started_by, **node_settings(self.head), **own)
         config.outlives_launcher = started_by == "start"
+        config.state_dir = self.state_dir if started_by == "start" else ""
         config.port = _DEFAULT_PORT if self._port is None else self._port
         config.any_port_will_do = self._port is None
         config.token_file = token_file_for_head()

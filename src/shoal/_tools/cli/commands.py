@@ -26,6 +26,7 @@ _COMMAND_MODULES = {
     "rl": "shoal._tools.cli.rl",
     "simulate": "shoal._tools.cli.simulate",
     "slurm": "shoal._tools.cli.scaling",
+    "ssh-node": "shoal._tools.cli.ssh_node",
     "start": "shoal._tools.cli.cluster",
     "status": "shoal._tools.cli.cluster",
     "stop": "shoal._tools.cli.cluster",

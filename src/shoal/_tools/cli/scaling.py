@@ -19,10 +19,9 @@ _yes_option = click.option("--yes", "-y", is_flag=True, hidden=True, expose_valu
 def up_command(path: str, dry_run: bool, replace_head: bool) -> None:
     """Start an autoscaling cluster, or change the settings of a running one."""
     from shoal._runtime.providers.deployments import read_deployment
-    from shoal._runtime.providers.local_head import LocalHeadDeployment
 
     deployment = read_deployment(path)
-    if replace_head and isinstance(deployment, LocalHeadDeployment):
+    if replace_head and not deployment.can_replace_head:
         raise click.UsageError("--replace-head is for Kubernetes. Here, run `shoal down` first.")
     deployment.may_replace_head = replace_head
     try:
@@ -36,11 +35,14 @@ def up_command(path: str, dry_run: bool, replace_head: bool) -> None:
 @click.command("down")
 @_file_argument
 @_yes_option
-def down_command(path: str) -> None:
+@click.option(
+    "--delete-state", is_flag=True, help="Also delete the head's jobs, history and detached actors."
+)
+def down_command(path: str, delete_state: bool) -> None:
     """End a cluster that `shoal up` started, with all its nodes."""
     from shoal._runtime.providers.deployments import take_down
 
-    click.echo(take_down(path))
+    click.echo(take_down(path, delete_state))
 
 
 @click.command("slurm", context_settings={"allow_interspersed_args": False})

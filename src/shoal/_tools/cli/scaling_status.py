@@ -28,6 +28,8 @@ def scaling_status() -> list[str]:
         lines += _node_type_lines(
             status, node_type.name, f"{node_type.min_workers} to {node_type.max_workers}"
         )
+        if node_type.not_ready:
+            lines.append(f"    Not ready: {node_type.not_ready.reason}")
     wanted = list_demand(snapshot)
     for entry in wanted[:_MAX_LISTED]:
         lines.append(entry.title)

@@ -84,7 +84,7 @@ def start_node(
         config.cluster_file = os.path.abspath(autoscaling_config)
     if address is None:
         config.port = _DEFAULT_PORT if port is None else port
-        config.any_port_will_do = port is None
+        config.any_port_will_do = port is None and not state_dir  # Its nodes wait at that port.
         config.token_file = token_file_for_head(is_ray_command=alias_port is not None)
         config.tls = discovery.tls_from_environment()
     else:

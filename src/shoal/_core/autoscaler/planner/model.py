@@ -49,6 +49,7 @@ class Supply(NamedTuple):
     workers: Mapping[str, int] = {}  # By type: all that count against the limits.
     leaving: Mapping[str, int] = {}  # Those among them that no longer count towards a minimum.
     failing: frozenset[str] = frozenset()  # Types that must not be launched now.
+    min_workers: int = 0  # Of any types.
 
 
 class ScalingPlan(NamedTuple):

@@ -1,6 +1,6 @@
 """The autoscaler's plan: a pure function of the demand and the supply.
 
-It meets each type's `min_workers`, then `request_resources`, and then places groups, tasks and
+It meets every `min_workers`, then `request_resources`, and then places groups, tasks and
 actors in order of priority. Where one greedy pass is known to go wrong, it builds a second plan in
 another way and keeps the better one.
 """
@@ -51,6 +51,19 @@ def _missing_minimums(supply: Supply) -> Counter[str]:
         missing = node_type.min_workers - present + supply.leaving.get(node_type.name, 0)
         allowed = supply.max_workers - sum(supply.workers.values()) - launch.total()
         launch += {node_type.name: min(missing, node_type.max_workers - present, allowed)}
+    return launch + _for_cluster_minimum(_after_launching(supply, launch))
+
+
+def _for_cluster_minimum(supply: Supply) -> Counter[str]:
+    """The cheapest nodes that bring the cluster up to its own `min_workers`."""
+    launch: Counter[str] = Counter()
+    missing = supply.min_workers - sum(supply.workers.values()) + sum(supply.leaving.values())
+    if missing > 0:
+        types = NodeTypes(supply)
+        for node_type in types.all:
+            if count := min(missing - launch.total(), types.left(node_type)):
+                types.take(node_type, count)
+                launch[node_type.name] = count
     return launch
 
 

@@ -133,6 +133,8 @@ class _ThreadedProvider:
     def list(self) -> None:
         def run() -> None:
             instances, problem = _attempt(self._provider.instances)
+            if (types := self._provider.node_types()) is not None:
+                self._loop.post(self._machine.types_listed, types)
             self._loop.post(self._machine.listed, instances, problem)
 
         self._thread.submit(run)

@@ -41,5 +41,5 @@ def advice(stored: Object) -> str:
     return (
         "The head's state is on a volume, whose class is fixed and which can grow only if its "
         f"class allows that. Nothing was changed. To keep the state, set {settings}. To start "
-        "afresh and lose it, run `shoal down` first."
+        "afresh and lose it, run `shoal down --delete-state` first."
     )

@@ -8,7 +8,7 @@ import time
 from shoal._core.scheduling.node_type import NodeType
 from shoal._core.scheduling.resources import CPU
 from shoal._runtime.net.node_folder import Site
-from shoal._runtime.providers.base import Deployment, Provider, ProviderError
+from shoal._runtime.providers.base import Deployment, Provider, ProviderError, state_is_kept
 from shoal._runtime.providers.cluster_file import ClusterFile
 from shoal._runtime.providers.kubernetes import claims
 from shoal._runtime.providers.kubernetes.api import Api, ApiError, Object, path_of
@@ -47,6 +47,8 @@ class KubernetesDeployment(Deployment):
     `up` first has the server check every object in a dry run, so that a mistake in the file leaves
     a running cluster as it is.
     """
+
+    can_replace_head = True
 
     def __init__(self, file: ClusterFile, text: str) -> None:
         self._templates: dict[str, Object] = {}
@@ -141,14 +143,18 @@ class KubernetesDeployment(Deployment):
             f"  Token:    the Secret {secret['metadata']['name']}"
         )
 
-    def down(self) -> str:
+    def down(self, delete_state: bool = False) -> str:
         """The head loses its permissions first, so that it cannot replace the deleted workers."""
         api = self._connect()
         found = False
         note = ""
         # An earlier version of the cluster.yaml may have asked for these.
         permissions = self._manifests.machine_permissions()
-        for each in reversed([each for each in self._objects() if each not in permissions]):
+        claim = get_if_allowed(api, self._claim())
+        # A claim that never got a volume holds no state, and may have a wrong class or size.
+        keeps_state = not delete_state and (claim is None or claims.has_volume(claim))
+        spared = [*permissions, self._claim()] if keeps_state else permissions
+        for each in reversed([each for each in self._objects() if each not in spared]):
             found |= api.delete(path_of_object(each))
         api.delete(path_of("v1", "Pod", self._namespace), labelSelector=selector_for(self.name))
         for each in reversed(permissions):
@@ -163,6 +169,8 @@ class KubernetesDeployment(Deployment):
                 )
         place = f"{self.name!r} in the namespace {self._namespace!r}"
         outcome = f"Deleted the cluster {place}." if found else f"There is no cluster {place}."
+        if keeps_state and claim and "deletionTimestamp" not in claim["metadata"]:
+            outcome += "\n" + state_is_kept(f"the claim {claim['metadata']['name']}")
         return outcome + note
 
     def provider(self, head: Site, folder: str, started_by: str) -> Provider:

@@ -76,13 +76,8 @@ class SlurmDeployment(LocalHeadDeployment):
 
     def __init__(self, file: ClusterFile, text: str) -> None:
         self._templates: dict[str, _JobTemplate] = {}
-        super().__init__(file, text, ["directory", "python"])
+        super().__init__(file, text, ["python"])
         self.job_name = f"shoal-{self.name}"
-        self.directory = os.path.expanduser(self.setting("directory", f"~/.shoal/{self.name}"))
-        if not os.path.isabs(self.directory) or "\\" in self.directory:
-            raise self.settings.get("directory", file.settings).error(
-                "Expected a directory that begins with / or ~, and has no backslash."
-            )
 
     def head_ip(self) -> str:
         return self.setting("head_ip") or own_address()
@@ -189,12 +184,10 @@ class SlurmDeployment(LocalHeadDeployment):
                 self.warnings.append(f"{subject} cannot be launched now: {error}")
         return super().up()
 
-    def down(self) -> str:
-        report = super().down()
+    def end_workers(self) -> None:
         run_slurm(["scancel", f"--user={os.getuid()}", f"--name={self.job_name}"])
         with contextlib.suppress(FileNotFoundError):
             os.unlink(os.path.join(self.directory, "token"))
-        return report
 
     def provider(self, head: Site, folder: str, started_by: str) -> Provider:
         os.makedirs(self.directory, 0o700, exist_ok=True)
