@@ -4,7 +4,6 @@ import codecs
 import math
 import os
 import time
-import warnings
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from shoal._core.protocol.messages import (
     SubmitJob,
 )
 from shoal._core.scheduling.resources import UNIT, to_units
+from shoal._runtime.client.site_lookup import http_options
 from shoal._runtime.submitted_job import current_user
 from shoal._support.value_checks import check_flag
 from shoal.job_submission._details import JobDetails, JobStatus, details_of
@@ -40,8 +40,9 @@ _JOBS_PER_PAGE = 2000  # The head does nothing else while it makes a page.
 class JobSubmissionClient:
     """Submits and watches jobs. It needs no `init`, and may be shared by threads.
 
-    `address` is the head's "host:port", with or without "http://". Without it, this is the cluster
+    `address` is the head's "host:port", or its dashboard's URL. Without it, this is the cluster
     that the program has joined, or that `init("auto")` would. `metadata` is added to every job's.
+    `cookies`, `headers` and `verify` apply to the requests that are made to a dashboard.
     """
 
     def __init__(
@@ -55,11 +56,9 @@ class JobSubmissionClient:
     ) -> None:
         if create_cluster_if_needed:
             raise ValueError("A client cannot create a cluster. Run `shoal start --head`.")
-        if cookies or headers or verify not in (True, None):
-            text = "cookies, headers and verify have no effect: Shoal's jobs do not use HTTP."
-            warnings.warn(text, stacklevel=2)
         self._metadata = check_metadata(metadata)
-        self._head = HeadConnection(address)
+        http = http_options(headers, cookies, True if verify is None else verify)
+        self._head = HeadConnection(address, http)
 
     def get_address(self) -> str:
         """The address of the cluster that this client talks to."""

@@ -4,10 +4,10 @@ import logging
 import os
 import time
 
-from shoal._core.protocol.messages import AskDurability, Question, Refusal, ReplyT
+from shoal._core.protocol.messages import AskDurability, Question, Refusal, RefusalReason, ReplyT
 from shoal._runtime.client.site_lookup import find_site
 from shoal._runtime.net.client import ask_control
-from shoal._runtime.net.node_folder import Site
+from shoal._runtime.net.node_folder import HttpOptions, Site
 from shoal._runtime.net.tokens import token_exists
 from shoal.exceptions import AuthenticationError
 
@@ -28,19 +28,23 @@ class JobError(RuntimeError, ValueError):
     Ray raises `RuntimeError` here, and other Python programs would expect a `ValueError`.
     """
 
+    def __init__(self, message: str, reason: RefusalReason | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+
 
 def unless_refused(reply: ReplyT | Refusal) -> ReplyT:
     """The reply itself, or else its refusal raised as a `JobError`."""
     if isinstance(reply, Refusal):
-        raise JobError(reply.message)
+        raise JobError(reply.message, reply.reason)
     return reply
 
 
 class HeadConnection:
     """The way to one cluster's control service. Each question has a socket of its own."""
 
-    def __init__(self, address: str | None) -> None:
-        self.site = site = find_site(address)
+    def __init__(self, address: str | None, http: HttpOptions | None = None) -> None:
+        self.site = site = find_site(address, http)
         self._is_durable: bool | None = None  # Whether the head can come back, once it has said.
         try:
             self._is_durable = ask_control(site, AskDurability())
@@ -91,7 +95,8 @@ class HeadConnection:
 
     def _has_lost_token(self) -> bool:
         """The token of a node on this machine is removed with the node's folder."""
-        return self.site.networked and not token_exists(self.site.token_file)
+        site = self.site
+        return site.networked and site.http is None and not token_exists(site.token_file)
 
     def _current_site(self) -> Site:
         """A head that has been started again has a new folder, and its token is there."""

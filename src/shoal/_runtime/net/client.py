@@ -16,12 +16,24 @@ _TIMEOUT_S = 30.0
 
 def ask_control(site: Site, question: Question[ReplyT], timeout_s: float | None = None) -> ReplyT:
     """Waits for the reply. Raises an `OSError` if the control service cannot be reached."""
+    return decode_reply(question, answer_from_control(site, question, timeout_s))
+
+
+def answer_from_control(
+    site: Site, question: Question[ReplyT], timeout_s: float | None = None
+) -> Answer:
+    """Like `ask_control`, with the reply not yet decoded."""
+    if site.http is not None:
+        from shoal._runtime.net.dashboard_route import ask_dashboard  # Slow to import.
+
+        return ask_dashboard(site, question, timeout_s or _TIMEOUT_S)
     return _ask(site, _connect(site), CONTROL, question, timeout_s or _TIMEOUT_S)
 
 
 def ask_local(site: Site, address: str, question: Question[ReplyT]) -> ReplyT:
     """Asks a process of a node on this machine, and waits for as long as that lives."""
-    return _ask(site, connect_local(site.folder, name_of(address)), address, question, None)
+    sock = connect_local(site.folder, name_of(address))
+    return decode_reply(question, _ask(site, sock, address, question, None))
 
 
 def ping_agent(node_file: NodeFile) -> None:
@@ -41,7 +53,7 @@ def _ask(
     receiver: str,
     question: Question[ReplyT],
     timeout_s: float | None,
-) -> ReplyT:
+) -> Answer:
     question.number = 1
     reader = FrameReader()
     with sock:
@@ -50,7 +62,7 @@ def _ask(
         while data := sock.recv(READ_BYTES):
             for message in reader.feed(data):
                 if isinstance(message, Answer):
-                    return decode_reply(question, message)
+                    return message
     raise ConnectionError(f"The cluster at {site.cluster_address} hung up without an answer")
 
 

@@ -49,7 +49,7 @@ def greet(sock: socket.socket, token: bytes, purpose: str) -> None:
     if words[1] != VERSIONS:
         with contextlib.suppress(OSError):  # So that the other side can say why, too.
             sock.sendall(greeting)
-        error = VersionMismatchError(_mismatch(words[1], VERSIONS))
+        error = VersionMismatchError(describe_mismatch(words[1], VERSIONS))
         if found := re.match(r"protocol=(\d{1,9}),python=([\d.]{1,9})", words[1]):
             error.theirs = Versions(int(found[1]), found[2])
         raise error
@@ -80,7 +80,7 @@ def admit(sock: socket.socket, token: bytes) -> str:
     expected = _proof(token, "client", ours, theirs, purpose)
     has_token = hmac.compare_digest(proof.encode(), expected.encode())
     if versions != VERSIONS:
-        error = refuse(sock, "version", _mismatch(VERSIONS, versions))
+        error = refuse(sock, "version", describe_mismatch(VERSIONS, versions))
         if has_token:  # It is one of the cluster's own, so the mismatch is worth a warning.
             error = VersionMismatchError(f"it has {versions}, and this node has {VERSIONS}")
         raise error
@@ -108,7 +108,7 @@ def let_last_bytes_arrive(sock: socket.socket) -> None:
             pass
 
 
-def _mismatch(cluster: str, client: str) -> str:
+def describe_mismatch(cluster: str, client: str) -> str:
     return (
         f"version mismatch: the cluster has {cluster[:60]} and this side has {client[:60]}; "
         "use the same Shoal and the same minor version of Python on every machine"

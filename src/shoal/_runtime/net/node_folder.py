@@ -33,6 +33,13 @@ class Tls(msgspec.Struct, frozen=True):
     authority: str
 
 
+class HttpOptions(msgspec.Struct, frozen=True):
+    """How a tool wants its requests to a dashboard made."""
+
+    headers: tuple[tuple[str, str], ...]
+    verify: str | bool  # Whether a certificate is checked, or the authorities to check it with.
+
+
 class Site(msgspec.Struct, frozen=True):
     """How the processes of one node reach each other and the rest of the cluster."""
 
@@ -47,6 +54,7 @@ class Site(msgspec.Struct, frozen=True):
     ports: PortRanges = ()  # Where its processes may listen. Empty for anywhere.
     is_guest: bool = False  # It only lets a driver outside the cluster take part.
     is_relayed: bool = False  # It reaches other nodes, and is reached, through the head's port.
+    http: HttpOptions | None = None  # Only of a tool. Then `control` is the URL of a dashboard.
 
     @property
     def key(self) -> str:

@@ -50,6 +50,7 @@ def queue(
     entrypoint_label_selector: str | None,
     quota: str | None,
     time_limit: str | None,
+    connect: Callable[[str | None], JobSubmissionClient] = JobSubmissionClient,
     **settings: Any,
 ) -> tuple[JobSubmissionClient, str]:
     """Submits the job that the flags describe. Returns the client, and the job's id."""
@@ -74,7 +75,7 @@ def queue(
         quota=None if quota is None else parse_quota(quota),
         time_limit_s=None if time_limit is None else parse_time("--time-limit", time_limit),
     )
-    client = JobSubmissionClient(address)
+    client = connect(address)
     return client, client.submit_job(
         entrypoint=command, runtime_env=environment or None, **settings
     )

@@ -1,4 +1,4 @@
-"""The dashboard's web server. It only reads."""
+"""The dashboard's web server: its pages, which only read, and the job API beside them."""
 
 import socket
 import threading
@@ -14,14 +14,17 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import Receive, Scope, Send
 
 from shoal._core.protocol.questions import Ask
+from shoal._runtime.net.node_folder import Site
 from shoal._state import prometheus
 from shoal._state.attempts import TaskEventCache
 from shoal._state.reader import Row, StateReader
 from shoal._state.trace import trace_events
 from shoal._tools.dashboard import cluster_views, work_views
 from shoal._tools.dashboard.guard import Guard
+from shoal._tools.dashboard.job_api.routes import JobApi, is_for_job_api
 from shoal._tools.dashboard.sampler import Sampler
 from shoal.exceptions import RayError
 
@@ -40,10 +43,22 @@ _HEADERS = {
 View = Callable[[StateReader, work_views.Query], Row]
 
 
-def serve_pages(listener: socket.socket, guard: Guard, ask: Ask, sampler: Sampler) -> None:
-    app = _Pages(guard, ask, sampler).app
+def serve_dashboard(
+    listener: socket.socket, guard: Guard, site: Site, ask: Ask, sampler: Sampler
+) -> None:
+    pages, job_api = _Pages(guard, ask, sampler).app, JobApi(guard, site)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        is_for_pages = scope["type"] == "http" and not is_for_job_api(scope)
+        await (pages if is_for_pages else job_api)(scope, receive, send)
+
     config = uvicorn.Config(
-        app, log_level="error", access_log=False, lifespan="off", ws="none", proxy_headers=False
+        app,
+        log_level="error",
+        access_log=False,
+        lifespan="off",
+        proxy_headers=False,
+        ws_ping_timeout=None,  # A client that is busy with a part of a log answers no ping.
     )
     uvicorn.Server(config).run([listener])
 

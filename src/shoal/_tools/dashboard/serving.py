@@ -30,12 +30,13 @@ def serve(
 
         _in_background(serve_metrics, metrics, Guard(metrics, token_file, hosts), ask)
     if dashboard is not None:
-        from shoal._tools.dashboard.app import serve_pages
+        from shoal._tools.dashboard.app import serve_dashboard
         from shoal._tools.dashboard.sampler import Sampler
 
         sampler = Sampler(ask)
         _in_background(sampler.run)
-        _in_background(serve_pages, dashboard, Guard(dashboard, token_file, hosts), ask, sampler)
+        guard = Guard(dashboard, token_file, hosts)
+        _in_background(serve_dashboard, dashboard, guard, client.site, ask, sampler)
     while client.is_connected and parent_pid in (0, os.getppid()):
         time.sleep(_CHECK_S)
 

@@ -1,14 +1,19 @@
 """Works out which cluster a script means by an address that was written for Ray.
 
-Ray takes jobs and queries at its dashboard's port, and Shoal at the head's own.
+Ray takes jobs and queries at its dashboard's port. Shoal also takes them at the head's own, which
+serves where there is no dashboard.
 """
 
-import os
 import time
 
 import click
 
 from shoal._core.protocol.addresses import join_host_port, split_host_port
+from shoal._runtime.client.site_lookup import (
+    address_for_tools,
+    remote_dashboard_url,
+    without_scheme,
+)
 from shoal._runtime.linux.routes import is_own_host
 from shoal._runtime.net import discovery
 from shoal._runtime.net.node_folder import dashboard_of
@@ -21,16 +26,15 @@ _HEAD_TIMEOUT_S = 60.0
 _PAUSE_S = 0.25
 
 
+def dashboard_or_head(given: str | None) -> str:
+    """For a command that only asks questions, which a dashboard can pass on."""
+    address = _given_or_default(given)
+    return remote_dashboard_url(address) or cluster_address(address)
+
+
 def cluster_address(given: str | None) -> str:
     """The address of the head that is meant by --address, or else by the environment."""
-    if given in (None, "", "auto"):
-        from_environment = discovery.address_from_environment()
-        given = os.environ.get("RAY_API_SERVER_ADDRESS") or from_environment or "auto"
-    assert given is not None
-    address = given.strip()
-    if address.startswith(("http://", "https://")):
-        address = address.partition("://")[2].rstrip("/")
-    address = discovery.explicit_address(address)
+    address = discovery.explicit_address(without_scheme(_given_or_default(given)))
     if address.startswith("/"):
         return address
     local_nodes = discovery.local_nodes()
@@ -39,6 +43,10 @@ def cluster_address(given: str | None) -> str:
             return node.site.cluster_address
     host, port = split_host_port(address)
     return _head_on(host) if port == DASHBOARD_PORT else address
+
+
+def _given_or_default(given: str | None) -> str:
+    return given if given and given != "auto" else address_for_tools()
 
 
 def _head_on(host: str) -> str:

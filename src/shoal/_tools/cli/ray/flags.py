@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from shoal._tools.cli.ray.addresses import cluster_address
+from shoal._tools.cli.ray.addresses import dashboard_or_head
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -54,7 +54,7 @@ def logging_options(command: F) -> F:
 
 address_option = click.option(
     "--address",
-    callback=lambda context, flag, given: cluster_address(given),
+    callback=lambda context, flag, given: dashboard_or_head(given),
     help="The head's host:port, or its dashboard's URL. By default, the cluster on this machine.",
 )
 

@@ -9,10 +9,15 @@ from typing import Any
 import click
 
 from shoal._tools.cli import job_actions, jobs
-from shoal._tools.cli.ray.flags import F, address_option, logging_options, without_effect
+from shoal._tools.cli.parsing import parse_json
+from shoal._tools.cli.ray.flags import F, address_option, logging_options
 from shoal.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
 _OWN_FLAGS = ("address", "as_json")  # Those of `shoal job submit` that are not taken over.
+_HTTP_FLAGS = {
+    "--headers": "A JSON object of headers to send to the dashboard.",
+    "--verify": "For https://: true, false, or the path of the authorities' certificates.",
+}
 _ENDINGS = {
     JobStatus.SUCCEEDED: "succeeded",
     JobStatus.FAILED: "failed",
@@ -21,8 +26,24 @@ _ENDINGS = {
 
 
 def _common_options(command: F) -> F:
-    no_http = without_effect("Jobs do not go over HTTP.", "--verify", "--headers")
-    return address_option(no_http(logging_options(command)))
+    for flag, text in _HTTP_FLAGS.items():
+        command = click.option(flag, help=text, expose_value=False, callback=_keep)(command)
+    return address_option(logging_options(command))
+
+
+def _keep(context: click.Context, flag: click.Parameter, value: str | None) -> None:
+    context.meta[flag.opts[0]] = value
+
+
+def _connect(address: str | None) -> JobSubmissionClient:
+    """A client that follows the command's `_HTTP_FLAGS`."""
+    flags = click.get_current_context().meta
+    verify = flags["--verify"] or "true"
+    return JobSubmissionClient(
+        address,
+        headers=parse_json("--headers", flags["--headers"]),
+        verify={"true": True, "1": True, "false": False, "0": False}.get(verify.lower(), verify),
+    )
 
 
 @click.group("job")
@@ -42,7 +63,9 @@ def submit(
     line = command[0] if len(command) == 1 else subprocess.list2cmdline(command)
     if submission_id is None:
         submission_id = f"raysubmit_{secrets.token_hex(8)}"
-    client, job_id = job_actions.queue(address, (line,), submission_id=submission_id, **flags)
+    client, job_id = job_actions.queue(
+        address, (line,), connect=_connect, submission_id=submission_id, **flags
+    )
     click.echo(f"Job '{job_id}' submitted successfully")
     if no_wait:
         for verb in "logs", "status", "stop":
@@ -59,7 +82,7 @@ def submit(
 @click.argument("job_id")
 def status(address: str, job_id: str) -> None:
     """Show a job's state and, if it waits, why."""
-    _print_status(JobSubmissionClient(address).get_job_info(job_id))
+    _print_status(_connect(address).get_job_info(job_id))
 
 
 @job_command.command()
@@ -69,9 +92,10 @@ def status(address: str, job_id: str) -> None:
 def logs(address: str, follow: bool, job_id: str) -> None:
     """Print what a job has printed."""
     if follow:
-        _print_status(job_actions.follow(JobSubmissionClient(address), job_id))
+        _print_status(job_actions.follow(_connect(address), job_id))
     else:
-        job_actions.show_log(address, job_id, follows=False)
+        for piece in _connect(address)._read_log(job_id, follows=False):
+            click.echo(piece.data, nl=False)
 
 
 @job_command.command()
@@ -81,7 +105,7 @@ def logs(address: str, follow: bool, job_id: str) -> None:
 @click.argument("job_id")
 def stop(address: str, no_wait: bool, force: bool, job_id: str) -> None:
     """Take a job out of the queue, or end all its processes."""
-    client = JobSubmissionClient(address)
+    client = _connect(address)
     client.stop_job(job_id, force=force)
     _print_status(client.get_job_info(job_id) if no_wait else client.wait_job(job_id))
 
@@ -90,7 +114,7 @@ def stop(address: str, no_wait: bool, force: bool, job_id: str) -> None:
 @_common_options
 def list_jobs(address: str) -> None:
     """List the submitted jobs, oldest first."""
-    click.echo(pprint.pformat(JobSubmissionClient(address).list_jobs()))
+    click.echo(pprint.pformat(_connect(address).list_jobs()))
 
 
 @job_command.command()
@@ -99,7 +123,7 @@ def list_jobs(address: str) -> None:
 @click.argument("job_id")
 def delete(address: str, force: bool, job_id: str) -> None:
     """Forget a job that has ended, with its log and its files."""
-    JobSubmissionClient(address).delete_job(job_id, force=force)
+    _connect(address).delete_job(job_id, force=force)
     click.echo(f"Job '{job_id}' deleted successfully")
 
 

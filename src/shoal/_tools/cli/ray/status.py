@@ -13,6 +13,7 @@ from shoal._core.protocol.messages import AutoscalerStatus, ListNodes, NodeRecor
 from shoal._core.query.collector import waiting_owners
 from shoal._state.reader import connect
 from shoal._support.pairs import IN_BYTES
+from shoal._tools.cli.ray.addresses import cluster_address
 from shoal._tools.cli.ray.flags import address_option, refused, without_effect
 
 Amounts = dict[str, float]
@@ -28,7 +29,7 @@ _BYTE_UNITS = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
 @click.option("--verbose", "-v", is_flag=True, help="Also show what is in use on each node.")
 def status_command(address: str, verbose: bool) -> None:
     """Show a cluster's nodes, what is in use, and what waits."""
-    with init(address, _is_listed=False):
+    with init(cluster_address(address), _is_listed=False):
         records = [record for record in cluster.node_records() if not record.view.is_guest]
         totals = cluster.total_resources_per_node()
         free = cluster.available_resources_per_node()
