@@ -175,6 +175,20 @@ def _family(folder, last):
     return line, pids
 
 
+def test_rays_variables_say_how_a_job_is_stopped(client):
+    def submit(**variables):
+        line = "trap 'echo interrupted' INT; echo $$; while :; do sleep 0.1; done"
+        return client.submit_job(entrypoint=line, runtime_env={"env_vars": variables})
+
+    job = submit(RAY_JOB_STOP_SIGNAL="SIGINT", RAY_JOB_STOP_WAIT_TIME_S="600")
+    eventually(lambda: client.get_job_logs(job))
+    client.stop_job(job)
+    eventually(lambda: "interrupted" in client.get_job_logs(job))
+    psutil.Process(int(client.get_job_logs(job).split()[0])).terminate()
+    assert client.wait_job(job).driver_exit_code == -signal.SIGTERM
+    assert "RAY_JOB_STOP_SIGNAL" in client.wait_job(submit(RAY_JOB_STOP_SIGNAL="SIGHUP")).message
+
+
 def test_stopping_asks_first_and_then_kills_the_whole_tree(client, tmp_path):
     line, pids = _family(tmp_path, "trap 'echo asked' TERM; echo up; while :; do sleep 1; done")
     job = client.submit_job(entrypoint=line)

@@ -29,6 +29,9 @@ HONOURED = (
     "RAY_EXPERIMENTAL_NOSET_NEURON_RT_VISIBLE_CORES",
     "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS",
     "RAY_IGNORE_UNHANDLED_ERRORS",
+    "RAY_JOB_HEADERS",
+    "RAY_JOB_STOP_SIGNAL",
+    "RAY_JOB_STOP_WAIT_TIME_S",
     "RAY_LOG_TO_DRIVER",
     "RAY_LOGGER_LEVEL",
     "RAY_LOGGING_CONFIG_ENCODING",
@@ -119,20 +122,9 @@ WITHOUT_EFFECT = (
         quiet_values=_ON,
     ),
     NoEffect(
-        names=("RAY_JOB_STOP_SIGNAL",),
-        reason="A job that is stopped gets SIGTERM, then SIGKILL.",
-        quiet_values=("sigterm",),
-    ),
-    NoEffect(
-        names=("RAY_JOB_STOP_WAIT_TIME_S",),
-        reason="A job that is stopped has 3 s to exit.",
-        quiet_values=("3",),
-    ),
-    NoEffect(
         names=(
             "RAY_JOB_START_TIMEOUT_SECONDS",
             "RAY_JOB_ALLOW_DRIVER_ON_WORKER_NODES",
-            "RAY_JOB_HEADERS",
             "RAY_JOB_SUBMIT_HOOK",
         ),
         reason="Jobs go through Shoal's own queue.",

@@ -53,7 +53,7 @@ def machine(tmp_path):
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """Two nodes. The head is not at 127.0.0.1, as on a real machine, and has no dashboard."""
+    """Two nodes. The head is not at 127.0.0.1, as on a real machine."""
     with Machine(tmp_path_factory.mktemp("pair")) as machine:
         port = free_port()
         join = [*OUR_RAY, "start", f"--address=localhost:{port}", "--num-cpus=1", "--num-gpus=2"]
@@ -103,7 +103,6 @@ def test_a_job_can_be_watched_stopped_and_deleted(pair):
     submit = ["job", "submit", "--submission-id=long", "--no-wait", "--verify=false"]
     done = ray(pair, *submit, "--", "echo begun; sleep 600", **at)
     assert "Job 'long' submitted successfully" in done.stdout
-    assert "--verify has no effect" in done.stderr
     eventually(lambda: ray(pair, "job", "logs", "long", **at).stdout == "begun\n")
     assert "Status for job 'long': RUNNING" in ray(pair, "job", "status", "long", **at).stdout
     assert "submission_id='long'" in ray(pair, "job", "list", **at).stdout

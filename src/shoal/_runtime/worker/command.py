@@ -34,6 +34,7 @@ from shoal._runtime.submitted_job import variables_for
 from shoal._runtime.worker.devices import variables_that_hide_devices
 from shoal._runtime.worker.gang_variables import torch_variables
 from shoal._runtime.worker.job_output import OutputFile, RankLabels, output_path
+from shoal._runtime.worker.stop_policy import StopPolicy, read_stop_policy
 from shoal._support.redaction import redact_values
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Command:
         self._tail = b""  # The end of the output, for the message of a failure.
         self._exit_code: int | None = None
         self._cut_short: SubmissionOutcome | None = None  # Why it was ended early, if it was.
+        self._stop_policy = StopPolicy()
         self._is_ending = False
         self._is_over = False
         if run.rank is not None and len(run.peers) > 1:
@@ -83,10 +85,14 @@ class Command:
             self._watch_time(loop.clock.now() + spec.time_limit_s)
 
     def stop(self, outcome: SubmissionOutcome, grace_s: float = STOP_GRACE_S) -> None:
-        """Sends SIGTERM, and SIGKILL after the grace. Asking again can only shorten that."""
+        """Sends SIGTERM, and SIGKILL after the grace. Asking again can only shorten that.
+
+        When a user stops the job, its own policy applies instead.
+        """
         if self._exit_code is None and self._cut_short is None:
             self._cut_short = outcome
-        self._end_processes(grace_s)
+        is_by_user = outcome.status is SubmissionStatus.STOPPED
+        self._end_processes(self._stop_policy if is_by_user else StopPolicy(grace_s=grace_s))
 
     def pause(self) -> None:
         stopped: set[int] = set()
@@ -118,6 +124,10 @@ class Command:
     def _start(self, site: Site, run: RunAssignment) -> SubmissionOutcome | None:
         """Returns the run's outcome if that fails."""
         spec = self._spec
+        try:
+            self._stop_policy = read_stop_policy()
+        except ValueError as error:
+            return _failure(str(error), SubmissionError.COMMAND_NOT_STARTED)
         variables = {
             "PYTHONUNBUFFERED": "1",
             **variables_for(spec, run, site),
@@ -158,13 +168,13 @@ class Command:
 
     def _end_leftovers(self) -> None:
         if not self._is_ending:  # A shell may die of SIGTERM while its program is saving.
-            self._end_processes(STOP_GRACE_S)
+            self._end_processes(StopPolicy())
 
-    def _end_processes(self, grace_s: float) -> None:
+    def _end_processes(self, policy: StopPolicy) -> None:
         if not self._is_ending:
             self._is_ending = True
-            self._signal_all(signal.SIGTERM)
-        self._loop.clock.after(grace_s, self.kill)
+            self._signal_all(policy.first_signal)
+        self._loop.clock.after(policy.grace_s, self.kill)
 
     def _kill_until_gone(self, deadline: float) -> None:
         if self._is_over:

@@ -1,11 +1,13 @@
 """`ray start` and `ray stop`."""
 
+import contextlib
 import copy
 from typing import Any
 
 import click
 
 from shoal._runtime.linux.routes import own_main_address
+from shoal._runtime.sidecar import require_dashboard
 from shoal._tools.cli import cluster
 from shoal._tools.cli.port_flags import RAY_FIRST_PORT
 from shoal._tools.cli.ray.addresses import DASHBOARD_PORT, HEAD_PORT, wait_for_head
@@ -67,6 +69,10 @@ def start_command(no_monitor: bool, **flags: Any) -> None:
     if flags["head"]:
         if flags["port"] is None:
             flags["port"] = HEAD_PORT  # Never another, since the script names this one elsewhere.
+        if flags["include_dashboard"] is None:
+            with contextlib.suppress(ModuleNotFoundError):
+                require_dashboard()
+                flags["include_dashboard"] = True  # Ray's job clients count on it.
         start_node(**flags, alias_port=flags["dashboard_port"] or DASHBOARD_PORT)
         return
     if flags["ray_client_server_port"] is not None:
