@@ -75,11 +75,9 @@ class ScaleDown:
         if worker.node is None and worker.instance.phase is not Phase.PENDING:
             return False
         now = self._clock.now()
-        due = (
-            worker.idle_check_at
-            if worker.node
-            else worker.last_needed_at + node_type.idle_timeout_s
-        )
+        # Even with no idle timeout, a launch must outlast the round that has made it.
+        withdraw_at = worker.last_needed_at + max(node_type.idle_timeout_s, _SHORTEST_WAIT_S)
+        due = worker.idle_check_at if worker.node else withdraw_at
         if now < due:
             self._next_round.set(max(due, now + _SHORTEST_WAIT_S))
             return False

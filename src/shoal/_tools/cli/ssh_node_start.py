@@ -17,6 +17,7 @@ from shoal._core.protocol.addresses import split_host_port
 from shoal._core.scheduling.labels import NODE_ID
 from shoal._core.scheduling.node_type import NodeType
 from shoal._core.scheduling.resources import CPU, GPU, STORE, to_floats
+from shoal._runtime.files.locks import FileLock, LockedError
 from shoal._runtime.linux.processes import start_time, stat_fields
 from shoal._runtime.linux.routes import is_own_host, own_address_towards, own_main_address
 from shoal._runtime.net.discovery import local_nodes
@@ -134,7 +135,8 @@ def _describe(flags: dict[str, Any], warnings: list[str]) -> Description:
 
 def _start(flags: dict[str, Any], folder: str) -> Site:
     log = Path(folder, "node.log")
-    log.write_bytes(b"")
+    log.touch()
+    logged_before = log.stat().st_size
     Path(folder, records.PYTHON_FILE).write_text(sys.executable)
     if (launcher := os.fork()) == 0:
         _be_launcher(flags, folder, str(log))
@@ -144,18 +146,21 @@ def _start(flags: dict[str, Any], folder: str) -> Site:
                 if int(stat_fields(node.pid)[_PARENT]) == launcher:
                     return node.site
         time.sleep(0.02)
-    raise ValueError(log.read_text(errors="replace").strip().removeprefix("Error: "))
+    raise ValueError(log.read_bytes()[logged_before:].decode(errors="replace").strip())
 
 
 def _be_launcher(flags: dict[str, Any], folder: str, log: str) -> NoReturn:
     """The node ends with this process, which is recorded first. So no node is ever unrecorded."""
     try:
+        log_to(log)
+        FileLock(os.path.join(folder, "node.lock"))  # It is held for as long as this process lives.
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         record = f"{boot} {os.getpid()} {start_time(os.getpid())}\n"
         Path(folder, records.PROCESS_FILE).write_text(record)
         os.setsid()
-        log_to(log)
         click.get_current_context().invoke(start_command, **flags | {"block": True})
+    except LockedError as holder:
+        print(f"Another `shoal up` has just started this node ({holder}).", flush=True)
     except Exception as error:
         print(error, file=sys.stderr, flush=True)
     finally:

@@ -21,7 +21,7 @@ _LOGIN_TIMEOUT_S = 30.0
 _SSH_FAILED = 255  # The exit status by which ssh tells its own failure from the command's.
 _LINES_SHOWN = 4
 _LONGEST_LINE = 2**20
-_READ_SCRIPT = """exec bash -c 'IFS= read -r -d "" script && eval "$script"'"""
+_READ_SCRIPT = """exec bash --norc -c 'IFS= read -r -d "" script && eval "$script"'"""
 _OPTIONS = {
     "BatchMode": "yes",
     "StrictHostKeyChecking": "yes",
@@ -74,9 +74,9 @@ class Connection:
     """The way to one machine. `on_step` is told of each step that begins there."""
 
     def __init__(
-        self, host: str, login: Login, timeout_s: float, on_step: Callable[[str], None]
+        self, host: str, login: Login, timeout_s: float, on_step: Callable[[str], object]
     ) -> None:
-        self._host = host
+        self.host = host
         self._ssh = ["ssh", *(f"-o{key}={value}" for key, value in _OPTIONS.items())]
         self._ssh += login.flags()
         self._timeout_s = timeout_s
@@ -92,7 +92,7 @@ class Connection:
         def time_left_s() -> float:
             return began + (self._timeout_s if step else _LOGIN_TIMEOUT_S) - time.monotonic()
 
-        with _started([*self._ssh, "--", self._host, _READ_SCRIPT]) as process:
+        with _started([*self._ssh, "--", self.host, _READ_SCRIPT]) as process:
             try:
                 for line in _exchange(process, script.encode() + b"\0", time_left_s):
                     kind, _, rest = line.partition(" ")
@@ -119,7 +119,7 @@ class Connection:
         shell = " ".join(
             "'" + word.replace("'", "''") + "'" for word in self._ssh
         )  # As rsync reads.
-        host = f"[{self._host}]" if ":" in self._host else self._host
+        host = f"[{self.host}]" if ":" in self.host else self.host
         rsync = ["rsync", "-rlpt", "--protect-args", f"--rsh={shell}", *flags]
         deadline = time.monotonic() + self._timeout_s
         with _started([*rsync, "--", source, f"{host}:{target}"]) as process:

@@ -96,7 +96,7 @@ class SshDeployment(Deployment):
         )
         up_id = os.urandom(8).hex()
         first = [
-            *self._send_login(),
+            *(self._send_login() if file.workers else []),
             write_file(CLUSTER_FILE, self._file_for_head(up_id, setup.files_digest)),
         ]
         order = Order(
@@ -184,7 +184,7 @@ class SshDeployment(Deployment):
         connection = Connection(self._head_host, self.file.login, timeout_s, show)
         return RemoteMachine(connection, self._head_folder)
 
-    def _worker(self, host: str, on_step: Callable[[str], None]) -> RemoteMachine:
+    def _worker(self, host: str, on_step: Callable[[str], object]) -> RemoteMachine:
         connection = Connection(host, self.file.login, self.launch_timeout_s, on_step)
         return RemoteMachine(connection, f"{self._folder}/worker-{host}")
 
@@ -207,9 +207,8 @@ class SshDeployment(Deployment):
         """The lines that give the head what it needs to log in to the workers."""
         login = self.file.login
         key = read_text(login.key_file, _LARGEST_KEY) if login.key_file else ""
-        is_key_needed = key and self._worker_hosts
         return [
-            write_file(_KEY_FILE, key) if is_key_needed else f'rm -f "$folder/{_KEY_FILE}"',
+            write_file(_KEY_FILE, key) if key else f'rm -f "$folder/{_KEY_FILE}"',
             write_file(_KNOWN_HOSTS_FILE, known_host_keys(login, self._worker_hosts)),
         ]
 

@@ -31,7 +31,7 @@ PROGRESS_FILE = "progress.json"
 _FIRST_PAUSE_S = 2.0
 _LONGEST_PAUSE_S = 60.0
 
-Connect = Callable[[str, Callable[[str], None]], RemoteMachine]
+Connect = Callable[[str, Callable[[str], object]], RemoteMachine]
 """Takes a host, and the function to call as each step begins there."""
 
 
@@ -124,6 +124,8 @@ class SshProvider(Provider):
 
     def _start(self, machine: Machine, name: str) -> None:
         change = partial(self._change, machine.host, name, Phase.PENDING)
+        if not change(Phase.PENDING):  # It was withdrawn while it waited for its turn.
+            return
         order = Order(machine.node_type, name=name, head=self._head.control)
         try:
             first = [
@@ -150,16 +152,18 @@ class SshProvider(Provider):
                 self._save(INSTANCES_FILE, self._instances)
         self._has_changed.set()
 
-    def _change(self, host: str, name: str, old: Phase, new: Phase, detail: str = "") -> None:
-        """Does nothing if the instance has since been terminated, or replaced by a later one."""
+    def _change(self, host: str, name: str, old: Phase, new: Phase, detail: str = "") -> bool:
+        """Returns False, and does nothing, if the instance has been terminated or replaced."""
         with self._lock:
             instance = self._instances.get(host)
-            if instance and (instance.name, instance.phase) == (name, old):
-                self._instances[host] = instance._replace(phase=new, detail=detail)
-                if new is not old:
-                    with contextlib.suppress(OSError):  # The next autoscaler would relaunch it.
-                        self._save(INSTANCES_FILE, self._instances)
+            if instance is None or (instance.name, instance.phase) != (name, old):
+                return False
+            self._instances[host] = instance._replace(phase=new, detail=detail)
+            if new is not old:
+                with contextlib.suppress(OSError):  # The next autoscaler would relaunch it.
+                    self._save(INSTANCES_FILE, self._instances)
         self._has_changed.set()
+        return True
 
     def _note_description(self, machine: Machine, found: Description) -> None:
         """The file comes first, because a running node may be from an earlier version of it."""

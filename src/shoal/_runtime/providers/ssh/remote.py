@@ -7,12 +7,14 @@ import hashlib
 import importlib.resources
 import os
 from collections.abc import Iterable, Mapping
+from pathlib import PurePath
 from shlex import quote
 from typing import NamedTuple
 
 import msgspec
 
 from shoal._core.protocol.addresses import split_host_port
+from shoal._runtime.providers.base import ProviderError
 from shoal._runtime.providers.ssh.commands import Command, Commands
 from shoal._runtime.providers.ssh.connection import Connection
 from shoal._runtime.providers.ssh.mounts import under_home
@@ -59,13 +61,13 @@ class RemoteMachine:
             *_setup_lines(setup),
             *self._start_lines(setup, order, setup.commands.until_start),
         )
-        return description_in(results)
+        return self._description_in(results)
 
     def start(self, setup: Setup, order: Order, first: Iterable[str]) -> Description:
         """Sets the machine up, runs the lines `first`, and starts a node unless one is running."""
         self._copy_files(setup)
         start_lines = self._start_lines(setup, order, setup.commands.start)
-        return description_in(self.run(*_setup_lines(setup), *first, *start_lines))
+        return self._description_in(self.run(*_setup_lines(setup), *first, *start_lines))
 
     def stop(self, forget_setup: bool = False) -> bool:
         """Returns whether a node was running."""
@@ -78,19 +80,38 @@ class RemoteMachine:
         make_parents = f"mkdir -p -- {' '.join(quote(path or '/') for path in parents)} || exit"
         home = self.run("step file_mounts", make_parents, 'result home "$HOME"')["home"]
         for target, source in setup.files.items():
-            self._connection.copy(source, under_home(target, home), setup.rsync_flags)
+            path = under_home(target, home)
+            if PurePath(home).is_relative_to(os.path.normpath(path)):
+                # The head passes on all that it has at that path, which would include its keys.
+                raise ProviderError(f"{target} holds the whole home. Name a path under it.")
+            self._connection.copy(source, path, setup.rsync_flags)
 
     def _start_lines(self, setup: Setup, order: Order, commands: list[Command]) -> list[str]:
         head_ip = split_host_port(order.head)[0] if order.head else order.head_ip
         ray = self._ray_function(setup.python, order.only_describe)
+        stated = order.node_type
+        offer = stated.resources, stated.labels, stated.gpu_sizes
+        settings = _digest(offer, order.port, setup.commands.start, setup.python)
         return [
             "if ! node_is_running; then",
+            write_file("started-with", settings),
             write_file(ORDER_FILE, msgspec.json.encode(order).decode()),
             f'rm -f "$folder/{DESCRIPTION_FILE}"',
             *_run_each(commands, f"export RAY_HEAD_IP={quote(head_ip)}; {ray}"),
             "fi",
+            f"file_is started-with {settings} || result outdated yes",
             "send_description",
         ]
+
+    def _description_in(self, results: dict[str, str]) -> Description:
+        description = msgspec.json.decode(results["description"], type=Description)
+        if "outdated" in results:
+            description.warnings.append(
+                f"The node on {self._connection.host} keeps the resources, labels and flags with "
+                "which it was started. To restart it, drain a worker with `shoal node drain`, or "
+                "run `shoal down` first."
+            )
+        return description
 
     def _ray_function(self, python: str, only_describe: bool) -> str:
         """Stands in for `ray` in the start commands."""
@@ -111,17 +132,17 @@ def write_file(name: str, content: str) -> str:
     return f"write_file {name} {quote(content)}"
 
 
-def description_in(results: dict[str, str]) -> Description:
-    return msgspec.json.decode(results["description"], type=Description)
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
 
 def _setup_lines(setup: Setup) -> list[str]:
     """Commands run again when they or the files change, and initialization also after a reboot."""
     initialization, commands = setup.commands.initialization, setup.commands.setup
-    digest = hashlib.sha256(ascii((initialization, commands, setup.files_digest)).encode())
+    digest = _digest(initialization, commands, setup.files_digest)
     return [
-        *_once("initialized", f"{digest.hexdigest()}-$boot_id", initialization),
-        *_once("set-up", digest.hexdigest(), commands),
+        *_once("initialized", f"{digest}-$boot_id", initialization),
+        *_once("set-up", digest, commands),
     ]
 
 
