@@ -138,7 +138,8 @@ class _Node:
             keep_folder(config.folder)  # Its lock was lost when this process executed itself.
         folder = config.folder or make_folder(config.temp_dir)
         self._cleanup.callback(clear_node_folder, folder)
-        log_file = os.path.join(folder, _LOG) if config.outlives_launcher else ""
+        keeps_log = config.keeps_log or config.outlives_launcher
+        log_file = os.path.join(folder, _LOG) if keeps_log else ""
         if log_file:  # Whoever reads the launcher's output must not be kept waiting by the node.
             log_to(log_file)
             self._limit_log_size(log_file)

@@ -51,6 +51,7 @@ class NodeConfig(Struct):
     token: bytes = b""  # One that is in no file, until the node has written its own copy.
     tls: Tls | None = None
     outlives_launcher: bool = False
+    keeps_log: bool = False  # It logs to its folder, as one that outlives its launcher always does.
     state_dir: str = ""  # Of a head that can be started again.
     node_timeout_s: float = 10.0
     reconnect_grace_s: float = 30.0  # The node timeout of a relayed node.

@@ -134,9 +134,8 @@ def _describe(flags: dict[str, Any], warnings: list[str]) -> Description:
 
 
 def _start(flags: dict[str, Any], folder: str) -> Site:
-    log = Path(folder, "node.log")
-    log.touch()
-    logged_before = log.stat().st_size
+    log = Path(folder, "launcher.log")
+    log.write_bytes(b"")
     Path(folder, records.PYTHON_FILE).write_text(sys.executable)
     if (launcher := os.fork()) == 0:
         _be_launcher(flags, folder, str(log))
@@ -146,7 +145,7 @@ def _start(flags: dict[str, Any], folder: str) -> Site:
                 if int(stat_fields(node.pid)[_PARENT]) == launcher:
                     return node.site
         time.sleep(0.02)
-    raise ValueError(log.read_bytes()[logged_before:].decode(errors="replace").strip())
+    raise ValueError(log.read_text(errors="replace").strip())
 
 
 def _be_launcher(flags: dict[str, Any], folder: str, log: str) -> NoReturn:
@@ -158,7 +157,8 @@ def _be_launcher(flags: dict[str, Any], folder: str, log: str) -> NoReturn:
         record = f"{boot} {os.getpid()} {start_time(os.getpid())}\n"
         Path(folder, records.PROCESS_FILE).write_text(record)
         os.setsid()
-        click.get_current_context().invoke(start_command, **flags | {"block": True})
+        flags |= {"block": True, "keeps_log": True}
+        click.get_current_context().invoke(start_command, **flags)
     except LockedError as holder:
         print(f"Another `shoal up` has just started this node ({holder}).", flush=True)
     except Exception as error:

@@ -42,6 +42,7 @@ def start_node(
     dashboard_port: int | None,
     metrics_export_port: int | None,
     alias_port: int | None = None,
+    keeps_log: bool = False,
     **settings: Any,
 ) -> None:
     """`alias_port` is where a script that was written for Ray expects the head to take jobs."""
@@ -71,6 +72,7 @@ def start_node(
         **settings,
     )
     config.outlives_launcher = not block
+    config.keeps_log = keeps_log
     config.ports = port_ranges(min_worker_port, max_worker_port, worker_port_list)
     config.agent_port = node_manager_port or None
     config.client_port = ray_client_server_port or None
