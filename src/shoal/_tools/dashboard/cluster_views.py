@@ -236,6 +236,7 @@ def _node_type_row(node_type: NodeType, status: AutoscalerStatus) -> Row:
     return asdict(node_type) | {
         "resources": to_floats(node_type.resources),
         "failure": asdict(failure) if failure else None,
+        "not_ready": asdict(node_type.not_ready) if node_type.not_ready else None,
         "workers": workers,
         "launching": launching,
         "leaving": leaving,

@@ -18,6 +18,8 @@ const TYPES = [
 const failure = ({ name, failure: { reason, count, is_backing_off } }) =>
   h(".notice.bad", `${name} failed to launch ${counted(count, "time")}${is_backing_off ? ", and is backing off" : ""}: ${reason}`);
 
+const notReady = ({ name, not_ready: { reason, has_failed } }) => h(has_failed ? ".notice.bad" : ".notice", `${name} is not ready: ${reason}`);
+
 export const autoscaler = {
   title: "Autoscaler",
   subtitle: "The nodes that it may launch, and what it is doing about waiting work.",
@@ -31,6 +33,7 @@ export const autoscaler = {
     return [
       problem && h(".notice.bad", problem),
       types.filter((row) => row.failure).map(failure),
+      types.filter((row) => row.not_ready).map(notReady),
       h(".stats", stat("Running", number(sum("running"))), stat("Launching", number(sum("launching"))),
         stat("Leaving", number(sum("leaving"))), stat("Most workers", number(max_workers))),
       card("Node types", null, table(TYPES, types)),
