@@ -140,6 +140,16 @@ def test_status_shows_what_is_in_use_and_what_waits(pair):
     assert "1 placement group" in status.partition("Pending Demands:")[2]
 
 
+def test_a_head_takes_the_token_that_a_script_has_generated(machine):
+    machine.variables["HOME"] = machine.folder
+    assert "--generate" in ray(machine, "get-auth-token", status=1).stderr
+    token = ray(machine, "get-auth-token", "--generate").stdout
+    ray(machine, "start", "--head", "--port=0", "--include-dashboard=false", *SMALL)
+    assert machine.token_file().read_text() == f"{token}\n"
+    (machine.folder / ".ray/auth_token").unlink()
+    assert ray(machine, "get-auth-token").stdout == token
+
+
 def test_a_node_without_the_token_cannot_join(pair, machine):
     address = pair.shoal("status").split()[2].rstrip(":")
     machine.variables["SHOAL_TOKEN_FILE"] = token_file = machine.folder / "token"

@@ -7,6 +7,7 @@ from shoal.exceptions import AuthenticationError
 
 TOKEN_FILE_VARIABLE = "SHOAL_TOKEN_FILE"
 RAY_TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
+RAY_TOKEN_FILE = "~/.ray/auth_token"
 TOKEN_IN_VARIABLE = f"${RAY_TOKEN_VARIABLE}"
 """Stands in place of a token file's path when that variable holds the token itself."""
 
@@ -30,7 +31,7 @@ def given_token_file() -> str:
 
 def rays_token_file() -> str:
     """The file in which Ray keeps a user's token. Empty if there is none that Ray would read."""
-    path = os.path.expanduser("~/.ray/auth_token")
+    path = os.path.expanduser(RAY_TOKEN_FILE)
     is_disabled = os.environ.get(_RAY_MODE_VARIABLE, "").lower() == "disabled"
     return path if os.path.isfile(path) and not is_disabled else ""
 

@@ -9,6 +9,7 @@ from shoal._tools.cli.ray.flags import PLAIN_OUTPUT, without_effect
 
 _COMMAND_MODULES = {
     "get": "shoal._tools.cli.ray.state",
+    "get-auth-token": "shoal._tools.cli.ray.auth_token",
     "health-check": "shoal._tools.cli.ray.status",
     "job": "shoal._tools.cli.ray.jobs",
     "list": "shoal._tools.cli.ray.state",
