@@ -10,7 +10,7 @@ from shoal._api.lifecycle import existing_client
 from shoal._state.reader import connect
 from shoal._tools.dashboard.guard import Guard
 
-_CHECK_S = 0.2
+_CHECK_S = 0.05  # So that the port is free for a head that is started right after a stop.
 _TIMEOUT_S = 10.0
 
 
