@@ -59,12 +59,16 @@ ON_ZONE = """
 """
 
 
-def nodes_on(host):
+def processes_on(host, word):
     found = []
     for pid in host.pids():
         with contextlib.suppress(psutil.Error):
-            found += [pid] if "shoal-node" in psutil.Process(pid).cmdline() else []
+            found += [pid] if word in psutil.Process(pid).cmdline() else []
     return found
+
+
+def nodes_on(host):
+    return processes_on(host, "shoal-node")
 
 
 def write_file(lab, name, workers, more=""):
@@ -99,6 +103,7 @@ def lab():
     - {lab.asking.ip}"""
         lab.file = write_file(lab, "lab", workers, MORE)
         lab.report = up(lab, lab.file)
+        site.boot(lab.late)
         # The user follows the advice that was printed.
         forward, export, _ = lab.report.split("To use it from here:\n")[1].splitlines()
         lab.laptop.run("sh", "-c", f"{forward} >/dev/null 2>&1")
@@ -110,9 +115,9 @@ def test_up_sets_machines_up_and_reports_those_that_it_cannot_use(lab):
     assert f"Started the cluster 'lab' at {lab.head.ip}:6379" in lab.report
     assert "--object-manager-port has no effect" in lab.report
     assert f"{lab.a.ip}: running" in lab.report
+    assert re.search(f"{lab.late.ip}: NOT RUNNING.*Connection refused", lab.report)
     status = lab.laptop.shoal("status")
     for host, why in [
-        (lab.late, "Connection refused"),
         (lab.stranger, "Host key verification failed"),
         (lab.asking, "cannot type a password"),
     ]:
@@ -143,13 +148,14 @@ def test_a_laptop_runs_programs_and_jobs_through_the_forwarded_port(lab):
 
 def test_up_again_changes_nothing_and_a_late_machine_is_started_for_its_label(lab):
     before = nodes_on(lab.head), nodes_on(lab.a)
-    lab.site.boot(lab.late)
+    eventually(lambda: list(lab.late.folder.glob(".shoal/*/*/description.json")))
     report = up(lab, lab.file)
     assert "Updated" in report and f"{lab.late.ip}: ready" in report and not nodes_on(lab.late)
     assert (nodes_on(lab.head), nodes_on(lab.a)) == before
     assert len((lab.a.folder / "ran").read_text().split()) == 3
 
-    lab.late.folder.joinpath(".bashrc").open("a").write("ps -eo args >> ~/processes\n")
+    with (lab.late.folder / ".bashrc").open("a") as file:
+        file.write("ps -eww -o args >> ~/processes\n")
     lab.laptop.python("""
         import shoal.autoscaler.sdk
         shoal.init()
@@ -176,9 +182,6 @@ def test_without_the_laptop_a_rebooted_worker_comes_back(lab):
 
 
 def test_a_slow_command_is_given_up_and_ended(lab):
-    def sleepers():
-        return [pid for pid in lab.a.pids() if psutil.Process(pid).name() == "sleep"]
-
     program = """
         import sys
         from shoal._runtime.providers.deployments import read_deployment
@@ -191,8 +194,8 @@ def test_a_slow_command_is_given_up_and_ended(lab):
         except OSError as error:
             print(error)
     """
-    assert "It was still at waiting after 1 s" in lab.laptop.python(program, lab.file, lab.a.ip)
-    eventually(lambda: not sleepers())
+    assert "'waiting' had not ended after 1 s" in lab.laptop.python(program, lab.file, lab.a.ip)
+    eventually(lambda: not processes_on(lab.a, "sleep"))
 
 
 def test_down_ends_only_its_own_cluster_and_keeps_its_state(lab):

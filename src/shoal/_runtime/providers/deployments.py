@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from shoal._runtime.providers.base import Deployment
 from shoal._runtime.providers.cluster_file import read_cluster, without_runtime_settings
 from shoal._runtime.providers.local import LocalDeployment
-from shoal._runtime.providers.ssh.deployment import SshDeployment
-from shoal._runtime.providers.ssh.machines_file import only_machines_and_login, read_machines
 from shoal._support.yamlfiles import Entry, parse_yaml, read_yaml_text
 
 # For each `provider.type`, a module and its class. Only the one that is used is imported.
@@ -27,7 +25,7 @@ def parse_deployment(text: str, source: str) -> Deployment:
     """Checks a whole cluster.yaml, without starting or changing anything."""
     root = parse_yaml(text, source)
     if _lists_machines(root):
-        return SshDeployment(read_machines(root), text)
+        return _ssh_deployment(root, text)
     return _deployment(root, text)
 
 
@@ -36,7 +34,7 @@ def take_down(path: str, delete_state: bool = False) -> str:
     text = read_yaml_text(path)
     root = parse_yaml(text, path)
     if _lists_machines(root):
-        return SshDeployment(read_machines(only_machines_and_login(root)), text).down(delete_state)
+        return _ssh_deployment(root, text, is_for_down=True).down(delete_state)
     return _deployment(without_runtime_settings(root), text).down(delete_state)
 
 
@@ -56,6 +54,15 @@ def _lists_machines(root: Entry) -> bool:
     if "worker_ips" in settings or "coordinator_address" in settings:
         return True
     return "head_ip" in settings and "available_node_types" not in fields and "auth" in fields
+
+
+def _ssh_deployment(root: Entry, text: str, is_for_down: bool = False) -> Deployment:
+    from shoal._runtime.providers.ssh.deployment import SshDeployment
+    from shoal._runtime.providers.ssh.machines_file import only_machines_and_login, read_machines
+
+    return SshDeployment(
+        read_machines(only_machines_and_login(root) if is_for_down else root), text
+    )
 
 
 def _deployment(root: Entry, text: str) -> Deployment:

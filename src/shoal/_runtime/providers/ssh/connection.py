@@ -132,7 +132,7 @@ class Connection:
 
     def _too_slow(self, step: str) -> ProviderError:
         return ProviderError(
-            f"It was still at {step} after {self._timeout_s:g} s, which is "
+            f"The step {step!r} had not ended after {self._timeout_s:g} s. To allow more, raise "
             "provider.launch_timeout_minutes."
         )
 
@@ -159,8 +159,8 @@ def _in_option(path: str) -> str:
 
 def _failure(step: str, status: int, said: str) -> ProviderError:
     if step and status != _SSH_FAILED:
-        return ProviderError(f"It failed at {step}, with exit status {status}. {said}".strip())
-    what = f"The connection broke at {step}." if step else "Cannot log in."
+        return ProviderError(f"The step {step!r} failed with status {status}. {said}".strip())
+    what = f"The connection broke in the step {step!r}." if step else "Cannot log in."
     advice = [text for phrase, text in _ADVICE.items() if phrase in said]
     return ProviderError(" ".join([what, said.rstrip(".") + "." if said else "", *advice]).strip())
 

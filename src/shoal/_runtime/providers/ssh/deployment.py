@@ -43,7 +43,7 @@ _KEY_FILE = "ssh-key"
 _KNOWN_HOSTS_FILE = "known_hosts"
 _LARGEST_KEY = 2**16
 _STOPS_AT_ONCE = 50
-_SHORTEST_HEAD_TIMEOUT_S = 180.0  # The head's own waits for its workers must fit.
+_HEADS_WAITS_S = 120.0  # More than the head ever waits for its workers.
 _SSH_NODE = f'"$(<"$folder/{PYTHON_FILE}")" -P -m shoal ssh-node'
 
 
@@ -95,25 +95,24 @@ class SshDeployment(Deployment):
             self.setting("python"),
         )
         up_id = os.urandom(8).hex()
-        first = [
+        before = [
+            "! node_is_running || result was_running yes",
             *(self._send_login() if file.workers else []),
             write_file(CLUSTER_FILE, self._file_for_head(up_id, setup.files_digest)),
         ]
         order = Order(
             self.head, head_ip=file.head.host, worker_ips=self._worker_hosts, port=self._port
         )
-        head = self._head()
+        after = [f'{_SSH_NODE} await-workers "$folder" {up_id}']
         try:
-            was_running = "running" in head.run("! node_is_running || result running yes")
-            started = head.start(setup, order, first)
-            results = head.run(f'{_SSH_NODE} await-workers "$folder" {up_id}')
+            started, results = self._head().start(setup, order, before, after)
         except ProviderError as error:
             raise ProviderError(f"The head, {self._head_host}: {error}") from None
         self._keep_token(results["token"])
         workers = msgspec.json.decode(results["workers"], type=WorkersReport)
         self.warnings += dict.fromkeys(started.warnings + workers.warnings)
         assert started.site is not None
-        return self._report_of_up(was_running, started.site.control, workers)
+        return self._report_of_up("was_running" in results, started.site.control, workers)
 
     def down(self, delete_state: bool = False) -> str:
         """The head stops the workers. Those that it does not reach are tried from here."""
@@ -180,7 +179,7 @@ class SshDeployment(Deployment):
             if step != "logging in":
                 print(f"{self._head_host}: {step}", file=sys.stderr)
 
-        timeout_s = max(self.launch_timeout_s, _SHORTEST_HEAD_TIMEOUT_S)
+        timeout_s = self.launch_timeout_s + _HEADS_WAITS_S
         connection = Connection(self._head_host, self.file.login, timeout_s, show)
         return RemoteMachine(connection, self._head_folder)
 

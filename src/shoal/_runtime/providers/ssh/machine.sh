@@ -10,6 +10,16 @@ write_file() {
     mv -f "$folder/$1.$$" "$folder/$1" || exit
 }
 
+# Lasts until the script ends. Where the file system has no locks, the script goes on without.
+lock_folder() {
+  (umask 077 && mkdir -p "$folder") && exec 9>>"$folder/lock" || exit
+  flock -n -E 2 9 2>/dev/null
+  if [ $? = 2 ]; then
+    step "waiting for another shoal up"
+    flock 9
+  fi
+}
+
 file_is() { [ -f "$folder/$1" ] && [ "$(<"$folder/$1")" = "$2" ]; }
 
 # Runs one of the user's commands. As in Ray, the shell is an interactive login shell, because
@@ -18,7 +28,8 @@ file_is() { [ -f "$folder/$1" ] && [ "$(<"$folder/$1")" = "$2" ]; }
 run_command() {
   step "$1"
   write_file command.log ""
-  bash --login -i -c "[ ! -f ~/.bashrc ] || . ~/.bashrc; $2" </dev/null >"$folder/command.log" 2>&1
+  bash --login -i -c "[ ! -f ~/.bashrc ] || . ~/.bashrc; $2" \
+    </dev/null >"$folder/command.log" 2>&1 9>&-
   local status=$?
   if [ $status != 0 ]; then
     tail -n 20 "$folder/command.log" |

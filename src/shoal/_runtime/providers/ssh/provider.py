@@ -66,7 +66,7 @@ class SshProvider(Provider):
         self._has_changed = threading.Event()
         self._threads: dict[str, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1))
         self._types = {
-            name: replace(machine.node_type, not_ready=NotReady("It is at logging in.", False))
+            name: replace(machine.node_type, not_ready=NotReady("Current step: logging in.", False))
             for name, machine in self._machines.items()
         }
         # An earlier autoscaler's launches and terminations have ended with it.
@@ -109,7 +109,7 @@ class SshProvider(Provider):
 
         def on_step(step: str) -> None:
             if pause_s == _FIRST_PAUSE_S:  # Later, the last failure says more.
-                self._set_type(name, not_ready=NotReady(f"It is at {step}.", False))
+                self._set_type(name, not_ready=NotReady(f"Current step: {step}.", False))
 
         while True:
             order = Order(machine.node_type, head=self._head.control)
@@ -128,14 +128,15 @@ class SshProvider(Provider):
             return
         order = Order(machine.node_type, name=name, head=self._head.control)
         try:
-            first = [
+            before = [
                 "stop_node",
                 write_file(TOKEN_FILE, read_token(self._head.token_file).decode()),
             ]
             remote = self._connect(
-                machine.host, lambda step: change(Phase.PENDING, f"It is at {step}.")
+                machine.host, lambda step: change(Phase.PENDING, f"Current step: {step}.")
             )
-            self._note_description(machine, remote.start(self._setup(), order, first))
+            started, _ = remote.start(self._setup(), order, before)
+            self._note_description(machine, started)
             change(Phase.RUNNING)
         except (OSError, ValueError) as error:
             change(Phase.ENDED, str(error))

@@ -57,17 +57,24 @@ class RemoteMachine:
         self._copy_files(setup)
         order = msgspec.structs.replace(order, only_describe=True)
         results = self.run(
+            "lock_folder",
             "" if may_have_node else "stop_node",
             *_setup_lines(setup),
             *self._start_lines(setup, order, setup.commands.until_start),
         )
         return self._description_in(results)
 
-    def start(self, setup: Setup, order: Order, first: Iterable[str]) -> Description:
-        """Sets the machine up, runs the lines `first`, and starts a node unless one is running."""
+    def start(
+        self, setup: Setup, order: Order, before: Iterable[str], after: Iterable[str] = ()
+    ) -> tuple[Description, dict[str, str]]:
+        """Sets the machine up, and starts a node unless one is running.
+
+        `before` and `after` are lines to run around the start. Their results are returned too.
+        """
         self._copy_files(setup)
-        start_lines = self._start_lines(setup, order, setup.commands.start)
-        return self._description_in(self.run(*_setup_lines(setup), *first, *start_lines))
+        start = self._start_lines(setup, order, setup.commands.start)
+        results = self.run("lock_folder", *_setup_lines(setup), *before, *start, *after)
+        return self._description_in(results), results
 
     def stop(self, forget_setup: bool = False) -> bool:
         """Returns whether a node was running."""
