@@ -20,6 +20,7 @@ CONNECT_TIMEOUT_S = 10
 _LOGIN_TIMEOUT_S = 30.0
 _SSH_FAILED = 255  # The exit status by which ssh tells its own failure from the command's.
 _LINES_SHOWN = 4
+_LONGEST_SHOWN = 700
 _LONGEST_LINE = 2**20
 _READ_SCRIPT = """exec bash --norc -c 'IFS= read -r -d "" script && eval "$script"'"""
 _OPTIONS = {
@@ -102,7 +103,7 @@ class Connection:
                     elif kind == "shoal-result":
                         key, _, results[key] = rest.partition(" ")
                     elif line.strip():
-                        said.append(line.strip()[-300:])
+                        said.append(line.strip()[:_LONGEST_SHOWN])
             except TimeoutError:
                 if not step:
                     problem = f"Logging in took over {_LOGIN_TIMEOUT_S:g} s. {' '.join(said)}"

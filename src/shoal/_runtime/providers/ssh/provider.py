@@ -28,6 +28,7 @@ from shoal._runtime.providers.ssh.remote import RemoteMachine, Setup, write_file
 INSTANCES_FILE = "instances.json"
 PROGRESS_FILE = "progress.json"
 
+_LOGGING_IN = "Current step: logging in."
 _FIRST_PAUSE_S = 2.0
 _LONGEST_PAUSE_S = 60.0
 
@@ -66,7 +67,7 @@ class SshProvider(Provider):
         self._has_changed = threading.Event()
         self._threads: dict[str, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 1))
         self._types = {
-            name: replace(machine.node_type, not_ready=NotReady("Current step: logging in.", False))
+            name: replace(machine.node_type, not_ready=NotReady(_LOGGING_IN, False))
             for name, machine in self._machines.items()
         }
         # An earlier autoscaler's launches and terminations have ended with it.
@@ -88,7 +89,9 @@ class SshProvider(Provider):
     def launch(self, name: str, node_type: NodeType) -> None:
         machine = self._machines[node_type.name]
         with self._lock:
-            self._instances[machine.host] = Instance(name, node_type.name, Phase.PENDING)
+            self._instances[machine.host] = Instance(
+                name, node_type.name, Phase.PENDING, _LOGGING_IN
+            )
             self._save(INSTANCES_FILE, self._instances)
         self._threads[machine.host].submit(self._start, machine, name)
 
@@ -124,7 +127,7 @@ class SshProvider(Provider):
 
     def _start(self, machine: Machine, name: str) -> None:
         change = partial(self._change, machine.host, name, Phase.PENDING)
-        if not change(Phase.PENDING):  # It was withdrawn while it waited for its turn.
+        if not change(Phase.PENDING, _LOGGING_IN):  # It was withdrawn while it waited its turn.
             return
         order = Order(machine.node_type, name=name, head=self._head.control)
         try:
