@@ -68,6 +68,8 @@ class Endpoint:
         return node_key_of(peer) == self.site.key
 
     def dial(self, peer: str) -> Connection | None:
+        if peer != CONTROL and not node_key_of(peer):
+            return None  # A caller that has only asked one question listens nowhere.
         host_port = self.site.control if peer == CONTROL else host_port_of(peer)
         if self.is_local(peer):
             try:
