@@ -13,6 +13,7 @@ from ray.tune.schedulers import HyperBandScheduler, PopulationBasedTraining
 from support import eventually
 
 import shoal.tune
+from shoal._runtime.client import current
 
 NODES = [
     {"num_cpus": 0},
@@ -75,6 +76,8 @@ def test_hyperband_resumes_the_best_trial_and_obeys_a_selector(tmp_path):
     for each in results:
         assert each.metrics["score"] == each.config["rate"] * each.metrics["training_iteration"]
         assert set(each.metrics_dataframe["zone"]) == {"b"}
+    assert current.client.starts_actors_cold
+    current.client.starts_actors_cold = False  # The other tests share this runtime.
 
 
 def test_pbt_copies_the_best_trial_to_the_worst(tmp_path):

@@ -13,6 +13,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from msgspec.structs import replace
+
 from shoal._core.ids import TaskId, creation_task_id, worker_id_of
 from shoal._core.owner.actor_connection import ActorConnection
 from shoal._core.owner.records import ObjectRecord, Value
@@ -22,6 +24,7 @@ from shoal._core.protocol.addresses import CONTROL, name_of
 from shoal._core.protocol.messages import (
     STREAMING,
     ActorState,
+    ExpectedImports,
     Job,
     ListNodes,
     Message,
@@ -77,6 +80,7 @@ class Client:
         self.address = shell.address
         self.inherited = inherited  # A worker replaces this when it is given other work.
         self.environments = EnvironmentResolver(self.ask)
+        self.starts_actors_cold = False  # If so, they import all their packages themselves.
         self._shell = shell
         self._functions = FunctionRegistry(shell)
         self._waiter = Waiter(shell)
@@ -301,6 +305,9 @@ class Client:
         """Starts an actor. If its name is taken, this returns the actor that has the name."""
         for _, record in actor.inputs or ():
             self.check_owner(record)
+        if self.starts_actors_cold:
+            code = actor.code._replace(imports=ExpectedImports(starts_cold=True))
+            actor = actor._replace(code=code, request=replace(actor.request, starts_cold=True))
         return actors.create_actor(self._shell, actor)
 
     def submit(

@@ -1,7 +1,7 @@
 """Checks put in front of a few functions of Ray's package. `table.GUARDED` says where each goes.
 
 Ray's Tune opens its folders without calling the core, so only a check in front of it can keep it
-out of an experiment of `shoal.tune`. Such a check raises, or else lets the call through unchanged.
+out of an experiment of `shoal.tune`. A guard raises, or else lets the call through unchanged.
 """
 
 import functools
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shoal._api.options.runtime_env import check_runtime_env
+from shoal._runtime.client import current
 
 _RAYS_STATE_FILES = "experiment_state-*.json"
 
@@ -20,6 +21,23 @@ _RAYS_STATE_FILES = "experiment_state-*.json"
 def ask_no_metadata_server(module: types.ModuleType) -> None:
     """The TPU helpers of Ray's core then go by the environment, as outside Google's cloud."""
     vars(module)["_get_tpu_metadata"] = lambda key: None
+
+
+def start_hyperbands_trials_cold(module: types.ModuleType) -> None:
+    """HyperBand waits for ever if a bracket ends while one of its trials is saving for a pause.
+
+    Warm workers start at the same moment and run in step, which makes that likely. Cold ones are
+    as far apart as on Ray.
+    """
+    add_trial = module._Bracket.add_trial
+
+    @functools.wraps(add_trial)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        if current.client is not None:
+            current.client.starts_actors_cold = True
+        return add_trial(*args, **kwargs)
+
+    module._Bracket.add_trial = guarded
 
 
 def refuse_to_deploy_unusable_environments(module: types.ModuleType) -> None:

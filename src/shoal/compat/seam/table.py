@@ -173,6 +173,7 @@ GUARDED = {
     "ray.serve._private.client": "refuse_to_deploy_unusable_environments",
     "ray.train._internal.storage": "refuse_to_write_in_shoals_experiments",
     "ray.tune.analysis.experiment_analysis": "refuse_to_read_shoals_experiments",
+    "ray.tune.schedulers.hyperband": "start_hyperbands_trials_cold",
     "ray.tune.tuner": "refuse_to_restore_shoals_experiments",
 }
 
