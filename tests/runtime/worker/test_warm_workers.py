@@ -30,7 +30,10 @@ PACKAGES = {
     "helper": "",
     "other": "",
     "heavy": """
-        import atexit, contextvars, logging, random, sys, helper
+        import atexit, contextvars, logging, random, sys, warnings, helper
+        warnings.filterwarnings("ignore", "harmless")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
         MODE = os.environ.get("MODE")
         THREADS = os.environ["OMP_NUM_THREADS"]
         unseeded, seeded = random.Random(), random.Random(1)
@@ -156,6 +159,39 @@ def test_a_variable_that_was_not_foreseen_is_reported_and_ends_preloading(instal
     alone(set_and_import)
     assert alone(set_and_import) == "late"
     assert "has set MODE before importing heavy" in capfd.readouterr().err
+
+
+def test_a_packages_warning_filters_are_added_when_the_worker_imports_it(installed, start):
+    start()
+
+    def warn():
+        import warnings
+
+        before = list(warnings.filters)
+        warnings.simplefilter("error")
+        import heavy
+
+        warnings.warn("harmless", stacklevel=1)
+        return is_warm(heavy), [entry[0] for entry in warnings.filters if entry not in before]
+
+    assert alone(warn) == (True, ["ignore", "error"])
+
+
+def test_a_dependency_that_the_worker_blocks_is_reported_and_ends_preloading(
+    installed, start, capfd
+):
+    (installed / "other.py").write_text("try: import helper\nexcept ImportError: helper = None")
+    start()
+
+    def block_and_import():
+        sys.modules["helper"] = None
+        import other
+
+        return other.helper is None
+
+    alone(block_and_import)
+    assert alone(block_and_import)
+    assert "has blocked or replaced helper before importing other" in capfd.readouterr().err
 
 
 def test_a_package_that_is_unsafe_to_fork_is_imported_by_each_worker(installed, start):
@@ -291,6 +327,8 @@ def test_a_setting_that_makes_no_sense_is_refused(start, monkeypatch):
     monkeypatch.setenv("SHOAL_PRELOAD", "torch;numpy")
     with pytest.raises(ValueError, match="SHOAL_PRELOAD must be 0, or names of modules"):
         start()
+    with pytest.raises(ValueError, match="SHOAL_PRELOAD must be 0, or names of modules"):
+        ray.remote(runtime_env={"env_vars": {"SHOAL_PRELOAD": "torch;numpy"}})(lambda: 1)
 
 
 def test_torch_numpy_and_arrow_have_their_own_random_state_and_follow_num_cpus(monkeypatch):

@@ -17,6 +17,7 @@ from shoal._runtime.environments.description import (
     describe,
     encode_setup_hook,
 )
+from shoal._support.heavy_packages import PRELOAD_VARIABLE, packages_to_preload
 from shoal._support.package_uris import DOWNLOAD_SCHEMES, LOCAL_SCHEME, is_upload
 from shoal._support.redaction import HIDDEN
 from shoal._support.spelling import unknown
@@ -115,6 +116,8 @@ def _check_variables(key: str, value: object) -> dict[str, str]:
                 "name nor a value can contain a NUL"
             )
         (name + text).encode()  # It raises for a lone surrogate.
+    if "$" not in value.get(PRELOAD_VARIABLE, ""):  # Otherwise only the node can expand it.
+        packages_to_preload(value)  # It raises for a setting that would fail every worker.
     return dict(value)
 
 

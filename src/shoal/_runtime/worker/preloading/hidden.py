@@ -11,8 +11,9 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+from shoal._runtime.worker.preloading.warning_filters import WarningFilters
 from shoal._runtime.worker.thread_pools import resize_thread_pools
 from shoal._support.heavy_packages import THREAD_VARIABLES, top_level
 from shoal._support.module_graph import module_globals, modules_used_by
@@ -36,11 +37,18 @@ class PreloadedPackage:
         return variable in self.variables_read or variable.startswith(self.variable_prefixes)
 
 
+class LateChanges(NamedTuple):
+    """What a worker changed before it imported a package, which the preloaded one never saw."""
+
+    variables: list[str]
+    modules: list[str]  # Blocked or replaced, through `sys.modules` or `sys.path`.
+
+
 class HiddenPackages:
     """An import finder for packages that it has taken out of `sys.modules`.
 
     `variables` are those under which they were imported, and `output` is what that printed.
-    `on_stale` is given a package that is being imported, and the variables that came too late.
+    `on_stale` is given a package that is being imported, and why a real import might differ.
     """
 
     def __init__(
@@ -48,11 +56,13 @@ class HiddenPackages:
         packages: dict[str, PreloadedPackage],
         variables: dict[str, str],
         output: str,
-        on_stale: Callable[[str, list[str]], None],
+        filters: WarningFilters,
+        on_stale: Callable[[str, LateChanges], None],
     ) -> None:
         self._hidden = dict(packages)
         self._variables = variables
         self._output = output
+        self._filters = filters
         self._on_stale = on_stale
 
     def find_spec(
@@ -80,16 +90,22 @@ class HiddenPackages:
         if output:
             sys.stderr.write(output)
         for name in sorted(package.uses.intersection(self._hidden)):
-            importlib.import_module(name)
-        if package.variables_read or package.variable_prefixes:
-            self._check_variables(package)
+            if name not in sys.modules:  # None is there if the worker has blocked it.
+                importlib.import_module(name)
+        self._filters.add_those_of(package.spec.name)
+        replaced = sorted(package.uses.intersection(self._hidden))
+        late = LateChanges(self._check_variables(package), replaced)
+        if late.variables or late.modules:
+            self._on_stale(package.spec.name, late)
 
-    def _check_variables(self, package: PreloadedPackage) -> None:
+    def _check_variables(self, package: PreloadedPackage) -> list[str]:
+        """Follows a changed thread count, and returns the changed variables that it cannot."""
+        if not package.variables_read and not package.variable_prefixes:
+            return []
         changed = {variable for variable, _ in os.environ.items() ^ self._variables.items()}
         if package.variable_prefixes and changed.intersection(THREAD_VARIABLES):
             resize_thread_pools()
-        if late := sorted(filter(package.depends_on, changed.difference(THREAD_VARIABLES))):
-            self._on_stale(package.spec.name, late)
+        return sorted(filter(package.depends_on, changed.difference(THREAD_VARIABLES)))
 
 
 class _RevealingLoader:

@@ -18,8 +18,9 @@ from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.linux.files import open_files
 from shoal._runtime.linux.portable import memfd_create
 from shoal._runtime.worker.devices import VisibleDevices
-from shoal._runtime.worker.preloading.hidden import HiddenPackages, PreloadedPackage
+from shoal._runtime.worker.preloading.hidden import HiddenPackages, LateChanges, PreloadedPackage
 from shoal._runtime.worker.preloading.safety import UsersModuleGuard, check_can_fork
+from shoal._runtime.worker.preloading.warning_filters import WarningFilters
 from shoal._support.heavy_packages import (
     HEAVY_PACKAGES,
     PRELOAD_VARIABLE,
@@ -46,6 +47,7 @@ class Preloaded:
         self._named: set[str] = set()  # Packages that the user has vouched for.
         self._variables: dict[str, str] = {}
         self._output = ""
+        self._filters = WarningFilters()
         self._unseeded: list[random.Random] = []
 
     def has(self, module: str) -> bool:
@@ -65,6 +67,7 @@ class Preloaded:
             self._with_thread_count(),
             self._keeping_output(),
             self._noting_unseeded_generators(),
+            self._filters.noting(),
             _noting_variables(reads),
             _with_finder(UsersModuleGuard(self._named)),
         ):
@@ -100,8 +103,11 @@ class Preloaded:
             self._module("torch").default_generator.seed()
         if "tempfile" in sys.modules:  # An import has made it choose, and TMPDIR may yet change.
             vars(sys.modules["tempfile"])["tempdir"] = None
-        on_stale = partial(_report_late_variables, shell)
-        hidden = HiddenPackages(self._packages, self._variables, self._output, on_stale)
+        self._filters.hold_back(self._packages)
+        on_stale = partial(_report_late_changes, shell)
+        hidden = HiddenPackages(
+            self._packages, self._variables, self._output, self._filters, on_stale
+        )
         sys.meta_path.insert(0, hidden)
 
     def _is_heavy(self, package: str) -> bool:
@@ -174,12 +180,17 @@ def _skip_torchs_finalizers() -> None:
             finalizer.atexit = False
 
 
-def _report_late_variables(shell: OwnerShell, package: str, variables: list[str]) -> None:
+def _report_late_changes(shell: OwnerShell, package: str, late: LateChanges) -> None:
+    remedy = f"set {PRELOAD_VARIABLE}=0"
+    if late.modules:
+        change = f"blocked or replaced {', '.join(late.modules)}"
+    else:
+        change = f"set {', '.join(late.variables)}"
+        remedy = f"give the variable in the env_vars of a runtime_env, or {remedy}"
     print(
-        f"This worker has set {', '.join(variables)} before importing {package}, but Shoal had "
-        "imported that in advance, so the setting may have no effect here. The job's further "
-        "workers on this node will import it themselves. To be sure from the start, give the "
-        f"variable in the env_vars of a runtime_env, or set {PRELOAD_VARIABLE}=0.",
+        f"This worker has {change} before importing {package}, but Shoal had imported that in "
+        "advance, so the change may have no effect here. The job's further workers on this node "
+        f"will import it themselves. To be sure from the start, {remedy}.",
         file=sys.stderr,
     )
     with contextlib.suppress(RayError):  # As in a forked child of the worker.
