@@ -11,6 +11,7 @@ import pytest
 from support import eventually, is_running, run_python
 
 import shoal as ray
+from shoal._runtime.node.options import node_config
 
 PREAMBLE = "import os\nIMPORTED_BY = os.getpid()\n"
 ONLY_IN_A_SERVER = "if 'SHOAL_WORKER' not in os.environ: "
@@ -329,6 +330,8 @@ def test_a_setting_that_makes_no_sense_is_refused(start, monkeypatch):
         start()
     with pytest.raises(ValueError, match="SHOAL_PRELOAD must be 0, or names of modules"):
         ray.remote(runtime_env={"env_vars": {"SHOAL_PRELOAD": "torch;numpy"}})(lambda: 1)
+    with pytest.raises(ValueError, match="SHOAL_PRELOAD must be 0, or names of modules"):
+        node_config(started_by="start")
 
 
 def test_torch_numpy_and_arrow_have_their_own_random_state_and_follow_num_cpus(monkeypatch):

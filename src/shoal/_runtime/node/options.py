@@ -13,6 +13,7 @@ from shoal._runtime import logs
 from shoal._runtime.node.accelerators import variable_of, visible_devices
 from shoal._runtime.node.config import NodeConfig
 from shoal._support import variables
+from shoal._support.heavy_packages import packages_to_preload
 
 _SMALLEST_STORE = 2**20
 _LARGEST_STORE = 2**45
@@ -59,6 +60,7 @@ def node_config(
 ) -> NodeConfig:
     """The arguments are those of `init`, and mean the same."""
     warn_of_variables(os.environ)
+    packages_to_preload(os.environ)  # It raises for a setting that would fail every worker.
     spill_dir = object_spilling_directory or os.environ.get("RAY_object_spilling_directory")
     if memory_threshold is None and os.environ.get("RAY_memory_monitor_refresh_ms") == "0":
         memory_threshold = 1
