@@ -310,6 +310,42 @@ def test_runs_that_were_taken_with_a_slow_one_go_to_other_supervisors(monkeypatc
     assert lab.report("runs").run_counts == {"RUNNING": 1, "SUCCEEDED": 299}
 
 
+def lose_a_batch(fault):
+    """Returns the reports on the runs that have failed, by their ids."""
+    lab = Lab({"CPU": 0}, {"CPU": 1}, {"CPU": 1}, checked=True)
+    lab.submit("runs", 0.001, shape=shape(CPU=1), array=array(400))
+    assert lab.world.run_until(lambda: lab.starts("runs_200"), 10)
+    start = lab.starts("runs_200")[0]
+    if fault == "supervisor":
+        lab.world.processes[start.worker].crash()
+    else:
+        lab.cluster.kill_node(lab.break_node(start))
+    lab.ended("runs")
+    assert all(len(starts) == 1 for starts in lab.world.history.commands.values())
+    failed = lab.ask(ListSubmissions(SubmissionFilter(["FAILED"], array="runs")))
+    return lab, {each.spec.submission_id: each.message for each in failed}
+
+
+def test_runs_that_a_dead_supervisor_never_began_are_queued_again():
+    lab, failed = lose_a_batch("supervisor")
+    assert len(lab.world.history.commands) == 400 and "runs_200" in failed
+
+
+def test_runs_that_were_lost_with_a_node_say_that_they_may_not_have_run():
+    lab, failed = lose_a_batch("node")
+    never_began = [name for name in failed if not lab.starts(name)]
+    assert never_began
+    assert all("not known whether its command ran" in failed[name] for name in never_began)
+
+
+def test_a_lost_job_that_has_run_for_a_while_is_known_to_have_begun():
+    lab = Lab({"CPU": 0}, {"CPU": 1})
+    lab.submit("job", shape=shape(CPU=1))
+    lab.world.run_for(2)
+    lab.cluster.kill_node(lab.break_node(lab.starts("job")[0]))
+    assert "not known" not in lab.ended("job").message
+
+
 @pytest.mark.parametrize("environment", ["", '{"working_dir": "shoal://code"}'])
 def test_an_arrays_failed_runs_are_run_again(environment):
     lab = Lab({"CPU": 4}, checked=True)
@@ -399,6 +435,15 @@ def test_a_job_comes_after_others_or_is_cancelled_with_the_reason():
     lab.submit("late", after=["runs_1"])
     assert lab.report("late").status == "STOPPED"
     assert lab.submit("typo", after=["rusn"]).reason is RefusalReason.NO_SUCH_JOB
+
+
+def test_a_job_is_not_rerun_before_the_failed_one_that_it_comes_after():
+    lab = Lab({"CPU": 1})
+    lab.submit("first", 1.0, 3), lab.submit("second", 0.0, after=["first"])
+    lab.ended("second")
+    assert "Rerun 'first' first" in lab.ask(RerunSubmission("second", reruns=0)).message
+    assert [lab.ask(RerunSubmission(name, reruns=0)) for name in ("first", "second")] == [1, 1]
+    assert lab.report("second").status == "PENDING"
 
 
 def test_acting_on_another_users_job_needs_force_and_is_recorded():

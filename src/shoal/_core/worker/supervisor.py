@@ -1,8 +1,8 @@
 """A supervisor: a worker that runs a submitted job's command, run after run, under a task lease.
 
-It claims a ticket before it asks for runs, so its agent can end the lease between two runs as it
-does between two tasks. It takes short runs several at a time, and gives back those that are left
-waiting behind a slow one.
+It takes short runs several at a time, and gives back those that are left waiting behind a slow one.
+Each run has a ticket: the first is claimed before it asks, and each other just before it begins. So
+its agent can end the lease between two runs, and can tell which never began if the supervisor dies.
 
 A command that may be retried elsewhere is paused while the control service does not answer. The
 service waits that long before it retries, so the command never runs twice at once.
@@ -148,6 +148,8 @@ class _LeaseRunner:
         self._ticket = order.ticket
         self._port = host.free_port() if order.spec.nodes else 0
 
+        self._is_ticket_used = False  # Whether a run has begun with it.
+        self._batch_number = 0
         self._waiting: deque[RunAssignment] = deque()
         self._command: RunningCommand | None = None
         self._index: int | None = None  # Of the run that has the command.
@@ -208,14 +210,27 @@ class _LeaseRunner:
             self._return_waiting()
         if not self._waiting:
             may_go_on = self._spec.array is not None and self._is_reusable
-            goes_on = may_go_on and self._gate.claim(self._ticket + 1)
-            self._ticket += goes_on
+            goes_on = may_go_on and self._claim_next_ticket()
             self._transition(SupervisorState.WANTS_RUNS if goes_on else SupervisorState.DONE)
             self._report()
-        elif self._may_run():
+        elif not self._may_run():
+            return
+        elif not self._is_ticket_used or self._claim_next_ticket():
             self._begin(self._waiting.popleft())
+        else:
+            self._return_waiting()
+            self._transition(SupervisorState.DONE)
+            self._report()
+
+    def _claim_next_ticket(self) -> bool:
+        if not self._gate.claim(self._ticket + 1):
+            return False
+        self._ticket += 1
+        self._is_ticket_used = False
+        return True
 
     def _begin(self, run: RunAssignment) -> None:
+        self._is_ticket_used = True
         self._index = run.index
         self._is_stopping = False
         printed = partial(self._on_printed, run.index)
@@ -246,8 +261,9 @@ class _LeaseRunner:
             self._is_stopping = True
             self._command.stop(outcome, grace_s)
 
-    def _return_if_slow(self, ticket: int) -> None:
-        if ticket == self._ticket and self._state is SupervisorState.BUSY:
+    def _report_if_slow(self, batch_number: int) -> None:
+        """The service so learns which run has begun, and gets back those behind it."""
+        if batch_number == self._batch_number and self._state is SupervisorState.BUSY:
             self._return_waiting()
             self._advance()
 
@@ -331,8 +347,8 @@ class _LeaseRunner:
         if has_asked and self._state is SupervisorState.WANTS_RUNS:
             self._transition(SupervisorState.BUSY)
             self._waiting += runs
-            if len(runs) > 1:
-                self._clock.after(2 * _BATCH_S, self._return_if_slow, self._ticket)
+            self._batch_number += 1
+            self._clock.after(2 * _BATCH_S, self._report_if_slow, self._batch_number)
         if self._command is not None and self._is_paused and self._may_run():
             self._is_paused = False
             self._command.resume()

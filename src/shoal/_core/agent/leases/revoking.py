@@ -144,6 +144,8 @@ class LeaseRevoker:
         if lease is None:
             return
         cause = "its worker has exited"
+        if lease.hosts_supervisor:  # Its holder first learns which of its runs never began.
+            self.revoke(lease, cause=cause)
         if lease.hosts_actor or lease.hosts_supervisor:
             self._outbox[lease.holder].append(WorkerExited(worker.address, exit))
         if lease.state is LeaseState.STARTING:

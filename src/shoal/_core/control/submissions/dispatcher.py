@@ -9,6 +9,7 @@ from shoal._core.control.submissions.outcomes import (
     node_lost,
     not_started,
     supervisor_died,
+    with_unknown_start,
 )
 from shoal._core.control.submissions.states import SubmissionState
 from shoal._core.control.submissions.supervisors import LeasedSupervisor, SupervisorTable
@@ -65,6 +66,7 @@ class RunDispatcher:
             rank, now = saved.runs[0].rank, self._clock.now()
             supervisor = LeasedSupervisor(job, worker, saved.agent, saved.lease, rank, now)
             supervisor.serial = saved.serial
+            supervisor.has_begun_first_run = len(saved.runs) == 1  # Unless it asks for it again.
             self._supervisors.add(supervisor)
             for assignment in saved.runs:
                 self._supervisors.give(supervisor, assignment)
@@ -102,7 +104,10 @@ class RunDispatcher:
     def on_tasks_recalled(self, peer: str, message: TasksRecalled) -> None:
         """A supervisor that has claimed a ticket finds out by itself, and reports it."""
         supervisor = self._supervisors.by_lease.get((peer, message.lease))
-        if supervisor is not None and not message.begun:
+        if supervisor is None:
+            return
+        supervisor.final_ticket = message.begun
+        if not message.begun:
             self._supervisors.remove(supervisor)
             self._leases.ask_again(supervisor.job)
 
@@ -133,6 +138,8 @@ class RunDispatcher:
         supervisor.heard_at = self._clock.now()
         has_news = report.serial > supervisor.serial
         supervisor.serial = report.serial
+        supervisor.ticket = report.ticket
+        supervisor.has_begun_first_run = report.state is SupervisorState.BUSY
         if has_news:
             self._take_news(supervisor, report)
         if peer not in self._supervisors.by_worker:  # Its job has ended, or is placed anew.
@@ -249,10 +256,15 @@ class RunDispatcher:
         self._lifecycle.update_demand(job)
 
     def _lose(self, supervisor: LeasedSupervisor, outcome: SubmissionOutcome) -> None:
+        least_begun, most_begun = supervisor.begun_bounds()
         runs = [self._supervisors.take(supervisor, index) for index in list(supervisor.runs)]
         self._supervisors.remove(supervisor)
-        for run in runs:
-            self._lifecycle.command_lost(run, supervisor.rank, outcome, supervisor.heard_at)
+        for position, run in enumerate(runs):
+            if position >= most_begun:
+                self._lifecycle.take_back(run, supervisor.rank)
+            else:
+                loss = outcome if position < least_begun else with_unknown_start(outcome)
+                self._lifecycle.command_lost(run, supervisor.rank, loss, supervisor.heard_at)
         self._lifecycle.update_demand(supervisor.job)
 
     def _is_leased(self, supervisor: LeasedSupervisor) -> bool:

@@ -80,6 +80,12 @@ def supervisor_died(message: WorkerExited) -> SubmissionOutcome:
     return SubmissionOutcome(_FAILED, text, SubmissionError.SUPERVISOR_DIED)
 
 
+def with_unknown_start(loss: SubmissionOutcome) -> SubmissionOutcome:
+    """For a run that was lost with a supervisor which had yet to report on it."""
+    doubt = "It is not known whether its command ran: it had been sent there, but not reported on."
+    return replace(loss, message=f"{loss.message} {doubt}")
+
+
 def not_started(pickled: bytes) -> SubmissionOutcome:
     """For a job whose lease was refused with this pickled error."""
     error = pickle.loads(pickled)

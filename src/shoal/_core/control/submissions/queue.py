@@ -261,6 +261,13 @@ class SubmissionQueue:
             if digest not in self._packages:
                 text = f"The head no longer has the code of the job {job.id!r}. Submit it anew."
                 return Refusal(RefusalReason.FILES_DELETED, text)
+        for other in self._awaited_by(job.spec):
+            if other.status in (SubmissionStatus.FAILED, SubmissionStatus.STOPPED):
+                text = (
+                    f"The job {job.id!r} is to run after {other.id!r}, which is {other.status}. "
+                    f"Rerun {other.whole.id!r} first."
+                )
+                return Refusal(RefusalReason.DEPENDENCY_FAILED, text)
         # One that has begun has had all that it waited for.
         return None if job.progress.attempts else self._refusal_of_dependencies(job.spec)
 

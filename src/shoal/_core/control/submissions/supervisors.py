@@ -29,15 +29,26 @@ class LeasedSupervisor:
         self.agent = agent
         self.lease = lease
         self.rank = rank
-        self.runs: dict[int | None, RunAssignment] = {}  # By index.
+        self.runs: dict[int | None, RunAssignment] = {}  # By index, in the order of running.
         self.has_had_runs = False
         self.serial = 0  # Of its last report.
+        self.ticket: int | None = None  # Of the first of its runs. Each next run has one more.
+        self.final_ticket: int | None = None  # The last that it claimed, once it can claim no more.
+        self.has_begun_first_run = False
         self.heard_at = now
         self.open_report: SupervisorReport | None = None  # While it waits for others to be ready.
 
     def run_at(self, index: int | None) -> SubmittedJob:
         runs = self.job.runs
         return self.job if runs is None or index is None else runs.by_index[index]
+
+    def begun_bounds(self) -> tuple[int, int]:
+        """How many of its runs have begun, at least and at most."""
+        least = int(self.has_begun_first_run)
+        if self.ticket is None or self.final_ticket is None:
+            return least, len(self.runs)
+        claimed = self.final_ticket - self.ticket + 1
+        return max(least, claimed - 1), claimed
 
 
 class SupervisorTable:

@@ -36,7 +36,8 @@ class RefusalReason(enum.IntEnum):
     ARRAY_TOO_LARGE = 32
     RUN_OF_AN_ARRAY = 33
     OVER_QUOTA = 34
-    NO_SUCH_ACCOUNT = 33
+    NO_SUCH_ACCOUNT = 35
+    DEPENDENCY_FAILED = 36
 
 
 class Refusal(Part):
