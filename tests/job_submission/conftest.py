@@ -13,7 +13,9 @@ from shoal.job_submission import JobSubmissionClient
 def _shared_cluster():
     cluster = Cluster()
     cluster.add_node(num_cpus=2)
-    cluster.add_node(num_cpus=0, num_gpus=1, resources={"desk": 1}, labels={"zone": "b"})
+    cluster.add_node(
+        num_cpus=0, num_gpus=1, gpu_memory=80 * 2**30, resources={"desk": 1}, labels={"zone": "b"}
+    )
     yield cluster
     cluster.shutdown()
 

@@ -4,7 +4,8 @@ import re
 import shutil
 
 import pytest
-from job_tools import output, python
+from job_tools import output, python, running
+from support import eventually
 
 from shoal.job_submission import JobErrorType, JobStatus
 
@@ -47,6 +48,25 @@ def test_a_command_sees_only_its_own_gpus_and_its_tasks_see_theirs(client):
     """
     assert output(client, entrypoint=python(program)) == "['', '0']\n"
     assert output(client, entrypoint="echo $CUDA_VISIBLE_DEVICES", entrypoint_num_gpus=1) == "0\n"
+
+
+def test_commands_share_a_gpu_by_its_memory(client, job):
+    holder = running(client, client.submit_job(entrypoint="sleep 600", entrypoint_gpu_memory=2**35))
+    details = client.get_job_info(holder)
+    assert (details.entrypoint_gpu_memory, details.entrypoint_num_gpus) == (2**35, None)
+    assert (
+        job("submit", "--entrypoint-gpu-memory=48G", "echo $CUDA_VISIBLE_DEVICES").stdout == "0\n"
+    )
+    large = job("submit", "--no-wait", "--entrypoint-gpu-memory=49G", "true").stdout.strip()
+    eventually(lambda: "It waits for 49 GiB" in client.get_job_info(large).message)
+    capped = client.submit_job(entrypoint="true", entrypoint_gpu_memory=2**35, quota={"GPU": 0.25})
+    assert "whole quota of 0.25 GPU" in client.get_job_info(capped).message
+    client.stop_job(holder)
+    assert client.wait_job(large).status is JobStatus.SUCCEEDED
+    with pytest.raises(ValueError, match="Use --entrypoint-gpu-memory"):
+        client.submit_job(entrypoint="true", entrypoint_resources={"gpu_memory": 2**30})
+    with pytest.raises(ValueError, match="not both"):
+        client.submit_job(entrypoint="true", entrypoint_num_gpus=1, entrypoint_gpu_memory=2**30)
 
 
 def test_the_output_file_has_more_than_the_head_keeps(client, tmp_path, monkeypatch):

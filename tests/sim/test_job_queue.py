@@ -182,6 +182,15 @@ def test_jobs_that_ask_for_nothing_neither_all_start_nor_block_a_gpu_job_or_thei
     assert "12 at a time" in lab.report("idle12").message
 
 
+@pytest.mark.parametrize("limit_s", [None, 100.0])
+def test_the_estimate_for_a_job_that_stays_on_the_head_counts_on_no_other_node(limit_s):
+    lab = Lab({"CPU": 0}, {"CPU": 1})
+    lab.submit("holder", time_limit_s=limit_s), lab.submit("next")
+    lab.world.run_for(2)
+    holder, estimate = lab.report("holder"), lab.report("next").estimated_start
+    assert estimate == (limit_s and pytest.approx(holder.progress.began_at + limit_s, abs=5))
+
+
 def test_more_jobs_that_ask_for_nothing_run_as_the_cluster_grows():
     lab = Lab({"CPU": 0}, checked=True)
     for number in range(5):
@@ -484,6 +493,15 @@ def test_a_job_is_retried_when_its_node_is_lost_and_never_runs_twice_at_once(fau
     report = lab.ended("job")
     assert report.status == "FAILED" and "no retry left" in report.message
     assert b"queued for retry 1 of 1" in lab.ask(ReadSubmissionLog("job", 0)).data
+
+
+def test_a_requeued_job_says_why_it_waits_again():
+    lab = Lab({"CPU": 0}, {"CPU": 1})
+    lab.submit("job", shape=shape(CPU=1), retries=2)
+    lab.wait(lambda: lab.starts("job"))
+    lab.cluster.network.cut(lab.break_node(lab.starts("job")[0]).host)
+    lab.world.run_for(13)
+    assert "queued for retry 1 of 2" in lab.report("job").message
 
 
 def test_a_job_with_retries_waits_out_a_long_outage_of_the_head_and_runs_once():

@@ -74,6 +74,7 @@ class JobSubmissionClient:
         submission_id: str | None = None,
         entrypoint_num_cpus: float | None = None,
         entrypoint_num_gpus: float | None = None,
+        entrypoint_gpu_memory: float | None = None,
         entrypoint_memory: float | None = None,
         entrypoint_resources: Mapping[str, float] | None = None,
         entrypoint_label_selector: Mapping[str, str] | None = None,
@@ -98,7 +99,11 @@ class JobSubmissionClient:
         once. `output` names a file on its node for its whole log.
         """
         shape = entrypoint_shape(
-            entrypoint_num_cpus, entrypoint_num_gpus, entrypoint_memory, entrypoint_resources
+            entrypoint_num_cpus,
+            entrypoint_num_gpus,
+            entrypoint_gpu_memory,
+            entrypoint_memory,
+            entrypoint_resources,
         )
         spec = make_spec(
             entrypoint,

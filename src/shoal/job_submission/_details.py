@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from shoal._core.protocol.messages import SubmissionReport
-from shoal._core.scheduling.resources import CPU, GPU, UNIT, to_floats
+from shoal._core.scheduling.resources import CPU, GPU, GPU_MEMORY, UNIT, to_floats
 from shoal._support.output_patterns import expand, values_for_run
 from shoal._support.redaction import redact_environment
 from shoal.job_submission._arrays import format_array
@@ -90,6 +90,7 @@ class JobDetails(JobInfo):
     job_id: str | None = None
     driver_info: DriverInfo | None = None
     run_time: int | None = None  # When its command began.
+    entrypoint_gpu_memory: int | None = None
     priority: int = 0
     weight: float = 1.0
     quota: dict[str, float] | None = None
@@ -138,6 +139,7 @@ def details_of(report: SubmissionReport) -> JobDetails:
         runtime_env=json.loads(redact_environment(spec.environment) or "{}"),
         entrypoint_num_cpus=resources.pop(CPU, None),
         entrypoint_num_gpus=resources.pop(GPU, None),
+        entrypoint_gpu_memory=int(resources.pop(GPU_MEMORY, 0)) or None,
         entrypoint_memory=int(resources.pop("memory", 0)) or None,
         entrypoint_resources=resources or None,
         driver_node_id=progress.node_id or None,

@@ -9,8 +9,18 @@ from typing import Any
 import msgspec
 
 from shoal._core.protocol.messages import SubmissionFilter, SubmissionSpec, SubmissionStatus
+from shoal._core.scheduling.gpu_memory import check_gpu_memory
 from shoal._core.scheduling.labels import parse_selector
-from shoal._core.scheduling.resources import CPU, GPU, UNIT, Shape, make_shape, to_units
+from shoal._core.scheduling.resources import (
+    CPU,
+    GPU,
+    GPU_MEMORY,
+    STORE,
+    UNIT,
+    Shape,
+    make_shape,
+    to_units,
+)
 from shoal._core.scheduling.validation import (
     check_account,
     check_priority,
@@ -29,6 +39,12 @@ _LONGEST_ID = 200
 _LONGEST_PATH = 4000
 _MOST_DEPENDENCIES = 10_000
 _MOST_NODES = 10_000
+_OPTION_FOR = {
+    CPU: "entrypoint_num_cpus",
+    GPU: "entrypoint_num_gpus",
+    GPU_MEMORY: "entrypoint_gpu_memory",
+    "memory": "entrypoint_memory",
+}
 
 
 def make_spec(
@@ -94,13 +110,19 @@ def make_filter(
     )
 
 
-def entrypoint_shape(cpus: object, gpus: object, memory: object, resources: object) -> Shape:
+def entrypoint_shape(
+    cpus: object, gpus: object, gpu_memory: object, memory: object, resources: object
+) -> Shape:
     """The resources that the job's command holds."""
-    amounts = {} if resources is None else check_resources("entrypoint_resources", resources)
+    amounts = {} if resources is None else _check_custom_resources(resources)
     named = ((CPU, "num_cpus", cpus), (GPU, "num_gpus", gpus), ("memory", "memory", memory))
     for resource, name, amount in named:
         if amount is not None:
             amounts[resource] = to_units(f"entrypoint_{name}", amount)
+    if gpu_memory is not None:
+        amounts[GPU_MEMORY] = check_gpu_memory("entrypoint_gpu_memory", gpu_memory)
+    if amounts.get(GPU) and amounts.get(GPU_MEMORY):
+        raise ValueError("Give entrypoint_num_gpus or entrypoint_gpu_memory, not both")
     return make_shape(amounts)
 
 
@@ -114,6 +136,17 @@ def check_metadata(metadata: Any) -> dict[str, str]:
     if len(msgspec.msgpack.encode(dict(metadata))) > LARGEST_METADATA:
         raise ValueError(f"A job's metadata may take {LARGEST_METADATA} bytes at most")
     return dict(metadata)
+
+
+def _check_custom_resources(resources: object) -> dict[str, int]:
+    """Its errors name the options of jobs, which differ from those of tasks."""
+    for name in resources if isinstance(resources, Mapping) else ():
+        if option := _OPTION_FOR.get(name):
+            flag = "--" + option.replace("_", "-")
+            raise ValueError(f"Use {flag} ({option} in Python), not {name!r} among the resources")
+        if name == STORE:
+            raise ValueError(f"A job cannot reserve {STORE}")
+    return check_resources("entrypoint_resources", resources)
 
 
 def _check_dependencies(after: object) -> list[str]:

@@ -18,7 +18,7 @@ from shoal._core.scheduling.feasibility import (
 )
 from shoal._core.scheduling.labels import Constraint, Selector
 from shoal._core.scheduling.request import Request
-from shoal._core.scheduling.resources import GPU_MEMORY, UNIT, Shape, as_written
+from shoal._core.scheduling.resources import GPU, GPU_MEMORY, UNIT, Shape, amount_in, as_written
 from shoal._support.sizes import format_size
 from shoal._support.spelling import suggestion
 
@@ -45,12 +45,19 @@ def resource_name(resource: str) -> str:
 
 def amount(resource: str, units: int) -> str:
     if is_command_slot(resource):
-        return f"a slot for a command ({UNIT // units} to a node)"
+        return "a slot for a command"
     if resource == "memory":
         return f"{format_size(units / UNIT)} of memory"
     if resource == GPU_MEMORY:
         return f"{format_size(units / UNIT)} of GPU memory"
     return f"{units / UNIT:.12g} {resource}"
+
+
+def amount_asked(shape: Shape, resource: str) -> str:
+    """What the shape has of one resource. A share of a GPU may have been asked for in bytes."""
+    if resource == GPU and amount_in(shape, GPU_MEMORY):
+        resource = GPU_MEMORY
+    return amount(resource, amount_in(shape, resource))
 
 
 def amounts(shape: Shape) -> str:

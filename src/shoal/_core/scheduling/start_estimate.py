@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from shoal._core.scheduling.fit import can_ever_run
 from shoal._core.scheduling.node_view import Ending, NodeView
+from shoal._core.scheduling.placement import candidates_for
 from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import ResourceSet, Shape, amount_in
 
@@ -62,7 +63,7 @@ def estimate_start(
     `ahead` has the work that goes first, in order. Quotas are not looked at.
     """
     nodes = list(views)
-    suitable = [node for node in nodes if can_ever_run(wanted.request, node)]
+    suitable = _suitable(wanted.request, nodes)
     rivals = [each for each in ahead if _competes(each, wanted.request, suitable, nodes)]
     if sum(each.runs for each in rivals) * len(nodes) > _MOST_STEPS:
         return None
@@ -70,6 +71,11 @@ def estimate_start(
     if all(plan.start(each) for each in [*rivals, wanted._replace(runs=1)]):
         return plan.time
     return None
+
+
+def _suitable(request: Request, nodes: list[NodeView]) -> list[NodeView]:
+    candidates = candidates_for(request, {node.node_id: node for node in nodes})
+    return [node for node in candidates if can_ever_run(request, node)]
 
 
 def _competes(
@@ -87,17 +93,18 @@ class _Plan:
 
     def __init__(self, nodes: list[NodeView], now: float) -> None:
         self.time = now
-        self._nodes = [(node, node.resource_pool.free.copy()) for node in nodes]
+        self._nodes = nodes
+        self._free = {node.node_id: node.resource_pool.free.copy() for node in nodes}
         self._ends: list[tuple[float, int, ResourceSet, Ending]] = []  # A heap.
         self._order = itertools.count()
-        for node, free in self._nodes:
+        for node in nodes:
             for ending in node.endings:
-                self._expect(ending, free)
+                self._expect(ending, self._free[node.node_id])
 
     def start(self, waiting: WaitingRuns) -> bool:
         """Lets time pass until all have started. Returns False if the known ends are not enough."""
         shape, limit_s = waiting.request.shape, waiting.request.time_limit_s
-        suitable = [free for node, free in self._nodes if can_ever_run(waiting.request, node)]
+        suitable = [self._free[node.node_id] for node in _suitable(waiting.request, self._nodes)]
         for _ in range(waiting.runs):
             while len(with_room := [f for f in suitable if not f.lacks(shape)]) < waiting.nodes:
                 if not self._ends:

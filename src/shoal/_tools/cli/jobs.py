@@ -70,6 +70,7 @@ def job_command() -> None:
 @click.option("--metadata-json", help="Strings to keep with the job, as a JSON object.")
 @click.option("--entrypoint-num-cpus", type=float, help="CPUs to reserve for the command itself.")
 @click.option("--entrypoint-num-gpus", type=float, help="GPUs to reserve for the command itself.")
+@click.option("--entrypoint-gpu-memory", type=MEMORY, help="Or so much of one GPU: 20G.")
 @click.option("--entrypoint-memory", type=MEMORY, help="Memory to reserve and hold it to: 4G.")
 @click.option("--entrypoint-resources", help="Other resources to reserve: Custom=1, or JSON.")
 @click.option("--entrypoint-label-selector", help='Where it may run, as JSON: \'{"zone": "a"}\'.')

@@ -217,7 +217,7 @@ class SubmissionQueue:
             text = f"The queue is full: {MOST_PENDING:,} jobs have yet to end."
             return Refusal(RefusalReason.QUEUE_FULL, text)
         if resource := over_quota(whole_shape(spec), spec.quota, used={}):
-            asked = phrases.amount(resource, amount_in(whole_shape(spec), resource))
+            asked = phrases.amount_asked(whole_shape(spec), resource)
             limit = phrases.amount(resource, amount_in(spec.quota, resource))
             text = f"Its command asks for {asked}, and its quota, which covers that, is {limit}."
             return Refusal(RefusalReason.OVER_QUOTA, text)

@@ -166,13 +166,14 @@ class JobReporter:
         runs = job.whole.runs
         job_policy = policy_of(job.whole.spec)
         quotas = self._accounts.quotas_of(job_policy)
-        if never := self._accounts.quota_refusal(job_policy, whole_shape(job.spec)):
+        charge = whole_shape(job.spec, views)
+        if never := self._accounts.quota_refusal(job_policy, charge):
             text = never
         elif never := status_text.why_never(job.spec, request, views):
             text = never
         elif runs is not None and not runs.startable_count:
             text = f"Its array has {len(runs.active):,} running, which is as many as it may."
-        elif full := status_text.why_no_quota(whole_shape(job.spec), quotas, views):
+        elif full := status_text.why_no_quota(charge, quotas, views):
             text = f"{full} {report.message}"
         elif lack := status_text.why_no_room(job.spec, request, views):
             text = f"{lack} {report.message}"
@@ -182,6 +183,8 @@ class JobReporter:
             text = "Its runtime environment is being set up."
         else:
             text = report.message
+        if job.progress.retries_used:
+            text = f"{status_text.why_requeued(job)} {text}"
         report.message = report.notice = text
 
     def _estimate_start(self, job: SubmittedJob, views: list[NodeView]) -> float | None:

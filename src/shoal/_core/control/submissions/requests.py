@@ -1,5 +1,7 @@
 """What a submitted job asks of the scheduler: its request, its policy, and a gang's group."""
 
+from collections.abc import Iterable
+
 from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.submissions.files import uploads_of
 from shoal._core.control.submissions.states import SubmittedJob
@@ -7,6 +9,8 @@ from shoal._core.ids import job_id_for_submission
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import GroupSpec, Job, Layout, Submission, SubmissionSpec
 from shoal._core.scheduling.commands import STOP_GRACE_S, needs_slot, slot_name, slot_size
+from shoal._core.scheduling.node_view import NodeView
+from shoal._core.scheduling.quotas import least_charge
 from shoal._core.scheduling.request import JobPolicy, NodeAffinity, Request
 from shoal._core.scheduling.resources import Shape, sum_of
 
@@ -48,9 +52,10 @@ def program_of(job: SubmittedJob) -> Job:
     )
 
 
-def whole_shape(spec: SubmissionSpec) -> Shape:
-    """What one run holds, on all its nodes together."""
-    return tuple((name, amount * (spec.nodes or 1)) for name, amount in spec.shape)
+def whole_shape(spec: SubmissionSpec, nodes: Iterable[NodeView] = ()) -> Shape:
+    """What one run holds in all. GPU memory is its share of the largest card that `nodes` have."""
+    shape = least_charge(spec.shape, nodes)
+    return tuple((name, amount * (spec.nodes or 1)) for name, amount in shape)
 
 
 def present_slot_size(nodes: NodeTable) -> int:

@@ -73,10 +73,10 @@ def why_no_room(spec: SubmissionSpec, request: Request, nodes: Sequence[NodeView
     verdict = verdicts[: spec.nodes or 1][-1]
     if verdict.fit is Fit.NOW:
         return ""
-    amount = amount_in(request.shape, verdict.detail)
     if is_command_slot(verdict.detail):
-        return f"Jobs that hold no CPU run {UNIT // amount} at a time."
-    need = phrases.amount(verdict.detail, amount)
+        slot_count = UNIT // amount_in(request.shape, verdict.detail)
+        return f"Jobs that hold no CPU run {slot_count} at a time."
+    need = phrases.amount_asked(request.shape, verdict.detail)
     if spec.nodes:
         need += f" on each of {phrases.counted(spec.nodes, 'node')}"
     if verdict.fit is Fit.RESERVED:
@@ -95,6 +95,11 @@ def place_in_queue(ahead: int, has_rival_accounts: bool) -> str:
     if has_rival_accounts:
         return f"{text} by priority and arrival, but between accounts their shares decide."
     return f"{text}."
+
+
+def why_requeued(job: SubmittedJob) -> str:
+    count = f"{job.progress.retries_used} of {job.spec.retries}"
+    return f"Its node was lost or drained, so it is queued for retry {count}."
 
 
 def how_running(job: SubmittedJob) -> str:
