@@ -12,7 +12,7 @@ import pytest
 from faulting import control_service
 from forwarding import Forward
 from stock import echo
-from support import PATIENCE_S, eventually
+from support import PATIENCE_S, eventually, run_python
 
 import shoal as ray
 from shoal.cluster_utils import Cluster
@@ -151,6 +151,25 @@ def test_a_frozen_driver_holds_up_nobody_and_costs_the_head_no_memory(forward, n
         finally:
             frozen.send_signal(signal.SIGCONT)
         assert frozen.communicate(timeout=PATIENCE_S)[0] == f"{999 * 100_000}\n"
+
+
+def test_a_driver_is_told_where_output_that_it_was_too_slow_for_is_left_out(forward):
+    program = f"""
+        import os, signal, shoal as ray
+        ray.init("ray://{forward.address}")
+
+        @ray.remote(resources={{"far": 1}})
+        def flood(driver):
+            os.kill(driver, signal.SIGSTOP)
+            for _ in range(4000):
+                os.write(1, b"x" * 9999 + b"\\n")
+            os.kill(driver, signal.SIGCONT)
+
+        ray.get(flood.remote(os.getpid()))
+    """
+    done = run_python(program)
+    assert done.stderr.count("is left out here") == 1
+    assert 8 * MIB < len(done.stdout) < 17 * MIB
 
 
 def test_the_relay_keeps_nothing_of_a_driver_that_has_left(forward, nodes):

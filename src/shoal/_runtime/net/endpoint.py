@@ -103,6 +103,11 @@ class Endpoint:
         pipes: list[Connection] = channel.pipes[:1]  # type: ignore[assignment]
         return len(pipes[0].unsent) if pipes else channel.log_bytes
 
+    def bytes_kept_for(self, peer: str) -> int:
+        """Like `backlog`, but with what is on its way and would have to be sent again."""
+        channel = self.channels.by_peer.get(peer)
+        return max(self.backlog(peer), channel.log_bytes if channel else 0)
+
     def accept_waiting(self) -> None:
         self._acceptor.accept_all()
         for connection in [c for c in self._connections if not self.channels.knows(c)]:

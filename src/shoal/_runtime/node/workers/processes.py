@@ -85,6 +85,7 @@ class _Process:
         self.pipes: list[OutputPipe] = []
         self.fork_server: ForkServerClient | None = None
         self.is_cancelled = False  # It was killed before it was forked.
+        self.is_output_dropped = False  # Its driver is too far behind, and has been told.
         self._final_gate_value = 0
 
     def add_to_gate(self, amount: int) -> int:
@@ -270,12 +271,24 @@ class WorkerProcesses:
         self._end(name, exit, shortage_in(error))
 
     def _forward_output(self, process: _Process, is_stderr: bool, text: str) -> None:
-        driver = process.job.driver
         self._events.process_printed(
             process.name, Printed(text, is_stderr, "", process.pid, NO_TASK)
         )
-        if process.job.log_to_driver and self._endpoint.backlog(driver) < _MAX_OUTPUT_BACKLOG:
+        if not process.job.log_to_driver:
+            return
+        driver = process.job.driver
+        # It resumes only well below the limit, so that there are few gaps and few notices.
+        limit = _MAX_OUTPUT_BACKLOG // 2 if process.is_output_dropped else _MAX_OUTPUT_BACKLOG
+        if self._endpoint.bytes_kept_for(driver) < limit:
+            process.is_output_dropped = False
             self._endpoint.outbox[driver].append(Output(text, is_stderr, f"pid={process.pid}"))
+        elif not process.is_output_dropped:
+            process.is_output_dropped = True
+            self._warn(
+                driver,
+                f"Output of pid={process.pid} is left out here, because it came faster than this "
+                "program could take it. `shoal logs` has the latest of it.",
+            )
 
     def _end(self, name: str, exit: WorkerExit, shortage: int = 0) -> None:
         process = self._processes.pop(name, None)
