@@ -49,6 +49,10 @@ def is_relayed(host_port: str) -> bool:
     return host_port.rpartition(":")[0].endswith(_RELAYED)
 
 
+def is_loopback(ip: str) -> bool:
+    return ip.startswith("127.") or ip == "::1"
+
+
 def join_host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 

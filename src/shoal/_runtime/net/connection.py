@@ -5,6 +5,7 @@ import socket
 import sys
 from collections.abc import Callable
 
+from shoal._core.protocol.addresses import is_loopback
 from shoal._core.protocol.framing import BadFrame, FrameReader, encode_refusal
 from shoal._core.protocol.messages import Message
 from shoal._runtime.linux.portable import TCP_USER_TIMEOUT
@@ -21,8 +22,14 @@ def would_block(error: OSError) -> bool:
 
 
 def detect_silence(sock: socket.socket) -> None:
-    """Has a TCP connection break when its other side falls silent. Another then takes its place."""
+    """Has a TCP connection break when its other side falls silent. Another then takes its place.
+
+    Not on loopback, where nothing is lost. The kernel would also break a connection whose other
+    side only reads slowly, as a tunnel over a slow link does, and its data would be sent anew.
+    """
     with contextlib.suppress(OSError):
+        if is_loopback(sock.getpeername()[0]):
+            return
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_S)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)

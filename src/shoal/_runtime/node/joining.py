@@ -11,7 +11,13 @@ from concurrent.futures import Future
 from msgspec.structs import replace
 
 from shoal._core.control.settings import ControlSettings
-from shoal._core.protocol.addresses import AGENT, host_port_of, join_host_port, split_host_port
+from shoal._core.protocol.addresses import (
+    AGENT,
+    host_port_of,
+    is_loopback,
+    join_host_port,
+    split_host_port,
+)
 from shoal._core.protocol.messages import CheckReachable, GetClusterId, ReachabilityResult
 from shoal._runtime.files.tmpfiles import keep_folder
 from shoal._runtime.linux.routes import own_address_towards
@@ -42,7 +48,7 @@ def join_cluster(config: NodeConfig, site: Site) -> Site:
     """Checks this node's address and token with the head. Returns the site with both."""
     towards_head = _own_address_towards(config.head)
     ip = config.ip or towards_head
-    if _is_loopback(ip) and not _is_loopback(towards_head):
+    if is_loopback(ip) and not is_loopback(towards_head):
         raise ValueError(
             f"Other nodes cannot reach {ip}. Leave out --node-ip-address, or give {towards_head}."
         )
@@ -162,7 +168,7 @@ def _head_listeners(config: NodeConfig, ip: str) -> list[socket.socket]:
     elif config.tries_client_port and config.agent_port != CLIENT_PORT:
         with contextlib.suppress(OSError):
             listeners.append(listen(ip, CLIENT_PORT))
-    if not _is_loopback(ip):  # `ssh -L` and `kubectl port-forward` connect to the loopback address.
+    if not is_loopback(ip):  # `ssh -L` and `kubectl port-forward` connect to the loopback address.
         for listener in listeners[:]:
             with contextlib.suppress(OSError):
                 listeners.append(listen(_LOOPBACK, listener.getsockname()[1]))
@@ -190,10 +196,6 @@ def _listen(ip: str, port: int, flag: str = "", any_port_will_do: bool = False) 
                 f"Port {port} of {ip} is in use. Choose another with {flag}."
             ) from None
         raise ValueError(f"Cannot listen on {ip}: {error}. Is it this machine's?") from None
-
-
-def _is_loopback(ip: str) -> bool:
-    return ip.startswith("127.") or ip == "::1"
 
 
 def _own_address_towards(host_port: str) -> str:

@@ -2,7 +2,8 @@
 
 The receiver sends its own address, with the keys and sizes of the blobs that it wants. For each,
 the sender answers with one byte, which says whether it has the blob, and then with the blob, which
-is received straight into the arena. Small blobs that are wanted together share a request.
+is received straight into the arena. Small blobs that are wanted together share a request. To and
+from a relayed node, the answer is paced.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from shoal._core.protocol.addresses import host_port_of
+from shoal._core.protocol.addresses import host_port_of, is_relayed
 from shoal._core.protocol.messages import BlobLocation, Block, PinFailure, PinFailureReason
 from shoal._core.store.catalog import GONE, NO_ROOM, Catalog
 from shoal._core.store.storage import WhenPulled
@@ -25,6 +26,7 @@ from shoal._runtime.limits import RETRY_S, shortage_in
 from shoal._runtime.net.connection import clear_tls_error
 from shoal._runtime.net.credentials import BULK
 from shoal._runtime.net.loop import EventLoop
+from shoal._runtime.net.pacing import PacedReceiver, PacedSender
 from shoal._runtime.net.shortages import warn_of_shortage
 from shoal._runtime.net.tcp import TcpPort
 from shoal._runtime.store.arena import Arena
@@ -39,10 +41,13 @@ _REQUEST_BYTES = 2**23  # A request is full at this much data, or at the count b
 _REQUEST_BLOBS = 64
 _TIMEOUT_S = 15.0
 
+_Source = socket.socket | PacedReceiver
+
 
 class _Request(msgspec.Struct, array_like=True):
     receiver: str
     blobs: list[tuple[bytes, int]]
+    is_paced: bool = False
 
 
 class _Pull(NamedTuple):
@@ -61,14 +66,17 @@ class BlobSender:
 
     def on_bulk_connection(self, sock: socket.socket) -> None:
         """Sends blobs until the receiver hangs up."""
+        paced = PacedSender(sock)
         with sock, contextlib.suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
             while True:
                 sock.settimeout(None)
                 (size,) = _REQUEST_SIZE.unpack(_receive(sock, _REQUEST_SIZE.size))
                 sock.settimeout(_TIMEOUT_S)
-                self._send(sock, msgspec.msgpack.decode(_receive(sock, size), type=_Request))
+                request = msgspec.msgpack.decode(_receive(sock, size), type=_Request)
+                self._send(paced if request.is_paced else sock, request)
+                paced.finish_reply()
 
-    def _send(self, sock: socket.socket, request: _Request) -> None:
+    def _send(self, sock: socket.socket | PacedSender, request: _Request) -> None:
         answer: queue.SimpleQueue[list[tuple[Block, bytes] | None]] = queue.SimpleQueue()
         begin = partial(self._catalog.begin_sending, receiver=request.receiver)
         self._loop.post(lambda: answer.put([begin(key) for key, _ in request.blobs]))
@@ -131,10 +139,12 @@ class BlobPuller:
         try:
             with self._connection(agent) as sock:
                 blobs = [(pull.location.key, pull.location.size) for pull in pulls]
-                request = msgspec.msgpack.encode(_Request(self._address, blobs))
+                is_paced = any(is_relayed(host_port_of(end)) for end in (agent, self._address))
+                request = msgspec.msgpack.encode(_Request(self._address, blobs, is_paced))
                 sock.sendall(_REQUEST_SIZE.pack(len(request)) + request)
+                source = PacedReceiver(sock) if is_paced else sock
                 for pull in pulls:
-                    problems.append(self._receive_blob(sock, pull.location.size, pull.block))
+                    problems.append(self._receive_blob(source, pull.location.size, pull.block))
         except OutOfDiskError:
             problems.append(NO_ROOM)
         except Exception as error:
@@ -161,7 +171,7 @@ class BlobPuller:
             raise
         self._idle_sockets[agent].append(sock)
 
-    def _receive_blob(self, sock: socket.socket, size: int, block: Block) -> PinFailure | None:
+    def _receive_blob(self, sock: _Source, size: int, block: Block) -> PinFailure | None:
         if _receive(sock, 1) != _FOUND:
             return GONE
         if block.path or block.fresh:
@@ -170,7 +180,7 @@ class BlobPuller:
             _fill(sock, self._arena.writable(block, size))
         return None
 
-    def _receive_in_chunks(self, sock: socket.socket, size: int, block: Block) -> None:
+    def _receive_in_chunks(self, sock: _Source, size: int, block: Block) -> None:
         """For new pages, one more copy costs less than a page fault for each."""
         buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
         for start in range(0, size, _CHUNK_BYTES):
@@ -194,13 +204,13 @@ def _batches(pulls: list[_Pull]) -> Iterator[list[_Pull]]:
     yield batch
 
 
-def _receive(sock: socket.socket, size: int) -> bytes:
+def _receive(sock: _Source, size: int) -> bytes:
     data = bytearray(size)
     _fill(sock, memoryview(data))
     return bytes(data)
 
 
-def _fill(sock: socket.socket, target: memoryview) -> None:
+def _fill(sock: _Source, target: memoryview) -> None:
     while target:
         count = sock.recv_into(target, min(len(target), _CHUNK_BYTES))
         if not count:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import click
 import msgspec
 
-from shoal._core.protocol.addresses import split_host_port
+from shoal._core.protocol.addresses import is_loopback, split_host_port
 from shoal._core.scheduling.labels import NODE_ID
 from shoal._core.scheduling.node_type import NodeType
 from shoal._core.scheduling.resources import CPU, GPU, STORE, to_floats
@@ -99,7 +99,7 @@ def _address_of_head(order: Order) -> str:
     """`head_ip` may be an alias of ssh's, or a name that means loopback on the machine itself."""
     if is_own_host(order.head_ip):
         ip = str(socket.getaddrinfo(order.head_ip, 0)[0][4][0])
-        if not order.worker_ips or not (ip.startswith("127.") or ip == "::1"):
+        if not order.worker_ips or not is_loopback(ip):
             return ip
     for worker in order.worker_ips:
         with contextlib.suppress(OSError):

@@ -17,6 +17,7 @@ from shoal._runtime.net.relay.requests import (
     send_line,
     serve_dial,
 )
+from shoal.exceptions import AuthenticationError
 
 _log = logging.getLogger("shoal")
 _PAUSE_S = 0.25
@@ -44,7 +45,7 @@ class CallListener:
             except (OSError, RuntimeError) as error:  # The latter if no thread can be started.
                 if not self._has_warned and time.monotonic() > self._heard_at + _QUIET_OUTAGE_S:
                     self._has_warned = True
-                    _log.warning("Lost the connection to the cluster (%s). Trying again.", error)
+                    _log.warning("The cluster at %s %s. Trying again.", head, _describe(error))
             time.sleep(_PAUSE_S)
 
     def _take_calls(self, sock: socket.socket) -> None:
@@ -68,3 +69,10 @@ class CallListener:
             _, target, purpose = read_words(sock, handshake.TIMEOUT_S)
             own_process = join_host_port(site.ip, split_host_port(target)[1])
             serve_dial(self._credentials, sock, own_process, purpose)
+
+
+def _describe(error: Exception) -> str:
+    """A handshake also times out behind a large transfer, so that is no sign of another server."""
+    if isinstance(error, AuthenticationError | handshake.VersionMismatchError | RuntimeError):
+        return f"cannot be joined again ({error})"
+    return "does not answer: the connection is down or overloaded"
