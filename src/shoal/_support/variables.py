@@ -65,6 +65,12 @@ _LATE_FLAGS = (
     *(name for name in HONOURED if name.startswith("RAY_EXPERIMENTAL_NOSET_")),
 )
 
+KUBERAY_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
+"""KubeRay's operator sets this in the container of each node."""
+
+# A user cannot take these out, so a warning would be of no use.
+_SET_BY_KUBERAY = ("RAY_DASHBOARD_ENABLE_K8S_DISK_USAGE", "RAY_enable_autoscaler_v2")
+
 _ON = ("1", "true")
 _OFF = ("0", "false")
 
@@ -241,6 +247,8 @@ SYSTEM_CONFIG = NoEffect(
 def without_effect(environment: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """The variables that ask for something which will not happen, each with the reason."""
     for name in environment:
+        if name in _SET_BY_KUBERAY and KUBERAY_VARIABLE in environment:
+            continue
         if name.startswith("RAY_") and name not in HONOURED and (entry := _entry_for(name)):
             if environment[name].lower() not in ("", *entry.quiet_values):
                 yield name, entry.reason

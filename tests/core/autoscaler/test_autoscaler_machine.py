@@ -213,3 +213,17 @@ def test_a_cordoned_node_is_neither_counted_on_nor_removed(min_workers):
     assert rig.run(200) == {"a": 1 + min_workers} and node in rig.nodes.values()
     rig.head.step(rig.head.agent.questions.ask, "control", CordonNode(node.node_id, False))
     assert sum(rig.run(200).values()) == min_workers
+
+
+def test_the_nodes_of_a_replica_leave_only_together():
+    rig = Rig(node_type(min_workers=1))
+    rig.request(4)
+    rig.run(2)
+    for number, (name, instance) in enumerate(rig.cloud.instances.items()):
+        rig.cloud.instances[name] = instance._replace(replica=f"replica-{number // 2}")
+    assert rig.run(30) == {"a": 4}
+    rig.request(3)
+    assert rig.run(100) == {"a": 4}
+    rig.request(0)
+    assert rig.run(100) == {"a": 2}
+    assert len({each.replica for each in rig.cloud.instances.values()}) == 1

@@ -36,6 +36,7 @@ class ManagedInstance:
         self.last_pending_at = now
         self.last_needed_at = now
         self.idle_check_at = now  # When to ask it next. Infinite while it is being asked.
+        self.would_leave = False  # What it replied to the last dry run.
 
     @property
     def is_cordoned(self) -> bool:
@@ -119,6 +120,9 @@ class InstanceTable:
         }
         for name, instance in found.items():
             if name not in self._terminated_at:
+                if instance.launched_as in self.workers and name not in self.workers:
+                    self.workers[name] = self.workers.pop(instance.launched_as)
+                    self.workers[name].name = name
                 worker = self.workers.get(name) or self._adopt(instance)
                 if worker.instance.phase is Phase.PENDING:
                     worker.last_pending_at = now

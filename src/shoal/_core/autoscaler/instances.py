@@ -33,6 +33,8 @@ class Instance(NamedTuple):
     phase: Phase
     detail: str = ""  # Why it waits, or why it ended.
     labels: dict[str, str] | None = None  # None if the provider keeps none.
+    launched_as: str = ""  # The name that it was launched with, if the provider has chosen another.
+    replica: str = ""  # Instances that share this can only be removed together.
 
 
 class AsyncProvider(Protocol):

@@ -112,10 +112,13 @@ class Autoscaler:
         if self._poller.listed(instances, problem):
             self._plan_soon()
 
-    def types_listed(self, types: list[NodeType]) -> None:
+    def types_listed(self, types: list[NodeType], max_workers: int | None = None) -> None:
         """The provider says what it has found out about its machines."""
-        if types != self._limits.types:
-            self._limits = self._limits._replace(types=types)
+        limits = self._limits._replace(types=types)
+        if max_workers is not None:
+            limits = limits._replace(max_workers=max_workers)
+        if limits != self._limits:
+            self._limits = limits
             self._plan_soon()
 
     def check(self) -> None:

@@ -1,11 +1,12 @@
 """Decides which worker nodes to remove: those beyond `max_workers`, and those that are idle.
 
 Only a node's own agent knows whether it is idle. So a node that the plan does not need is asked to
-leave if it is, and otherwise answers with when to ask again.
+leave if it is, and otherwise answers with when to ask again. The nodes of one replica can only
+go together, so they are asked to leave only after each has said that it would.
 """
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -50,8 +51,11 @@ class ScaleDown:
         staying = [worker for worker in workers if not (worker.is_leaving or worker.is_cordoned)]
         # A node that is being asked may leave, so it does not count towards `min_workers`.
         counts = Counter(each.type_name for each in staying if each.idle_check_at < math.inf)
-        # Launches go before nodes that have joined, and the newest first.
-        for worker in sorted(staying, key=lambda each: (each.has_joined, -each.launched_at)):
+        replicas = defaultdict[str, list[ManagedInstance]](list)
+        for worker in workers:
+            if worker.instance.replica:
+                replicas[worker.instance.replica].append(worker)
+        for worker in sorted(staying, key=_order_of_removal):
             node_type = types.get(worker.type_name, NodeType(worker.type_name, {}))
             if (worker.node.node_id if worker.node else worker.name) in needed:
                 worker.last_needed_at = now
@@ -67,8 +71,40 @@ class ScaleDown:
             if count > node_type.max_workers or counts.total() > limits.max_workers:
                 self._remove_surplus(worker)
                 counts[node_type.name] -= 1
-            elif worker.last_needed_at != now and self._release(worker, node_type):
-                counts[node_type.name] -= 1
+            elif worker.last_needed_at != now and not worker.instance.replica:
+                if self._release(worker, node_type):
+                    counts[node_type.name] -= 1
+        for members in replicas.values():
+            node_type = types.get(members[0].type_name, NodeType(members[0].type_name, {}))
+            is_spare = counts[node_type.name] - len(members) >= node_type.min_workers
+            if self._release_replica(members, node_type, is_spare):
+                counts[node_type.name] -= len(members)
+
+    def _release_replica(
+        self, members: list[ManagedInstance], node_type: NodeType, is_spare: bool
+    ) -> bool:
+        """Like `_release`, for instances that can only be removed together."""
+        now = self._clock.now()
+        ask_at = max(each.idle_check_at for each in members)
+        if ask_at == math.inf or any(each.name not in self._table.workers for each in members):
+            return False
+        is_dry_run = not all(each.would_leave for each in members)
+        for each in members:
+            each.would_leave = False
+        if not is_spare or any(
+            each.last_needed_at == now or each.is_cordoned or each.is_leaving for each in members
+        ):
+            return False
+        if not any(each.has_joined for each in members):
+            return self._release(max(members, key=lambda each: each.last_needed_at), node_type)
+        if now < ask_at:
+            self._next_round.set(ask_at)
+            return False
+        if not all(each.has_joined for each in members):  # The rest will join, or time out.
+            return False
+        for each in members:
+            self._ask_to_leave(each, node_type, is_dry_run)
+        return True
 
     def _release(self, worker: ManagedInstance, node_type: NodeType) -> bool:
         """For a worker that the plan does not need. Returns whether it is gone, or may go now."""
@@ -84,16 +120,25 @@ class ScaleDown:
         if worker.node is None:
             self._table.remove(worker, "Nothing waits for it any more.")
         else:
-            worker.idle_check_at = math.inf
-            question = LeaveIfIdle(node_type.idle_timeout_s)
-            self._questions.ask(worker.node.address, question, partial(self._on_reply, worker))
+            self._ask_to_leave(worker, node_type, is_dry_run=False)
         return True
 
-    def _on_reply(self, worker: ManagedInstance, pending: PendingReply[float]) -> None:
+    def _ask_to_leave(self, worker: ManagedInstance, node_type: NodeType, is_dry_run: bool) -> None:
+        assert worker.node is not None
+        worker.idle_check_at = math.inf
+        question = LeaveIfIdle(node_type.idle_timeout_s, is_dry_run)
+        on_reply = partial(self._on_reply, worker, is_dry_run)
+        self._questions.ask(worker.node.address, question, on_reply)
+
+    def _on_reply(
+        self, worker: ManagedInstance, is_dry_run: bool, pending: PendingReply[float]
+    ) -> None:
         wait_s = pending.reply if pending.answered else _ASK_AGAIN_S
         worker.idle_check_at = self._clock.now() + wait_s
         self._clock.after(wait_s, self._plan_soon)
-        if not wait_s:
+        if is_dry_run:
+            worker.would_leave = not wait_s
+        elif not wait_s:
             worker.is_leaving = True
         self._plan_soon()  # Another node may have been kept only because this one might have left.
 
@@ -103,3 +148,8 @@ class ScaleDown:
         else:
             worker.is_leaving = True
             self._questions.ask(CONTROL, DrainNode(worker.node.node_id, _SURPLUS_DRAIN_S))
+
+
+def _order_of_removal(worker: ManagedInstance) -> tuple[bool, str, float]:
+    """Launches go before nodes that have joined, a replica at a time, and the newest first."""
+    return worker.has_joined, worker.instance.replica, -worker.launched_at

@@ -36,14 +36,14 @@ def ask_local(site: Site, address: str, question: Question[ReplyT]) -> ReplyT:
     return decode_reply(question, _ask(site, sock, address, question, None))
 
 
-def ping_agent(node_file: NodeFile) -> None:
+def ping_agent(node_file: NodeFile, timeout_s: float = _TIMEOUT_S) -> None:
     """Returns once the agent of a node on this machine has answered."""
     _ask(
         node_file.site,
         connect_local(node_file.site.folder, AGENT),
         node_file.agent,
         Ping(),
-        _TIMEOUT_S,
+        timeout_s,
     )
 
 

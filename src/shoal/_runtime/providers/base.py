@@ -33,6 +33,9 @@ class Provider(abc.ABC):
     poll_s = 1.0
     """How often to list the instances while some are starting or ending."""
 
+    idle_poll_s = 15.0
+    """How often to list them otherwise."""
+
     @abc.abstractmethod
     def launch(self, name: str, node_type: NodeType) -> None:
         """Asks for a node of that name. From now on `instances` lists it, until it is gone."""
@@ -47,6 +50,10 @@ class Provider(abc.ABC):
 
     def node_types(self) -> list[NodeType] | None:
         """The types as they are now, if the provider learns more of them than the file states."""
+        return None
+
+    def max_workers(self) -> int | None:
+        """The limit for all of `node_types` together, if there is no file to state it."""
         return None
 
     def relabel(self, name: str, changes: Mapping[str, str | None]) -> None:

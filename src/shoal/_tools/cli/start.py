@@ -1,8 +1,10 @@
 """What `shoal start` does. Its flags are in `cluster`."""
 
+import contextlib
 import os
 import signal
 import sys
+import threading
 from typing import Any
 
 import click
@@ -15,7 +17,8 @@ from shoal._runtime.net.node_folder import NodeFile, add_alias_ports
 from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE, token_file_for_head
 from shoal._runtime.node.launch import NodeProcess
 from shoal._runtime.node.options import node_config
-from shoal._runtime.sidecar import Sidecar, host_port_of, link_to
+from shoal._runtime.providers.kuberay.pod import wait_for_deletion
+from shoal._runtime.sidecar import Sidecar, host_port_of, link_to, listen
 from shoal._tools.cli.parsing import parse_labels, parse_resources, read_labels_file
 from shoal._tools.cli.port_flags import port_ranges
 
@@ -43,9 +46,14 @@ def start_node(
     metrics_export_port: int | None,
     alias_port: int | None = None,
     keeps_log: bool = False,
+    probe_port: int | None = None,
+    waits_for_deletion: bool = False,
     **settings: Any,
 ) -> None:
-    """`alias_port` is where a script that was written for Ray expects the head to take jobs."""
+    """`alias_port` is where a script that was written for Ray expects the head to take jobs.
+
+    `probe_port` and `waits_for_deletion` are for a pod of KubeRay.
+    """
     if head == (address is not None):
         raise click.UsageError("Give either --head, or --address=HOST:PORT to join a cluster.")
     if port is not None and not head:
@@ -103,7 +111,12 @@ def start_node(
         sidecar.open_dashboard(dashboard_host, dashboard_port)
     if head and metrics_export_port is not None:
         sidecar.open_metrics(config.ip or "127.0.0.1", metrics_export_port)
+    probes = None if probe_port is None else listen("0.0.0.0", probe_port, "the probes")
     node = NodeProcess(config)
+    if probes is not None:
+        from shoal._runtime.providers.kuberay.probes import serve_probes
+
+        serve_probes(probes, node.pid)
     node_file = node.wait_until_started()
     if alias_port is not None:
         own_port = split_host_port(node_file.site.control)[1]
@@ -113,9 +126,19 @@ def start_node(
     if not block:
         node.detach()
         return
+    is_terminated = threading.Event()
+
+    def pass_on(number: int, _: object) -> None:
+        is_terminated.set()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(node.pid, number)
+
     for number in signal.SIGTERM, signal.SIGINT:
-        signal.signal(number, lambda received, _: os.kill(node.pid, received))
+        signal.signal(number, pass_on)
     status = node.wait()
+    if waits_for_deletion and status == 0 and not is_terminated.is_set():
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+        wait_for_deletion(node_file.site)
     sys.exit(status if status >= 0 else 128 - status)
 
 

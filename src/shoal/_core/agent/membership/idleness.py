@@ -69,6 +69,7 @@ class IdleShutdown:
             # What is left is a driver, or a worker that owns objects which others need.
             wait_s = min(max(question.idle_s, _SHORTEST_WAIT_S), _LONGEST_WAIT_FOR_PROCESSES_S)
         else:
-            self._drain.begin(_DRAIN_DEADLINE_S)
+            if not question.is_dry_run:
+                self._drain.begin(_DRAIN_DEADLINE_S)
             wait_s = 0.0
         self._outbox[peer].append(question.answer(wait_s))

@@ -79,3 +79,4 @@ class LeaveIfIdle(Question[float], tag=143):
     """Asks an agent to leave. The reply is 0 if it does, or else the seconds until it may."""
 
     idle_s: float
+    is_dry_run: bool = False  # It replies as it would, and stays.

@@ -6,7 +6,7 @@ The client is an optional package, so it is imported only where it is used.
 import json
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shoal._runtime.providers.base import ProviderError
@@ -41,12 +41,12 @@ def path_of(api_version: str, kind: str, namespace: str | None, name: str = "") 
 class Api:
     """A connection to the server that a kubeconfig names."""
 
-    def __init__(self, kubeconfig: str, context: str) -> None:
+    def __init__(self, kubeconfig: str, context: str, is_in_pod: bool = False) -> None:
         """The head's pod uses its service account. No address is ever guessed."""
         require("kubernetes", "kubernetes")
         from kubernetes import client, config, dynamic
 
-        is_in_pod = POD_IP_VARIABLE in os.environ
+        is_in_pod = is_in_pod or POD_IP_VARIABLE in os.environ
         if is_in_pod:  # The file's settings are for the machine where `shoal up` ran.
             kubeconfig = context = ""
         path = kubeconfig or os.environ.get("KUBECONFIG") or ("" if is_in_pod else "~/.kube/config")
@@ -69,7 +69,7 @@ class Api:
         self,
         method: str,
         path: str,
-        body: Object | None = None,
+        body: Object | Sequence[Object] | None = None,
         content_type: str = "",
         **query: object,
     ) -> Object:
@@ -134,7 +134,7 @@ class Api:
         self,
         method: str,
         path: str,
-        body: Object | None,
+        body: Object | Sequence[Object] | None,
         content_type: str,
         query: dict[str, object],
         timeout_s: int = _TIMEOUT_S,

@@ -22,7 +22,7 @@ _SCALES = {
     **{letter: Decimal(1000) ** (power - 3) for power, letter in enumerate("num kMGTPE")},
     **{f"{letter}i": Decimal(1024) ** power for power, letter in enumerate("KMGTPE", 1)},
 }
-_GPU_RESOURCE = re.compile(r".+/gpu(\.shared)?|nvidia\.com/mig-.+")
+GPU_RESOURCE = re.compile(r".+/gpu(\.shared)?|nvidia\.com/mig-.+")
 _STANDARD = ("cpu", "memory", "ephemeral-storage")
 
 
@@ -74,7 +74,7 @@ def read_template(
 
 def has_gpus(container: Object) -> bool:
     limits = container.get("resources", {}).get("limits", {})
-    return any(_GPU_RESOURCE.fullmatch(name) and limits[name] != "0" for name in limits)
+    return any(GPU_RESOURCE.fullmatch(name) and limits[name] != "0" for name in limits)
 
 
 def _offered(levels: list[Entry], stated: dict[str, int]) -> dict[str, int]:
@@ -96,7 +96,7 @@ def _offered(levels: list[Entry], stated: dict[str, int]) -> dict[str, int]:
     found = {CPU: amounts["cpu"] * UNIT} if "cpu" in amounts else {}
     for name, amount in amounts.items():
         if "/" in name:
-            ours = GPU if _GPU_RESOURCE.fullmatch(name) else name
+            ours = GPU if GPU_RESOURCE.fullmatch(name) else name
             found[ours] = found.get(ours, 0) + amount * UNIT
     memory = amounts.get("memory") or whole_memory(stated)
     return with_memory(found | stated, memory) if memory else found | stated
@@ -112,7 +112,7 @@ def _add_requests(resources: Object, of_pod: Object, stated: dict[str, int]) -> 
         resources.setdefault("limits", {})["memory"] = (
             f"{math.ceil(whole_memory(stated) / 2**20)}Mi"
         )
-    if stated.get(GPU) and not any(map(_GPU_RESOURCE.fullmatch, given)):
+    if stated.get(GPU) and not any(map(GPU_RESOURCE.fullmatch, given)):
         resources.setdefault("limits", {})["nvidia.com/gpu"] = str(stated[GPU] // UNIT)
 
 

@@ -12,6 +12,7 @@ _COMMAND_MODULES = {
     "get-auth-token": "shoal._tools.cli.ray.auth_token",
     "health-check": "shoal._tools.cli.ray.status",
     "job": "shoal._tools.cli.ray.jobs",
+    "kuberay-autoscaler": "shoal._tools.cli.ray.kuberay",
     "list": "shoal._tools.cli.ray.state",
     "memory": "shoal._tools.cli.ray.state",
     "start": "shoal._tools.cli.ray.nodes",

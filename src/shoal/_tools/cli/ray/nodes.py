@@ -2,11 +2,15 @@
 
 import contextlib
 import copy
+import os
+import signal
+import sys
 from typing import Any
 
 import click
 
 from shoal._runtime.linux.routes import own_main_address
+from shoal._runtime.providers.kuberay import pod
 from shoal._runtime.sidecar import require_dashboard
 from shoal._tools.cli import cluster
 from shoal._tools.cli.port_flags import RAY_FIRST_PORT
@@ -31,10 +35,15 @@ def _flags_of_shoal_start() -> list[click.Parameter]:
 
 @click.command("start", params=_flags_of_shoal_start())
 @click.option("--no-monitor", is_flag=True, help="Start no autoscaler.")
+@click.option(
+    "--dashboard-agent-listen-port",
+    "probe_port",
+    type=click.IntRange(0, 65535),
+    help="In a pod of KubeRay, the port that answers its probes.",
+)
 @without_effect(
     "Its agent does that work, at --node-manager-port or one of the workers' ports.",
     "--object-manager-port",
-    "--dashboard-agent-listen-port",
     "--dashboard-agent-grpc-port",
     "--runtime-env-agent-port",
 )
@@ -60,6 +69,10 @@ def start_command(no_monitor: bool, **flags: Any) -> None:
 
     As on Ray, other machines can reach a head. They need its token to join.
     """
+    if pod.is_kuberay_pod() and flags["block"]:
+        _adapt_to_kuberay(flags)
+    elif flags.pop("probe_port") is not None:
+        note_no_effect("--dashboard-agent-listen-port", "Only KubeRay's pods answer probes there.")
     if no_monitor:
         flags["autoscaling_config"] = None
     if flags["node_ip_address"] in _ANY_ADDRESS:
@@ -84,6 +97,20 @@ def start_command(no_monitor: bool, **flags: Any) -> None:
     if flags["address"] not in (None, "auto"):
         wait_for_head(flags["address"])
     start_node(**flags)
+
+
+def _adapt_to_kuberay(flags: dict[str, Any]) -> None:
+    pod.shared_token_file()
+    # A container's first process ignores a signal that it has no handler for.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if flags["node_name"] not in (None, pod.pod_name()):
+        note_no_effect("--node-name", "The autoscaler knows a node by the name of its pod.")
+    flags["node_name"] = pod.pod_name()
+    if not flags["head"]:
+        flags["waits_for_deletion"] = True
+        flags["metrics_export_port"] = None  # The operator gives every pod one. The head has all.
+        if flags["drain_deadline_s"] is None and "SHOAL_DRAIN_DEADLINE_S" not in os.environ:
+            flags["drain_deadline_s"] = pod.DRAIN_DEADLINE_S
 
 
 @click.command("stop")
