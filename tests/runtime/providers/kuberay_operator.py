@@ -36,7 +36,7 @@ socket.send_fds(socket.socket(fileno=0), [b"."], [listener.fileno()])
 
 
 def build_image(folder):
-    """Returns the folder that plays /usr/local/bin."""
+    """The folder plays /usr/local."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     installed = "".join(f"import site; site.addsitedir({p!r})\n" for p in site.getsitepackages())
@@ -44,7 +44,6 @@ def build_image(folder):
     hook = (ROOT / "docker/shoal-as-ray.pth").read_text()
     (packages / "shoal-as-ray.pth").write_text(hook.replace("/opt/shoal", str(ROOT)))
     subprocess.run(["install", ROOT / "docker/ray", folder / "bin"], check=True)
-    return folder / "bin"
 
 
 def define_ray_clusters(plane):
@@ -73,9 +72,9 @@ class Operator(threading.Thread):
         self.workers = {}  # The host and the process, by pod.
         self.made = []  # The names of all worker pods so far.
         self.exits = {}
-        self.lock = threading.Lock()  # While a test holds it, the operator does nothing.
         self._plane, self._network, self._folder = plane, network, network.folder
-        self._bin = build_image(self._folder / "image")
+        self.image = self._folder / "image"
+        build_image(self.image)
         self._processes = []
         self._is_over = threading.Event()
         (self._folder / "hosts").write_text(f"127.0.0.1 localhost\n{self.head.ip} {self.service}\n")
@@ -85,7 +84,7 @@ class Operator(threading.Thread):
 
     def run(self):
         while not self._is_over.wait(0.1):
-            with self.lock, contextlib.suppress(ProviderError):
+            with contextlib.suppress(ProviderError):
                 self._reconcile()
 
     def close(self):
@@ -151,7 +150,7 @@ class Operator(threading.Thread):
             if process.poll() is not None:
                 self.exits[name] = process.returncode
                 del self.workers[name]
-                self._delete(pods.pop(name), gracePeriodSeconds=0)
+                self._delete_pod(pods.pop(name), gracePeriodSeconds=0)
         for name, group in self.groups().items():
             own = [
                 pod for pod in pods.values() if pod["metadata"]["labels"]["ray.io/group"] == name
@@ -162,14 +161,14 @@ class Operator(threading.Thread):
                 if "deletionTimestamp" in pod["metadata"]:
                     continue
                 if group.get("suspend") or pod["metadata"]["name"] in doomed:
-                    self._delete(pod)
+                    self._delete_pod(pod)
                 else:
                     staying += 1
             wanted = min(max(group.get("replicas", 0), group["minReplicas"]), group["maxReplicas"])
             for _ in range(0 if group.get("suspend") else wanted - staying):
                 self._make_pod(group)
 
-    def _delete(self, pod, **query):
+    def _delete_pod(self, pod, **query):
         name = pod["metadata"]["name"]
         self._plane.api.delete(path_of("v1", "Pod", NAMESPACE, name), **query)
         if name in self.workers:
@@ -222,7 +221,7 @@ class Operator(threading.Thread):
         home = host.folder / container
         home.mkdir(exist_ok=True)
         environment = {
-            "PATH": f"{self._bin}:/usr/sbin:/usr/bin:/sbin:/bin",
+            "PATH": f"{self.image}/bin:/usr/sbin:/usr/bin:/sbin:/bin",
             "HOME": str(home),
             "TMPDIR": str(home),
             "PYTHONUNBUFFERED": "1",

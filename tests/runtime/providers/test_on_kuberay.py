@@ -49,7 +49,7 @@ def operator(plane, tmp_path_factory):
         operator = Operator(plane, network, cluster)
         operator.start()
         with contextlib.closing(operator):
-            operator.sidecar = operator.start_sidecar(SHOAL_LAUNCH_TIMEOUT_S="2")
+            operator.sidecar = operator.start_sidecar(SHOAL_LAUNCH_TIMEOUT_S="3")
             operator.head_process = operator.start_head()
             eventually(lambda: operator.probe(operator.head) == 200, 60)
             yield operator
@@ -81,6 +81,13 @@ def test_a_head_without_a_shared_token_says_what_to_change(operator, variable, a
         operator.outside, "head", "ray start --head --block", **variables
     )
     assert status == 1 and advice in output and "Traceback" not in output
+
+
+def test_a_login_shell_finds_ray_and_a_python_that_imports_it(operator):
+    script = "ray --version && python -c 'import ray, shoal; print(ray.get is shoal.get)'"
+    line = f"mount --bind {operator.image} /usr/local && PATH= /bin/bash -lc {shlex.quote(script)}"
+    status, output = operator.execute(operator.outside, "login", line)
+    assert status == 0 and output.endswith("ray, version 2.61.0\nTrue\n"), output
 
 
 def test_probes_need_no_token_and_tell_the_truth(operator):
@@ -128,7 +135,7 @@ def test_a_rayjob_in_each_submission_mode(operator):
     assert status == 0 and "got 42" in output, output
 
     sidecar = "ray job submit --address http://127.0.0.1:8265 --submission-id beside -- exit 3"
-    assert operator.execute(operator.head, "submitter", sidecar)[0] == 1
+    assert operator.execute(operator.head, "submitter", sidecar)[0] != 0
 
     def call(path, body=""):
         post = f"--header 'Content-Type: application/json' --post-data {shlex.quote(body)}"

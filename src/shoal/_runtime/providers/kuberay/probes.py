@@ -29,7 +29,7 @@ def serve_probes(listener: socket.socket, node_pid: int) -> None:
             else:
                 self._answer(503, b"unavailable")
 
-        def send_error(self, code: int, *_: str | None) -> None:  # type: ignore[override]
+        def send_error(self, code: int, *_: str | None) -> None:
             self._answer(code, b"")
 
         def _answer(self, status: int, body: bytes) -> None:

@@ -71,7 +71,7 @@ def run_sidecar(namespace: str, name: str, ports: PortRanges) -> NoReturn:
         while not is_over.is_set():
             endpoint.flush()
             loop.dispatch(loop.epoll.poll(loop.idle_s()))
-    os.execv(sys.executable, sys.orig_argv)
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
 def _watch_head(site: Site, loop: EventLoop, is_over: threading.Event) -> None:

@@ -101,9 +101,8 @@ def _resources(group: Object) -> dict[str, int]:
             amounts[name] = parse_amount(name, text)
     for name, quantity in group.get("resources", {}).items():
         built_in = {"cpu": CPU, "gpu": GPU, "memory": "memory"}.get(name.lower())
-        amounts[built_in or name] = (
-            math.ceil(_quantity(quantity)) if built_in else _quantity(quantity)
-        )
+        amount = _quantity(quantity)
+        amounts[built_in or name] = math.ceil(amount) if built_in else amount
     amounts |= parse_resources(_variables(group).get(OVERRIDE_RESOURCES, ""))
     if CPU not in amounts:
         raise ValueError("Give its container a cpu limit, or its rayStartParams a num-cpus.")
