@@ -63,8 +63,8 @@ def test_commands_share_a_gpu_by_its_memory(client, job):
     assert "whole quota of 0.25 GPU" in client.get_job_info(capped).message
     client.stop_job(holder)
     assert client.wait_job(large).status is JobStatus.SUCCEEDED
-    with pytest.raises(ValueError, match="Use --entrypoint-gpu-memory"):
-        client.submit_job(entrypoint="true", entrypoint_resources={"gpu_memory": 2**30})
+    misplaced = job("submit", "--entrypoint-resources=gpu_memory=1G", "true")
+    assert "Use --entrypoint-gpu-memory" in misplaced.stderr
     with pytest.raises(ValueError, match="not both"):
         client.submit_job(entrypoint="true", entrypoint_num_gpus=1, entrypoint_gpu_memory=2**30)
 

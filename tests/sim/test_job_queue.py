@@ -338,6 +338,8 @@ def lose_a_batch(fault):
 def test_runs_that_a_dead_supervisor_never_began_are_queued_again():
     lab, failed = lose_a_batch("supervisor")
     assert len(lab.world.history.commands) == 400 and "runs_200" in failed
+    for name, message in failed.items():
+        assert ("had ended by then" in message) == (lab.starts(name)[0].outcome is not None)
 
 
 def test_runs_that_were_lost_with_a_node_say_that_they_may_not_have_run():

@@ -13,9 +13,9 @@ import click
 from shoal._core.scheduling.phrases import counted
 from shoal._tools.cli import job_text
 from shoal._tools.cli.parsing import (
+    parse_entrypoint_resources,
     parse_json,
     parse_quota,
-    parse_resources,
     parse_time,
 )
 from shoal.job_submission import JobDetails, JobErrorType, JobStatus, JobSubmissionClient
@@ -58,7 +58,7 @@ def queue(
         raise click.UsageError("Give --runtime-env or --runtime-env-json, not both.")
     resources = None
     if entrypoint_resources is not None:
-        resources = parse_resources("--entrypoint-resources", entrypoint_resources)
+        resources = parse_entrypoint_resources(entrypoint_resources)
     environment = parse_json("--runtime-env-json", runtime_env_json) or {}
     if runtime_env is not None:
         from shoal._api.options.runtime_env_file import read_runtime_env  # YAML is slow to import.

@@ -9,16 +9,23 @@ from shoal._core.scheduling.validation import check_resources
 from shoal._support import pairs
 from shoal._support.durations import parse_duration
 
+_RESOURCES_EXAMPLE = """'{"Custom": 6}'"""
 _LABELS_FILE_EXAMPLE = (
     "A labels file has one label on each line, as in:\n  zone: us-west1-a\n  market-type: spot"
 )
 
 
 def parse_resources(flag: str, text: str) -> dict[str, float]:
-    with _naming_flag(flag, example="""'{"Custom": 6}'"""):
+    with _naming_flag(flag, example=_RESOURCES_EXAMPLE):
         resources = pairs.parse_resources(text)
         check_resources("resources", resources)
     return resources
+
+
+def parse_entrypoint_resources(text: str) -> dict[str, Any]:
+    """The job client checks the names, and knows which have flags of their own."""
+    with _naming_flag("--entrypoint-resources", example=_RESOURCES_EXAMPLE):
+        return pairs.parse_resources(text)
 
 
 def parse_quota(text: str) -> dict[str, Any]:

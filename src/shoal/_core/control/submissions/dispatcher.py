@@ -9,10 +9,10 @@ from shoal._core.control.submissions.outcomes import (
     node_lost,
     not_started,
     supervisor_died,
-    with_unknown_start,
+    with_doubt,
 )
 from shoal._core.control.submissions.states import SubmissionState
-from shoal._core.control.submissions.supervisors import LeasedSupervisor, SupervisorTable
+from shoal._core.control.submissions.supervisors import LeasedSupervisor, RunStage, SupervisorTable
 from shoal._core.control.submissions.table import SubmissionTable
 from shoal._core.protocol.addresses import node_key_of
 from shoal._core.protocol.machine import Clock, Outbox
@@ -256,14 +256,14 @@ class RunDispatcher:
         self._lifecycle.update_demand(job)
 
     def _lose(self, supervisor: LeasedSupervisor, outcome: SubmissionOutcome) -> None:
-        least_begun, most_begun = supervisor.begun_bounds()
         runs = [self._supervisors.take(supervisor, index) for index in list(supervisor.runs)]
         self._supervisors.remove(supervisor)
         for position, run in enumerate(runs):
-            if position >= most_begun:
+            stage = supervisor.stage_of(position)
+            if stage is RunStage.NOT_BEGUN:
                 self._lifecycle.take_back(run, supervisor.rank)
             else:
-                loss = outcome if position < least_begun else with_unknown_start(outcome)
+                loss = with_doubt(outcome, stage)
                 self._lifecycle.command_lost(run, supervisor.rank, loss, supervisor.heard_at)
         self._lifecycle.update_demand(supervisor.job)
 

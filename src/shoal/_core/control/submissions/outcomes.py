@@ -5,6 +5,7 @@ import pickle
 from msgspec.structs import replace
 
 from shoal._core.control.submissions.states import ArrayRuns, SubmittedJob
+from shoal._core.control.submissions.supervisors import RunStage
 from shoal._core.ids import short_id
 from shoal._core.protocol.messages import (
     NodeRecord,
@@ -18,6 +19,10 @@ from shoal._core.scheduling import phrases
 from shoal.exceptions import OutOfMemoryError, RuntimeEnvSetupError
 
 _FAILED, _STOPPED = SubmissionStatus.FAILED, SubmissionStatus.STOPPED
+_DOUBTS = {
+    RunStage.UNKNOWN: "It is not known whether its command ran, since no start was reported.",
+    RunStage.ENDED: "Its command had ended by then, but it is not known how.",
+}
 
 
 def is_fault_of_node(outcome: SubmissionOutcome) -> bool:
@@ -80,10 +85,9 @@ def supervisor_died(message: WorkerExited) -> SubmissionOutcome:
     return SubmissionOutcome(_FAILED, text, SubmissionError.SUPERVISOR_DIED)
 
 
-def with_unknown_start(loss: SubmissionOutcome) -> SubmissionOutcome:
-    """For a run that was lost with a supervisor which had yet to report on it."""
-    doubt = "It is not known whether its command ran: it had been sent there, but not reported on."
-    return replace(loss, message=f"{loss.message} {doubt}")
+def with_doubt(loss: SubmissionOutcome, stage: RunStage) -> SubmissionOutcome:
+    """For a run that was lost with its supervisor: adds what is not known of it, if anything."""
+    return replace(loss, message=f"{loss.message} {_DOUBTS[stage]}") if stage in _DOUBTS else loss
 
 
 def not_started(pickled: bytes) -> SubmissionOutcome:

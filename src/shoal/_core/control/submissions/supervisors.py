@@ -4,6 +4,8 @@ A supervisor is saved only while it has runs. A restarted service ends the lease
 The supervisor's own side is in `_core/worker/supervisor.py`.
 """
 
+import enum
+
 from shoal._core.control.records import Records, SavedSupervisor
 from shoal._core.control.submissions.states import SubmittedJob
 from shoal._core.protocol.machine import Outbox
@@ -16,6 +18,15 @@ from shoal._core.protocol.messages import (
 )
 
 _KIND = "job supervisor"
+
+
+class RunStage(enum.Enum):
+    """How far a supervisor has got with a run whose end it has not reported."""
+
+    NOT_BEGUN = enum.auto()
+    BEGUN = enum.auto()
+    ENDED = enum.auto()
+    UNKNOWN = enum.auto()
 
 
 class LeasedSupervisor:
@@ -42,13 +53,14 @@ class LeasedSupervisor:
         runs = self.job.runs
         return self.job if runs is None or index is None else runs.by_index[index]
 
-    def begun_bounds(self) -> tuple[int, int]:
-        """How many of its runs have begun, at least and at most."""
-        least = int(self.has_begun_first_run)
-        if self.ticket is None or self.final_ticket is None:
-            return least, len(self.runs)
-        claimed = self.final_ticket - self.ticket + 1
-        return max(least, claimed - 1), claimed
+    def stage_of(self, position: int) -> RunStage:
+        """What is known of the run at this position in `runs`, once the supervisor is lost."""
+        if self.ticket is not None and self.final_ticket is not None:
+            if self.ticket + position > self.final_ticket:
+                return RunStage.NOT_BEGUN
+            if self.ticket + position < self.final_ticket:
+                return RunStage.ENDED
+        return RunStage.BEGUN if position == 0 and self.has_begun_first_run else RunStage.UNKNOWN
 
 
 class SupervisorTable:
