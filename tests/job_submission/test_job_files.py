@@ -145,6 +145,22 @@ def test_a_detached_actor_keeps_its_folder_and_the_status_warns_of_it(client, ap
         shoal.kill(keeper)
 
 
+def test_the_actors_that_a_library_detaches_for_itself_bring_no_warning(client, app):
+    program = """
+        import ray
+        class Stats:
+            __module__ = "ray.data._internal.stats"
+            def ready(self):
+                pass
+        stats = ray.remote(Stats).options(name="stats", namespace="n", lifetime="detached")
+        ray.get(stats.remote().ready.remote())
+    """
+    job = _submit(client, app, python(program))
+    assert ended(client, job).message == "Its command exited with status 0."
+    with shoal.init(client.get_address()):
+        shoal.kill(shoal.get_actor("stats", namespace="n"))
+
+
 def test_files_come_back_as_they_were_written(client, app, tmp_path):
     program = """
         import os, random

@@ -335,4 +335,6 @@ class ActorClass(Generic[T_co]):
             detached=job.detach_actors if lifetime is None else lifetime == "detached",
             max_restarts=option(options, "max_restarts", 0),
             interface=interface if name else b"",  # Only `get_actor` needs it from there.
+            is_library_helper=lifetime == "detached"
+            and self._definition.cls.__module__.startswith(("ray.data.", "ray.train.")),
         )

@@ -129,6 +129,11 @@ class RunningAgent:
     def explain_kill(self, name: str) -> bytes:
         return self._memory_monitor.explain_kill(name) if self._memory_monitor else b""
 
+    def hosts_library_helper(self, name: str) -> bool:
+        worker = self.agent.workers.by_name.get(name)
+        lease = self.agent.leases.of_worker(worker) if worker else None
+        return lease is not None and lease.actor is not None and lease.actor.is_library_helper
+
     def _is_worker_large(self, name: str) -> bool:
         pids = [pid for pid, worker in self._processes.pids().items() if worker == name]
         try:

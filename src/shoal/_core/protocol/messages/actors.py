@@ -22,6 +22,7 @@ class ActorInfo(Part):
     detached: bool
     max_restarts: int
     interface: bytes  # Only for a named actor: what `get_actor` needs.
+    is_library_helper: bool = False  # One that Ray Data or Train detaches. It runs no user's code.
 
 
 class ActorSpec(Part):

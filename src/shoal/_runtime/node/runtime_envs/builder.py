@@ -49,8 +49,17 @@ class _Key(NamedTuple):
 class EnvironmentBuilder:
     """Builds each of a program's environments once, however many workers ask for it."""
 
-    def __init__(self, loop: EventLoop, questions: Questions, site: Site, warn: Warn) -> None:
-        self.folders = ProgramFolders(loop, questions, site, self._release, warn)
+    def __init__(
+        self,
+        loop: EventLoop,
+        questions: Questions,
+        site: Site,
+        warn: Warn,
+        hosts_library_helper: Callable[[str], bool],
+    ) -> None:
+        self.folders = ProgramFolders(
+            loop, questions, site, self._release, warn, hosts_library_helper
+        )
         self._loop = loop
         folder = os.path.join(site.folder, "environments")
         self._code = Packages(folder, self.folders)

@@ -71,6 +71,7 @@ class ProgramFolders:
         site: Site,
         release: Callable[[ProgramOnNode], None],
         warn: Warn,
+        hosts_library_helper: Callable[[str], bool],
     ) -> None:
         """`release` is called in another thread, for a program that needs nothing here any more."""
         self._loop = loop
@@ -78,6 +79,7 @@ class ProgramFolders:
         self._site = site
         self._release = release
         self._warn = warn
+        self._hosts_library_helper = hosts_library_helper
         self._programs: dict[str, ProgramOnNode] = {}
         self._by_worker: dict[str, ProgramOnNode] = {}
         self._numbers = itertools.count()
@@ -217,12 +219,14 @@ class ProgramFolders:
 
     def _send_or_remove(self, program: ProgramOnNode) -> None:
         has_ended = program.ended_at is not None
+        # A library's helpers outlive the first job that needs them, but write none of its files.
+        is_in_use = not all(map(self._hosts_library_helper, program.workers))
         if self._is_leaving:
             may_send = has_ended or not program.supervisors
         else:
-            may_send = has_ended and (not program.workers or self._is_overdue(program))
+            may_send = has_ended and (not is_in_use or self._is_overdue(program))
         if program.unsent and may_send:
-            send = partial(self._send, program.key, program.unsent, bool(program.workers))
+            send = partial(self._send, program.key, program.unsent, is_in_use)
             self.in_thread(program, send)
             program.unsent = {}
         if not has_ended or program.workers or program.supervisors or program.threads:

@@ -114,6 +114,9 @@ class ProcessEvents(Protocol):
     def explain_kill(self, name: str) -> bytes:
         """A pickled error for a worker that got SIGKILL, if the cause is known."""
 
+    def hosts_library_helper(self, name: str) -> bool:
+        """Whether the worker has an actor that a library has detached for its own use."""
+
 
 class WorkerProcesses:
     """The `WorkerHost` of a real node. `fork_server` is the one for the node's own Python."""
@@ -190,7 +193,11 @@ class WorkerProcesses:
             from shoal._runtime.node.runtime_envs.builder import EnvironmentBuilder
 
             self._environments = EnvironmentBuilder(
-                self._loop, self._questions, self._endpoint.site, self._warn
+                self._loop,
+                self._questions,
+                self._endpoint.site,
+                self._warn,
+                self._events.hosts_library_helper,
             )
             self._endpoint.router.add(self._environments.folders)
         self._environments.prepare(
