@@ -105,7 +105,7 @@ def test_probes_need_no_token_and_tell_the_truth(operator):
         assert operator.probe(operator.head) == 503
     finally:
         os.kill(agent, signal.SIGCONT)
-    assert operator.probe(operator.head) == 200
+    eventually(lambda: operator.probe(operator.head) == 200)
     assert "no effect" not in operator.log("head")
 
 
