@@ -1,7 +1,8 @@
 """Starts the process that serves the dashboard and the metrics.
 
 Its ports are opened here and passed to it. So a port that is taken is reported at once, and nobody
-has to wait for the process to load.
+has to wait for the process to load. It is a child of the program that called `init`, or, after
+`shoal start`, of the head's agent.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from shoal._core.protocol.addresses import join_host_port
 from shoal._runtime.logs import logger
 from shoal._runtime.net.node_folder import DASHBOARD_FILE, Site
 from shoal._runtime.net.tokens import given_token_file, read_token, write_token
+from shoal._runtime.node.config import NodeConfig, SidecarPorts
 from shoal._support.extras import require
 from shoal._support.location import IMPORT_FOLDER
 
@@ -30,10 +32,10 @@ class SidecarSetup(msgspec.Struct):
 
     folder: str  # Of the node that it connects to.
     token_file: str
+    parent_pid: int  # It ends when that process does.
     dashboard_fd: int | None = None
     metrics_fd: int | None = None
     hosts: list[str] = []  # Names by which it may be reached.
-    parent_pid: int = 0  # If this is set, it ends when that process does.
 
 
 def require_dashboard() -> None:
@@ -84,13 +86,26 @@ def link_to(host_port: str, site: Site) -> str:
 
 
 class Sidecar:
-    """Open the ports that are wanted, then call `start`."""
+    """Open the ports that are wanted, then call `start` or `hand_to`."""
 
     def __init__(self) -> None:
         self.dashboard: socket.socket | None = None
         self.metrics: socket.socket | None = None
         self._hosts: list[str] = []
         self._process: subprocess.Popen[bytes] | None = None
+
+    @classmethod
+    def taking_over(cls, ports: SidecarPorts, listeners: list[socket.socket]) -> "Sidecar":
+        """For the node that has been sent what `hand_to` gave."""
+        sidecar = cls()
+        sidecar.dashboard = listeners[0] if ports.has_dashboard else None
+        sidecar.metrics = listeners[-1] if ports.has_metrics else None
+        sidecar._hosts = ports.hosts
+        return sidecar
+
+    @property
+    def _listeners(self) -> list[socket.socket]:
+        return [listener for listener in (self.dashboard, self.metrics) if listener]
 
     @property
     def dashboard_url(self) -> str | None:
@@ -113,10 +128,15 @@ class Sidecar:
             return
         self.metrics = listen(host, port, "the metrics")
 
-    def start(self, site: Site, outlives_us: bool, lasts_as_the_node: bool) -> None:
+    def hand_to(self, config: NodeConfig) -> list[socket.socket]:
+        """Has a head start the process. Returns the sockets that must be sent to it."""
+        if self._listeners:
+            config.sidecar = SidecarPorts(bool(self.dashboard), bool(self.metrics), self._hosts)
+        return self._listeners
+
+    def start(self, site: Site, lasts_as_the_node: bool) -> None:
         """If it `lasts_as_the_node`, its address is saved in the node's folder for others."""
-        listeners = [listener for listener in (self.dashboard, self.metrics) if listener]
-        if not listeners:
+        if not self._listeners:
             return
         setup = SidecarSetup(
             folder=site.folder,
@@ -124,7 +144,7 @@ class Sidecar:
             dashboard_fd=self.dashboard.fileno() if self.dashboard else None,
             metrics_fd=self.metrics.fileno() if self.metrics else None,
             hosts=self._hosts,
-            parent_pid=0 if outlives_us else os.getpid(),
+            parent_pid=os.getpid(),
         )
         read_token(setup.token_file)  # So that a bad file is reported here.
         with open(os.path.join(site.folder, "node.log"), "ab") as log:
@@ -133,16 +153,18 @@ class Sidecar:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
-                stderr=log if outlives_us else None,
-                pass_fds=[listener.fileno() for listener in listeners],
+                pass_fds=[listener.fileno() for listener in self._listeners],
                 start_new_session=True,
             )
         if self.dashboard is not None and lasts_as_the_node:
             with open(os.path.join(site.folder, DASHBOARD_FILE), "w") as file:
                 file.write(host_port_of(self.dashboard))
 
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
     def stop(self) -> None:
-        for listener in filter(None, (self.dashboard, self.metrics)):
+        for listener in self._listeners:
             listener.close()
         if self._process is not None:
             self._process.kill()

@@ -10,8 +10,9 @@ import subprocess
 import sys
 from urllib.parse import urlencode
 
+import psutil
 import pytest
-from support import eventually, run_python
+from support import PATIENCE_S, eventually, run_python
 
 import shoal
 from shoal.job_submission import JobSubmissionClient
@@ -152,6 +153,18 @@ def test_a_plain_init_loads_none_of_it():
     assert not re.search(r"dashboard|sidecar|shoal\._state|starlette|prometheus", done.stdout)
 
 
+def server_of(folder):
+    commands = {
+        each: " ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"])
+    }
+    (server,) = [
+        process
+        for process, command in commands.items()
+        if "shoal._tools.dashboard" in command and str(folder) in command
+    ]
+    return server
+
+
 def test_the_commands_serve_a_cluster_until_it_ends(tmp_path):
     options = {"env": os.environ | {"SHOAL_TMPDIR": str(tmp_path)}, "text": True}
     flags = "start --head --port 0 --num-cpus 1 --include-dashboard --dashboard-port 0".split()
@@ -169,6 +182,10 @@ def test_the_commands_serve_a_cluster_until_it_ends(tmp_path):
                 assert token not in path and request(endpoint, path)[0] == 200
                 body = request(endpoint, "/metrics", Authorization=f"Bearer {token}")[2]
                 assert "ray_cluster_active_nodes 1.0" in body
+            server = server_of(tmp_path)
+            server.kill()
+            server.wait(PATIENCE_S)  # The head starts another, and the request waits for it.
+            assert request(*links[0].groups())[0] == 200
         finally:
             subprocess.run([*SHOAL, "stop"], check=True, **options)
         assert own.wait(30) == 0

@@ -121,7 +121,7 @@ class Driver:
             sidecar.open_dashboard(*dashboard)
         if metrics_port is not None:
             sidecar.open_metrics(site.ip, metrics_port)
-        sidecar.start(site, outlives_us=False, lasts_as_the_node=self._own_node is not None)
+        sidecar.start(site, lasts_as_the_node=self._own_node is not None)
 
     def close(self) -> None:
         """Leaves the cluster, and ends the processes that were started for this program."""

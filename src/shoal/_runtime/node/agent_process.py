@@ -62,6 +62,7 @@ _LAUNCHER_CHECK_S = 0.5
 _QUICK_STOP_S = 0.5  # If a stop takes longer, other nodes are told to send no more work.
 _SENDING_TIMEOUT_S = 5.0  # At a stop. Jobs' files that take longer are left on the disk.
 _REJOIN_TIMEOUT_S = 600.0
+_MOST_SIDECAR_PORTS = 2
 _LARGEST_LOG = 16 * 2**20
 _EXPELLED = (NodeExitReason.FENCED, NodeExitReason.CUT_OFF)  # The cluster counts it as dead.
 _log = logging.getLogger("shoal")
@@ -70,12 +71,16 @@ _log = logging.getLogger("shoal")
 def run_node(launcher: socket.socket, rejoin: str, fork_server: Daemon) -> NoReturn:
     """`rejoin` is the configuration of a node that is rejoining. Others get it from `launcher`."""
     status = 1
+    fds: list[int] = []
     try:
         if rejoin:
             config = msgspec.json.decode(rejoin, type=NodeConfig)
         else:
-            config = msgspec.msgpack.decode(launcher.recv(MAX_SETUP_BYTES), type=NodeConfig)
-        status = _Node(config, launcher).run(fork_server)
+            setup, fds, _, _ = socket.recv_fds(launcher, MAX_SETUP_BYTES, _MOST_SIDECAR_PORTS)
+            config = msgspec.msgpack.decode(setup, type=NodeConfig)
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        status = _Node(config, launcher, [socket.socket(fileno=fd) for fd in fds]).run(fork_server)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -85,8 +90,11 @@ def run_node(launcher: socket.socket, rejoin: str, fork_server: Daemon) -> NoRet
 class _Node:
     """Runs the event loop from the node's start to its end."""
 
-    def __init__(self, config: NodeConfig, launcher: socket.socket) -> None:
+    def __init__(
+        self, config: NodeConfig, launcher: socket.socket, sidecar_listeners: list[socket.socket]
+    ) -> None:
         self._config = config
+        self._sidecar_listeners = sidecar_listeners
         self._launcher = launcher
         self._launcher_pid = os.getppid()
         self._is_rejoining = bool(config.folder)
@@ -161,6 +169,11 @@ class _Node:
         node_file = self._node_file(site, endpoint.address)
         while_joining.close()
         self._cleanup.enter_context(publish_node_file(node_file))
+        if config.sidecar is not None:  # It finds the node by the file that was just published.
+            from shoal._runtime.node.head.sidecar_supervisor import SidecarSupervisor
+
+            sidecar = SidecarSupervisor(config.sidecar, self._sidecar_listeners, site, self._loop)
+            self._cleanup.callback(sidecar.close)
         return agent, node_file
 
     def _find_cluster(self, site: Site) -> Site:

@@ -25,6 +25,14 @@ OVERRIDE_RESOURCES = "RAY_OVERRIDE_RESOURCES"
 NODE_VARIABLES = (*LABEL_VARIABLES, OVERRIDE_LABELS, OVERRIDE_RESOURCES)
 
 
+class SidecarPorts(Struct):
+    """Which listening sockets come with a head's `NodeConfig`, in this order."""
+
+    has_dashboard: bool
+    has_metrics: bool
+    hosts: list[str]  # Names by which the dashboard may be reached.
+
+
 class NodeConfig(Struct):
     """All that a node is told when it starts. Where a value is None, the node chooses."""
 
@@ -58,6 +66,7 @@ class NodeConfig(Struct):
     drain_deadline_s: float = 30.0  # After SIGTERM.
     memory_threshold: float = 0.95
     cluster_file: str = ""  # Of a head that is to have an autoscaler.
+    sidecar: SidecarPorts | None = None  # Of a head that is to serve a dashboard or metrics.
     folder: str = ""  # Set only when rejoining: the new folder, which has the token.
     cluster_id: str = ""  # Set only when rejoining: the cluster that it was in.
 

@@ -80,7 +80,13 @@ class NodeProcess:
 
     node_file: NodeFile
 
-    def __init__(self, config: NodeConfig, variables: dict[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        config: NodeConfig,
+        variables: dict[str, str] | None = None,
+        listeners: Sequence[socket.socket] = (),
+    ) -> None:
+        """`listeners` are those of `config.sidecar`."""
         variables = dict(variables or {})
         if config.token_file and RAY_TOKEN_VARIABLE in os.environ:
             # Work that prints its environment must not put the token in logs that others may view.
@@ -95,7 +101,7 @@ class NodeProcess:
         self._channel, self.pid = spawn_daemon("node", sys.executable, variables)
         self._status: int | None = None
         self._folder = ""
-        self._channel.send(setup)
+        socket.send_fds(self._channel, [setup], [listener.fileno() for listener in listeners])
         _launched.add(self)
 
     def wait_until_started(self) -> NodeFile:

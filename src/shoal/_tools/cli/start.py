@@ -112,7 +112,8 @@ def start_node(
     if head and metrics_export_port is not None:
         sidecar.open_metrics(config.ip or "127.0.0.1", metrics_export_port)
     probes = None if probe_port is None else listen("0.0.0.0", probe_port, "the probes")
-    node = NodeProcess(config)
+    listeners = sidecar.hand_to(config)
+    node = NodeProcess(config, listeners=listeners)
     if probes is not None:
         from shoal._runtime.providers.kuberay.probes import serve_probes
 
@@ -121,8 +122,9 @@ def start_node(
     if alias_port is not None:
         own_port = split_host_port(node_file.site.control)[1]
         add_alias_ports(node_file.site, [own_port, alias_port])
-    sidecar.start(node_file.site, outlives_us=not block, lasts_as_the_node=True)
     _print_started(node_file, sidecar)
+    for listener in listeners:  # So that they end with the node.
+        listener.close()
     if not block:
         node.detach()
         return
