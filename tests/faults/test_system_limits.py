@@ -107,7 +107,7 @@ def test_more_actors_and_tasks_than_there_are_descriptors_for():
 
 
 def test_a_lease_that_outlasts_its_worker_touches_no_closed_descriptor():
-    process = _Process("worker", None)
+    process = _Process("worker", None, None, threads=1)
     process.gate_fd = memfd_create("gate")
     gate = AgentGate(process.add_to_gate)
     assert WorkerGate(shared_word(process.gate_fd)).claim(ticket := gate.first_ticket)

@@ -24,7 +24,13 @@ INTERFACE = {
     "locations": {"ObjectLocation"},
     "metrics": {"metric_buffer"},
     "observer": {"OBSERVER_VARIABLE", "ClientState"},
-    "site_lookup": {"find_site"},
+    "site_lookup": {
+        "address_for_tools",
+        "find_site",
+        "http_options",
+        "remote_dashboard_url",
+        "without_scheme",
+    },
     "streams": {"ResultStream"},
 }
 # A worker runs a machine of its own in the client's reactor, and the simulator has no client.

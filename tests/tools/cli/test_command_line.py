@@ -79,7 +79,9 @@ def test_node_label_sets_and_removes(machine):
     machine.shoal("node", "label", f"--address={address}", prefix[:6], "zone=b", "old-", "new=")
     labels = json.loads(machine.python(NODES, "auto"))[0]["Labels"]
     assert (labels["zone"], labels["new"], "old" in labels) == ("b", "", False)
-    assert "0 live nodes" in machine.refusal("node", "label", "nonesuch", "zone=b")
+    assert "No live node is named 'nonesuch'" in machine.refusal(
+        "node", "label", "nonesuch", "zone=b"
+    )
     assert "key=value" in machine.refusal("node", "label", prefix, "zone")
     assert "Invalid value" in machine.refusal("node", "label", prefix, "zone=a b")
 

@@ -79,6 +79,7 @@ class WorkerMachine:
         self.queue: deque[Invocation] = deque()  # For the main thread.
         self._agent = owner.members.agent
         self._owner = owner
+        self.questions = owner.questions  # For a supervisor, if the worker becomes one.
         self._outbox = outbox
         self._gate = gate
         self._runner = runner

@@ -43,6 +43,7 @@ def resume_signals(held: dict[int, Handler]) -> None:
     except BaseException:  # From a handler that is back already. The rest must be put back too.
         resume_signals(held)
         raise
+    held.clear()  # Or `_latest_held` would keep the handlers alive, and all that they refer to.
     while _noted:
         number, frame = _noted.popitem()
         _get_handler(number)(number, frame)

@@ -1,5 +1,6 @@
 """The C library, for the calls that Python does not offer."""
 
+import contextlib
 import ctypes
 import os
 
@@ -15,3 +16,12 @@ def last_error(path: str | None = None) -> OSError:
 def flush_c_streams() -> None:
     """Writes out what C code has buffered with `printf` or `fwrite`."""
     LIBC.fflush(None)
+
+
+def call_in_loaded_library(path: str, functions: tuple[str, ...], argument: int) -> None:
+    """Calls each of these functions that a shared library has. It loads nothing."""
+    with contextlib.suppress(OSError):  # Its file may have been replaced.
+        library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+        for name in functions:
+            if hasattr(library, name):
+                library[name](argument)

@@ -168,7 +168,7 @@ class MainRunner:
 
         shell = self._shell
         host = ProcessCommandHost(shell, self.role)
-        supervisor = Supervisor(shell.agent, shell.loop.clock, shell.owner.questions, gate, host)
+        supervisor = Supervisor(shell.agent, shell.loop.clock, self._worker.questions, gate, host)
         shell.endpoint.router.add(supervisor)
 
     def _request_exit(self) -> None:

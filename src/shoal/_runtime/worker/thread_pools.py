@@ -1,11 +1,11 @@
 """Resizes the thread pools of numerical libraries, which read their variables only when loaded."""
 
 import contextlib
-import ctypes
 import os
 import sys
 from typing import NamedTuple
 
+from shoal._runtime.linux.libc import call_in_loaded_library
 from shoal._runtime.linux.this_process import loaded_libraries
 
 
@@ -36,7 +36,8 @@ def resize_thread_pools() -> None:
     for path in loaded_libraries():
         for pool in _POOLS:
             if os.path.basename(path).startswith(pool.files) and (count := _wanted(pool.variable)):
-                _call(path, pool.setters, min(count, cores) if pool.stops_at_core_count else count)
+                count = min(count, cores) if pool.stops_at_core_count else count
+                call_in_loaded_library(path, pool.setters, count)
     # A package that another thread is still importing may lack the function.
     with contextlib.suppress(KeyError, AttributeError):
         if count := _wanted("MKL_NUM_THREADS"):
@@ -50,11 +51,3 @@ def _wanted(variable: str) -> int:
     """0 if the variables give no plain number."""
     text = os.environ.get(variable) or os.environ.get("OMP_NUM_THREADS", "")
     return int(text) if text.isdecimal() else 0
-
-
-def _call(path: str, setters: tuple[str, ...], count: int) -> None:
-    with contextlib.suppress(OSError):  # Its file may have been replaced.
-        library = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
-        for name in setters:
-            if hasattr(library, name):
-                library[name](count)

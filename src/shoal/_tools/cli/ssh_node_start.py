@@ -17,7 +17,7 @@ from shoal._core.protocol.addresses import is_loopback, split_host_port
 from shoal._core.scheduling.labels import NODE_ID
 from shoal._core.scheduling.node_type import NodeType
 from shoal._core.scheduling.resources import CPU, GPU, STORE, to_floats
-from shoal._runtime.linux.processes import start_time, stat_fields
+from shoal._runtime.linux.processes import boot_id, start_time, stat_fields
 from shoal._runtime.linux.routes import is_own_host, own_address_towards, own_main_address
 from shoal._runtime.net.discovery import local_nodes
 from shoal._runtime.net.node_folder import Site, log_to
@@ -151,8 +151,7 @@ def _be_launcher(flags: dict[str, Any], folder: str, log: str) -> NoReturn:
     """The node ends with this process, which is recorded first. So no node is ever unrecorded."""
     try:
         log_to(log)
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        record = f"{boot} {os.getpid()} {start_time(os.getpid())}\n"
+        record = f"{boot_id()} {os.getpid()} {start_time(os.getpid())}\n"
         Path(folder, records.PROCESS_FILE).write_text(record)
         os.setsid()
         flags |= {"block": True, "keeps_log": True}
