@@ -96,5 +96,5 @@ def test_the_worker_leaves_the_owners_machines_to_the_client(sources):
 def test_the_client_exposes_none_of_the_machinery(runtime):
     client = current.client
     public = {name for name in vars(client) if not name.startswith("_")}
-    assert public == {"site", "address", "inherited", "environments"}
+    assert public == {"site", "address", "inherited", "environments", "starts_actors_cold"}
     assert MACHINERY <= vars(client).keys()
