@@ -90,10 +90,10 @@ BUGS = {
         likely_seed=9,
     ),
     "a running task does not hear that it is cancelled": Bug(
-        WorkerMachine.on_cancel_task, "return", "a cancelled task goes on", likely_seed=6
+        WorkerMachine.on_cancel_task, "return", "a cancelled task goes on", likely_seed=10
     ),
     "a cancelled task's children go on": Bug(
-        TaskManager.cancel_children, "return", "a cancelled task goes on", likely_seed=40
+        TaskManager.cancel_children, "return", "a cancelled task goes on", likely_seed=10
     ),
     "a forced cancel does not kill": Bug(
         TaskLeases.on_recall_tasks,
@@ -108,7 +108,7 @@ BUGS = {
         TimeLimits.on_task_time_limit,
         "message.limit_s /= 10_000",
         "nothing explains the error of .*TaskTimeoutError",
-        likely_seed=8,
+        likely_seed=10,
     ),
     "max_retries is ignored": Bug(
         TaskManager.retry_or_fail,
@@ -138,7 +138,7 @@ BUGS = {
         OwnerLeases.on_tasks_recalled,
         "message.is_preempted = False",
         "nothing explains the error of .*WorkerCrashedError",
-        likely_seed=19,
+        likely_seed=42,
     ),
     "a preempted actor spends a restart": Bug(
         ActorManager.worker_exited,
@@ -178,7 +178,7 @@ BUGS = {
         likely_seed=72,
     ),
     "a rerun queues behind a generator that waits": Bug(
-        ActorConnection._lift_backpressure, "return", "feasible work never finished", likely_seed=42
+        ActorConnection._lift_backpressure, "return", "feasible work never finished", likely_seed=7
     ),
     "free does nothing": Bug(Objects.free, "return", "a freed object has a value", likely_seed=7),
     "a lost object is never made again": Bug(
@@ -200,7 +200,7 @@ BUGS = {
         likely_seed=51,
     ),
     "a task that waits keeps its CPUs": Bug(
-        TaskLeases.on_task_blocked, "return", "a task that waits keeps its CPUs", likely_seed=6
+        TaskLeases.on_task_blocked, "return", "a task that waits keeps its CPUs", likely_seed=7
     ),
     "a dead driver's tasks go on": Bug(
         LeaseRevoker.peer_lost,
@@ -377,7 +377,7 @@ BUGS = {
         "quota = quota._replace(job=quota.job or 'capped-1')",
         complaint="a quota is exceeded",
         needs_accounts=True,
-        likely_seed=191,
+        likely_seed=111,
     ),
     "any job with a time limit is backfilled": Bug(
         Reservation.lets_through,
