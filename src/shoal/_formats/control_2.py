@@ -110,6 +110,7 @@ class ActorIdentity(Struct):
     detached: bool
     max_restarts: int
     interface: bytes  # Its methods, encoded as in a handle. Only for a named actor.
+    is_library_helper: bool = False
 
 
 class ActorPhase(enum.Enum):

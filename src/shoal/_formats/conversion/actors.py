@@ -22,6 +22,7 @@ def store_actor(actor: SavedActor) -> control_2.Actor:
         detached=actor.info.detached,
         max_restarts=actor.info.max_restarts,
         interface=actor.info.interface,
+        is_library_helper=actor.info.is_library_helper,
     )
     return control_2.Actor(
         identity=identity,
@@ -45,6 +46,7 @@ def restore_actor(stored: control_2.Actor) -> SavedActor:
             detached=identity.detached,
             max_restarts=identity.max_restarts,
             interface=identity.interface,
+            is_library_helper=identity.is_library_helper,
         ),
         creator=stored.creator,
         state=ActorState[stored.state.name],
