@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from pathlib import Path
 
 import psutil
 from support import eventually
@@ -17,7 +16,7 @@ def processes_with(variable, value):
     return found
 
 
-def test_the_example_answers_and_leaves_only_its_logs(run_example, tmp_path_factory):
+def test_the_example_answers_and_leaves_nothing_behind(run_example, tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("t"))
     environment = os.environ | {"SHOAL_TMPDIR": folder, "TMPDIR": folder}
     environment["RAY_DATA_PARQUET_FOOTER_NUM_ACTORS"] = "1"  # Eight are slow to start.
@@ -26,7 +25,4 @@ def test_the_example_answers_and_leaves_only_its_logs(run_example, tmp_path_fact
     # Shoal says this of a worker that it has had to kill.
     assert "clean-up may be incomplete" not in done.stderr and "Traceback" not in done.stderr
     eventually(lambda: not processes_with("SHOAL_TMPDIR", folder))
-    left = [path for path in Path(folder).rglob("*") if not path.is_dir()]
-    assert {(path.parent.relative_to(folder).parts[1:], path.suffix) for path in left} == {
-        (("logs", "ray-data"), ".log")
-    }
+    assert [name for _, _, names in os.walk(folder) for name in names] == []

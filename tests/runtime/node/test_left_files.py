@@ -11,6 +11,7 @@ from shoal._runtime.node.left_files import clear_node_folder, delete_old_files
 
 TRIAL = "artifacts/today/run/working_dirs/trial/model"
 STAGED = "artifacts/today/run/driver_artifacts/trial/result.json"
+LOG = "logs/serve/replica.log"
 
 
 def _node(root, *files, size=1, days_old=0):
@@ -27,25 +28,18 @@ def _age(path, days):
     os.utime(path, (time.time() - days * 24 * 3600,) * 2)
 
 
-@pytest.mark.parametrize("name", [TRIAL, "files/copy/out", "logs/serve/replica.log"])
-def test_only_what_programs_and_libraries_wrote_stays(tmp_path, name):
-    folder = _node(tmp_path, name, "token", "node.json", "work/copy/input")
+@pytest.mark.parametrize("name", [TRIAL, "files/copy/out"])
+def test_only_what_programs_wrote_stays_with_the_libraries_logs(tmp_path, name):
+    folder = _node(tmp_path, name, LOG, "token", "node.json", "work/copy/input")
     clear_node_folder(str(folder))
-    assert [path for path in folder.rglob("*") if path.is_file()] == [folder / name]
+    assert {path for path in folder.rglob("*") if path.is_file()} == {folder / name, folder / LOG}
 
 
-def test_nothing_stays_if_nothing_was_written(tmp_path):
-    folder = _node(tmp_path, "logs/serve/replica.log", "token", size=0)
+def test_nothing_stays_if_no_program_wrote_a_file(tmp_path):
+    folder = _node(tmp_path, LOG, STAGED, "token")
     (folder / TRIAL).parent.mkdir(parents=True)
     clear_node_folder(str(folder))
     assert not os.listdir(tmp_path)
-
-
-def test_logs_give_way_to_newer_ones_but_files_of_programs_do_not(tmp_path):
-    files = [_node(tmp_path, TRIAL, "logs/a", days_old=2) for _ in range(12)]
-    logs = [_node(tmp_path, STAGED, "logs/a", days_old=number / 100) for number in range(12)]
-    delete_old_files(str(tmp_path))
-    assert set(tmp_path.iterdir()) == {*files, *logs[:10]}
 
 
 def test_files_go_by_age_and_size_but_never_on_their_first_day(tmp_path):

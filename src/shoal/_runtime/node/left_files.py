@@ -1,8 +1,8 @@
 """What stays of a node's folder when the node has stopped, and for how long.
 
-Files that programs wrote stay, and so do the logs of Ray's libraries. All else is removed, and a
-folder with neither is removed whole. Each node that leaves something also deletes what is due of
-that which earlier nodes left beside it.
+Files that programs wrote stay, with the logs of Ray's libraries beside them. All else is removed,
+and a folder without such files is removed whole. Each node that leaves something also deletes what
+is due of that which earlier nodes left beside it.
 """
 
 import contextlib
@@ -18,23 +18,21 @@ _PROGRAMS_FILES = "files"  # It has a folder for each copy that was written in.
 LIBRARY_LOGS = "logs"
 _TRIALS_FILES = "artifacts"  # Ray's Tune and Train put their workers' working folders there.
 _STAGING = "driver_artifacts"  # Within that, Tune's own copy of what it puts in `storage_path`.
+_STAYING = {_PROGRAMS_FILES, _TRIALS_FILES, LIBRARY_LOGS}
 
 _DAY_S = 24 * 3600
 _ALWAYS_KEPT_S = _DAY_S
 _LONGEST_KEPT_S = 30 * _DAY_S
 _MOST_OLD_BYTES = 10 * 2**30  # Of all that is older than `_ALWAYS_KEPT_S`.
-_LOG_FOLDERS_KEPT = 10  # Of those without files of programs.
 
 
 def clear_node_folder(folder: str) -> None:
     """Removes a stopped node's folder, except for what is to stay."""
     _rescue_copies(folder)
-    staying = [name for name in (_PROGRAMS_FILES, _TRIALS_FILES) if _has_files(folder, name)]
-    if any(status.st_size for status in _files_in(os.path.join(folder, LIBRARY_LOGS))):
-        staying.append(LIBRARY_LOGS)
-    if not staying:
+    if not has_files_of_programs(folder):
         remove_folder(folder)
         return
+    staying = [name for name in _STAYING if _has_files(folder, name)]
     for entry in _entries(folder):
         if entry.name not in staying:
             _remove(entry)
@@ -47,7 +45,7 @@ def left_path(folder: str, copy_path: str) -> str:
 
 
 def has_files_of_programs(folder: str) -> bool:
-    """Whether more than logs is left in a node's folder."""
+    """Whether a node's folder has files that programs wrote, and that are nowhere else."""
     trials_files = _files_in(os.path.join(folder, _TRIALS_FILES), except_in=_STAGING)
     return _has_files(folder, _PROGRAMS_FILES) or any(trials_files)
 
@@ -55,16 +53,13 @@ def has_files_of_programs(folder: str) -> bool:
 def delete_old_files(root: str) -> None:
     """Deletes what is due of all that this user's nodes have left in a temporary folder."""
     with_files: list[str] = []
-    with_logs_only: list[str] = []
     for folder in _node_folders(root):
         names = {entry.name for entry in _entries(folder)}
         if NODE_FILE in names:  # It runs, and may do so for months.
             with_files += [entry.path for entry in _entries(os.path.join(folder, _PROGRAMS_FILES))]
-        elif names and names <= {_PROGRAMS_FILES, _TRIALS_FILES, LIBRARY_LOGS}:
-            (with_files if has_files_of_programs(folder) else with_logs_only).append(folder)
+        elif names and names <= _STAYING:
+            with_files.append(folder)
 
-    for _, path in _youngest_first(with_logs_only)[_LOG_FOLDERS_KEPT:]:
-        remove_folder(path)
     old_bytes = 0
     for age_s, path in _youngest_first(with_files):
         if age_s > _ALWAYS_KEPT_S:
