@@ -148,6 +148,19 @@ def test_code_that_sets_a_variable_before_its_import_starts_cold(installed, star
     assert alone(run) and alone(run)
 
 
+def test_code_that_installs_an_import_hook_before_its_import_starts_cold(installed, start):
+    start(num_cpus=1)
+
+    def hook_and_import():
+        sys.meta_path.append(sys.meta_path[-1])
+        import heavy
+
+        return is_warm(heavy)
+
+    assert alone(import_heavy())[0]
+    assert not ray.get(ray.remote(hook_and_import).remote())
+
+
 def test_a_variable_that_was_not_foreseen_is_reported_and_ends_preloading(installed, start, capfd):
     start()
 

@@ -32,6 +32,7 @@ from shoal._support.module_graph import (
 )
 
 _MOST_MODULES_SEARCHED = 200
+_IMPORT_HOOKS = frozenset({"meta_path", "path_hooks"})  # Of `sys`. A preloaded import skips them.
 _IMPORT_NAME = dis.opmap["IMPORT_NAME"]
 _STORE_SUBSCR = dis.opmap["STORE_SUBSCR"]
 
@@ -60,9 +61,11 @@ def expected_imports(target: object, contents: list[object]) -> ExpectedImports:
     modules = tuple(dict.fromkeys(module for reach in reaches for module in reach.heavy_modules))
 
     variables = {variable for reach in reaches for variable in reach.variables_set}
-    if any(map(_sets_variables, codes)):
+    sets_variables = any(map(_sets_variables, codes))
+    if sets_variables or any(_IMPORT_HOOKS.intersection(code.co_names) for code in codes):
         if any(_reach(module, packages).heavy_modules for module in in_bodies):
             return ExpectedImports(starts_cold=True)
+    if sets_variables:
         variables.update(each for each in contents if type(each) is str)
         variables.update(text for code in codes for text in code.co_consts if type(text) is str)
     likely: tuple[str, ...] = ()
