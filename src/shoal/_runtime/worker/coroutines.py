@@ -27,6 +27,7 @@ from shoal._runtime.worker.actor import ActorInstance
 from shoal._runtime.worker.arguments import load_arguments
 from shoal._runtime.worker.cleanup import CallThread
 from shoal._runtime.worker.context import CleanContext
+from shoal._runtime.worker.event_loop import new_event_loop
 from shoal._runtime.worker.exiting import Exit
 from shoal._runtime.worker.results import PICKLED_NONE, Results
 from shoal._runtime.worker.yields import StreamingGeneratorStats, resume
@@ -59,7 +60,7 @@ class CoroutineRunner:
         self._results = results
         self._exit = exit
         self._clean_context = clean_context
-        self._loops = {name: asyncio.new_event_loop() for name in worker.running.groups}
+        self._loops = {name: new_event_loop() for name in worker.running.groups}
         self._arrived: dict[str, deque[Invocation]] = {name: deque() for name in self._loops}
         self._tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
         self._main_loop = self._loops[""]
