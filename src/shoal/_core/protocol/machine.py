@@ -70,8 +70,8 @@ class Debounce:
         self._action()
 
 
-_HANDLER_NAMES = {
-    kind: "on" + re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), kind.__name__)
+_KINDS_BY_HANDLER = {
+    "on" + re.sub("[A-Z]", lambda capital: "_" + capital[0].lower(), kind.__name__): kind
     for kind in MESSAGE_TYPES
 }
 
@@ -112,8 +112,8 @@ class Router:
 
     def add(self, *machines: object) -> None:
         for machine in machines:
-            for kind, name in _HANDLER_NAMES.items():
-                if hasattr(machine, name):
+            for name in dir(machine):
+                if kind := _KINDS_BY_HANDLER.get(name):
                     assert kind not in self.handlers, f"two machines handle {kind.__name__}"
                     self.handlers[kind] = getattr(machine, name)
             self._machines.append(machine)

@@ -54,6 +54,10 @@ if TYPE_CHECKING:  # Many nodes never need it.
 
 _LONGEST_REASON = 1000
 _WORKER_VARIABLE = "SHOAL_WORKER"  # Tells whose a process is after it has left its group.
+# A worker that uses the API would spend longer on importing it than on starting. A small runtime
+# starts sooner without it, so the server imports it only once it has forked some workers.
+_API_MODULES = ("shoal.actor", "shoal.remote_function", "shoal._api.objects.operations")
+_FORKS_WITHOUT_API = 3
 
 
 class ForkServer:
@@ -64,6 +68,7 @@ class ForkServer:
         self._names: dict[int, str] = {}  # Of the living workers, by pid.
         self._decode = msgspec.msgpack.Decoder(WorkerSetup | KillWorker | ImportModules).decode
         self._preloaded: Preloaded | None = None
+        self._forks = 0
 
     def serve(self) -> NoReturn:
         first = self._channel.recv(MAX_SETUP_BYTES)
@@ -128,6 +133,11 @@ class ForkServer:
             # Once here, and not in the supervisor of each job.
             importlib.import_module("shoal._core.worker.supervisor")
             importlib.import_module("shoal._runtime.worker.command_host")
+        if self._forks == _FORKS_WITHOUT_API:
+            for module in _API_MODULES:
+                importlib.import_module(module)
+            gc.freeze()
+        self._forks += 1
         try:
             pid = os.fork()
         except OSError as error:
