@@ -21,9 +21,9 @@ from threading import get_ident
 from typing import Any, TypeVar
 
 from shoal._core.owner.owner import Owner
-from shoal._runtime.client.busy_polling import BusyPoller
 from shoal._runtime.client.output import OutputPrinter
 from shoal._runtime.client.signals import Handler, defer_signals, resume_signals
+from shoal._runtime.net.busy_polling import BusyPoller
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop, Waker
 from shoal.exceptions import RayError, RaySystemError

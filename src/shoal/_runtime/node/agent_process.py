@@ -30,6 +30,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.versions import OWN_VERSIONS
 from shoal._runtime.files.tmpfiles import keep_folder
+from shoal._runtime.net.busy_polling import BusyPoller
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import (
@@ -102,6 +103,7 @@ class _Node:
         self._is_worker_node = bool(config.head) and config.started_by != "driver"
         self._cleanup = contextlib.ExitStack()
         self._loop = EventLoop()
+        self._busy_poller = BusyPoller(self._loop.epoll)
         self._endpoints: list[Endpoint] = []  # The agent's is the last.
         self._agent: Agent | None = None  # Once it has joined.
         self._exit_reason: NodeExitReason | None = None
@@ -274,7 +276,8 @@ class _Node:
                 endpoint.flush()
 
     def _poll(self, timeout_s: float) -> None:
-        self._loop.dispatch(self._loop.epoll.poll(timeout_s))
+        events = self._busy_poller.poll() if timeout_s else None
+        self._loop.dispatch(events or self._loop.epoll.poll(timeout_s))
 
     def _limit_log_size(self, path: str) -> None:
         with contextlib.suppress(OSError):

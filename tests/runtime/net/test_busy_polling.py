@@ -1,6 +1,6 @@
 """Polling before sleep is given up where it does not pay, and taken up again where it does."""
 
-from shoal._runtime.client.busy_polling import BusyPoller
+from shoal._runtime.net.busy_polling import BusyPoller
 
 
 class Epoll:

@@ -15,9 +15,9 @@ _HITS_PER_MISS = 4  # With fewer, polling becomes rarer.
 
 
 class BusyPoller:
-    """Only the thread that leads the reactor may use it."""
+    """Only one thread at a time may use it."""
 
-    def __init__(self, epoll: select.epoll, most_events: int) -> None:
+    def __init__(self, epoll: select.epoll, most_events: int = -1) -> None:
         self._poll = epoll.poll
         self._most_events = most_events
         self._backoff = 0.0  # How many waits were skipped after the last miss.
