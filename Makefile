@@ -11,14 +11,21 @@ QUICK_TESTS := tests/runtime/linux/test_linux_calls.py \
 	tests/runtime/serialization/test_own_classes.py \
 	tests/tools/cli/test_command_line.py tests/runtime/node/runtime_envs/test_installed_packages.py \
 	tests/runtime/net/test_tls.py tests/job_submission/test_job_client.py
+SYSTEM_TESTS := $(wildcard $(addprefix tests/runtime/providers/test_,on_*.py over_ssh*.py)) \
+	tests/faults/test_firewalls.py tests/faults/test_outages.py \
+	tests/runtime/node/runtime_envs/test_installed_packages.py
 
-.PHONY: demo test test-libraries test-conda lint simulate chaos bench clean
+.PHONY: demo test test-systems test-libraries test-conda lint simulate chaos bench clean
 
 demo: .venv/.installed
 	$(BIN)/shoal run examples/word_index.py
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(addprefix --ignore ,$(SYSTEM_TESTS))
+
+# Shoal with other systems: Kubernetes, Slurm, sshd, network namespaces, pip and uv.
+test-systems: .venv/.installed-dev
+	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(SYSTEM_TESTS)
 
 # Ray's libraries on Shoal. Ray's package gets an environment of its own, so that the other tests
 # keep running without it.

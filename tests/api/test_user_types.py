@@ -3,6 +3,14 @@
 import subprocess
 import sys
 
+# The program uses none of them, and they are most of what mypy would read.
+SKIP_LARGE_PACKAGES = """
+[mypy]
+[mypy-torch.*,numpy.*,gymnasium.*,optuna.*,kubernetes.*,rich.*,starlette.*,uvicorn.*]
+follow_imports = skip
+follow_imports_for_stubs = true
+"""
+
 # Under --strict an ignore that is not needed is an error, so those lines must be refused.
 PROGRAM = """
 from collections.abc import Iterator
@@ -73,6 +81,7 @@ ray.get(1)  # type: ignore[call-overload]
 
 def test_mypy_follows_the_types(tmp_path):
     (tmp_path / "app.py").write_text(PROGRAM)
+    (tmp_path / "mypy.ini").write_text(SKIP_LARGE_PACKAGES)
     command = [sys.executable, "-m", "mypy", "--strict", "app.py"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
