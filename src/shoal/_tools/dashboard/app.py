@@ -1,8 +1,10 @@
 """The dashboard's web server: its pages, which only read, and the job API beside them."""
 
+import contextlib
 import socket
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -20,12 +22,25 @@ from shoal._core.protocol.questions import Ask
 from shoal._runtime.net.node_folder import Site
 from shoal._state import prometheus
 from shoal._state.attempts import TaskEventCache
-from shoal._state.reader import Row, StateReader
-from shoal._state.trace import trace_events
-from shoal._tools.dashboard import cluster_views, work_views
+from shoal._state.reader import StateReader
 from shoal._tools.dashboard.guard import Guard
 from shoal._tools.dashboard.job_api.routes import JobApi, is_for_job_api
 from shoal._tools.dashboard.sampler import Sampler
+from shoal._tools.dashboard.views import (
+    actors,
+    autoscaler,
+    frame,
+    groups,
+    jobs,
+    logs,
+    nodes,
+    objects,
+    overview,
+    tasks,
+    timeline,
+    waiting,
+)
+from shoal._tools.dashboard.views.base import View
 from shoal.exceptions import RayError
 
 _STATIC = Path(__file__).with_name("static")
@@ -39,8 +54,19 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
-
-View = Callable[[StateReader, work_views.Query], Row]
+_VIEWS: dict[str, View] = {
+    **actors.VIEWS,
+    **autoscaler.VIEWS,
+    **frame.VIEWS,
+    **groups.VIEWS,
+    **jobs.VIEWS,
+    **logs.VIEWS,
+    **nodes.VIEWS,
+    **objects.VIEWS,
+    **tasks.VIEWS,
+    **timeline.VIEWS,
+    **waiting.VIEWS,
+}
 
 
 def serve_dashboard(
@@ -70,23 +96,10 @@ class _Pages:
         self._guard = guard
         self._ask = ask
         self._history = TaskEventCache()
-        self._history_lock = threading.Lock()
+        self._history_lock = threading.RLock()
         self._views: dict[str, View] = {
-            "overview": lambda cluster, _: cluster_views.overview(cluster, sampler.samples),
-            "about": cluster_views.about,
-            "nodes": cluster_views.nodes,
-            "jobs": cluster_views.jobs,
-            "groups": cluster_views.groups,
-            "waiting": cluster_views.waiting,
-            "autoscaler": cluster_views.autoscaler,
-            "fit": cluster_views.fit,
-            "tasks": work_views.tasks,
-            "task": work_views.task,
-            "actors": work_views.actors,
-            "actor": work_views.actor,
-            "objects": work_views.objects,
-            "logs": work_views.logs,
-            "timeline": work_views.timeline,
+            "overview": lambda cluster, _: overview.overview(cluster, sampler.samples),
+            **_VIEWS,
         }
         routes = [
             Route("/", lambda _: FileResponse(_STATIC / "index.html")),
@@ -131,9 +144,10 @@ class _Pages:
         view = self._views.get(request.path_params["view"])
         if view is None:
             return _error(404, "There is no such view.")
-        cluster = StateReader(self._ask, self._history)
-        with self._history_lock:
+        with self._reading() as cluster:
             data = view(cluster, request.query_params)
+        if isinstance(data, Response):
+            return data
         infos = {key: record.info for key, record in cluster.nodes.items()}
         data["node_names"] = {key: info.name for key, info in infos.items() if info.name != info.ip}
         data["notices"] = list(dict.fromkeys([*cluster.gaps, *cluster.notices]))
@@ -144,9 +158,29 @@ class _Pages:
         return Response(page, media_type=prometheus.CONTENT_TYPE)
 
     def _trace(self, request: Request) -> Response:
-        with self._history_lock:
-            attempts = StateReader(self._ask, self._history).ended_attempts()
-        return _json(trace_events(attempts))
+        with self._reading() as cluster:
+            return _json(timeline.trace(cluster, request.query_params))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[StateReader]:
+        with contextlib.ExitStack() as held:
+            lock_history = partial(held.enter_context, self._history_lock)
+            yield _PageReader(self._ask, self._history, lock_history)
+
+
+class _PageReader(StateReader):
+    """Locks the shared history only if it is read, so that a slow view holds up few others."""
+
+    def __init__(
+        self, ask: Ask, history: TaskEventCache, lock_history: Callable[[], object]
+    ) -> None:
+        super().__init__(ask, history)
+        self._lock_history = lock_history
+
+    @property
+    def history(self) -> TaskEventCache:
+        self._lock_history()
+        return super().history
 
 
 def _bad_request(request: Request, error: Exception) -> Response:

@@ -1,112 +1,144 @@
-// Opens the page that the URL names, and refreshes it at intervals.
-//
-// A page has a title, an optional `controls(params, change)` that is built once, `load(params)`,
-// and `render(data, params)`.
+// Opens the page that the URL names, and refreshes it at intervals. Whenever what is shown is no
+// longer current, it says so.
 
-import { get, h, href, present, svg } from "./dom.js";
-import { actor, actors } from "./pages/actors.js";
-import { autoscaler } from "./pages/autoscaler.js";
-import { groups } from "./pages/groups.js";
-import { job, jobs } from "./pages/jobs.js";
-import { logs } from "./pages/logs.js";
-import { nodes } from "./pages/nodes.js";
-import { objects } from "./pages/objects.js";
-import { overview } from "./pages/overview.js";
-import { task, tasks } from "./pages/tasks.js";
-import { timeline } from "./pages/timeline.js";
-import { waiting } from "./pages/waiting.js";
+import { ApiError, get } from "./api.js";
+import { h, svg, update } from "./dom.js";
+import { dateTime } from "./format.js";
+import { PAGES } from "./pages/index.js";
+import { notice } from "./parts.js";
+import { setUpTheme } from "./theme.js";
+import { currentPage, currentParams, href } from "./url.js";
 
-const PAGES = new Map(Object.entries({
-  overview, nodes, jobs, tasks, actors, waiting, groups, objects, timeline, logs, autoscaler, task, actor, job,
-}));
 const REFRESH_MS = 2000;
-const $ = (selector) => document.querySelector(selector);
+const LONGEST_WAIT_MS = 15_000; // Between the refreshes of a costly page.
+const SLOW_MS = 6000; // An answer that takes longer is called late.
+const REST_FACTOR = 8; // How much longer than a refresh took the next one waits.
 
-let view; // The open page, with its parameters and the element that it is drawn in.
+const body = document.querySelector("#page");
+const liveButton = document.querySelector("#live");
+
+let visit; // {name, page, params} of the URL. It is replaced whenever the URL changes.
+let shown = null; // {at, notices} of the data on the screen.
+let problem = null; // {text, status} of the latest refresh, if that failed or is late.
 let isPaused = false;
+let timer;
 
 function route() {
-  const [path, query] = location.hash.slice(2).split("?");
-  const name = PAGES.has(path) ? path : "overview";
-  const page = PAGES.get(name);
-  const params = Object.fromEntries(new URLSearchParams(query));
-  const body = view?.name === name ? view.body : h(".stack");
-  const change = (changes) => {
-    view = { ...view, params: { ...view.params, ...changes } };
-    history.replaceState(null, "", href(name, view.params));
-    refresh(view, true);
-  };
-  view = { name, page, params, body };
-  document.title = `${page.title} · Shoal`;
-  $("h1").textContent = page.title;
-  $("#subtitle").textContent = page.subtitle ?? "";
-  $("nav").replaceChildren(...[...PAGES].filter(([, each]) => each.icon).map(([key, each]) =>
-    h("a", { href: href(key), "aria-current": key === (page.parent ?? name) && "page" },
-      svg("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: each.icon })), each.title)));
-  $("#notices").replaceChildren();
-  $("#page").replaceChildren(...present([page.controls?.(params, change), body]));
-  refresh(view, true);
+  if (!PAGES.has(currentPage())) history.replaceState(null, "", href("overview"));
+  const previous = visit;
+  visit = { name: currentPage(), page: PAGES.get(currentPage()), params: currentParams() };
+  if (visit.name !== previous?.name || visit.params.id !== previous.params.id) openPage();
+  refresh();
 }
 
-async function refresh(wanted, isFirst) {
-  if (wanted !== view) return;
+function openPage() {
+  const { name, page } = visit;
+  document.title = `${page.title} · Shoal`;
+  document.querySelector("h1").textContent = page.title;
+  document.querySelector("#subtitle").textContent = page.subtitle ?? "";
+  update(document.querySelector("nav"), menu(page.parent ?? name));
+  body.replaceChildren(h("p.loading.soft", "Loading…"));
+  scrollTo(0, 0);
+  shown = null;
+  showStatus();
+}
+
+function menu(currentName) {
+  const listed = [...PAGES].filter(([, page]) => page.icon);
+  return listed.map(([name, page]) => {
+    const icon = svg("svg", { viewBox: "0 0 16 16", "aria-hidden": "true" }, svg("path", { d: page.icon }));
+    return h("a", { href: href(name), "aria-current": name === currentName && "page" }, icon, page.title);
+  });
+}
+
+function isHeld() {
+  return isPaused || !getSelection().isCollapsed;
+}
+
+function refreshUnlessHeld() {
+  if (isHeld() || document.hidden) timer = setTimeout(refreshUnlessHeld, REFRESH_MS / 4);
+  else refresh({ mayBeHeld: true });
+}
+
+async function refresh({ mayBeHeld = false } = {}) {
+  const wanted = visit;
   const began = performance.now();
-  const isReading = () => !isFirst && (isPaused || document.hidden || !getSelection().isCollapsed);
+  clearTimeout(timer);
+  timer = setTimeout(reportLateness, SLOW_MS);
+  let waitMs = REFRESH_MS;
   try {
-    const data = isReading() ? null : await wanted.page.load(wanted.params);
-    if (wanted !== view) return;
-    if (data && !isReading()) draw(data);
+    const data = await wanted.page.load(wanted.params);
+    if (wanted !== visit) return;
+    if (!(mayBeHeld && isHeld())) draw(data);
+    problem = null;
+    // A costly page is asked for less often, to spare the programs that have to answer.
+    const restMs = Math.min(LONGEST_WAIT_MS, REST_FACTOR * (performance.now() - began));
+    waitMs = Math.max(wanted.page.refreshMs ?? REFRESH_MS, restMs);
   } catch (error) {
-    if (wanted !== view) return;
-    const text = error.status ? error.message : "The dashboard cannot be reached. The cluster may have ended.";
-    $("#notices").replaceChildren(h(".notice.bad", text));
-    if (error.status !== 400) showStatus("Offline", "bad");
-    if (!error.status) console.warn(error);
+    if (wanted !== visit) return;
+    problem = problemOf(error);
   }
-  // A costly page is asked for less often, to spare the programs that have to answer.
-  setTimeout(refresh, Math.max(wanted.page.refreshMs ?? REFRESH_MS, 8 * (performance.now() - began)), wanted);
+  showStatus();
+  clearTimeout(timer);
+  timer = setTimeout(refreshUnlessHeld, waitMs);
 }
 
 function draw(data) {
+  update(body, visit.page.render(data, visit.params));
+  shown = { at: Date.now(), notices: data.notices ?? [] };
+}
+
+function reportLateness() {
+  problem ??= { text: "The cluster is slow to answer.", status: "Slow" };
   showStatus();
-  $("#notices").replaceChildren(...data.notices.map((text) => h(".notice.warn", text)));
-  const before = view.body.querySelector(".log");
-  const isAtEnd = !before || before.scrollTop + before.clientHeight >= before.scrollHeight - 4;
-  const scrolled = before?.scrollTop;
-  const children = present(view.page.render(data, view.params));
-  const isSame = (child, i) => child === view.body.children[i] || (!child.querySelector("button") && child.isEqualNode(view.body.children[i]));
-  if (children.length === view.body.children.length && children.every(isSame)) return;
-  view.body.replaceChildren(...children);
-  const after = view.body.querySelector(".log");
-  after?.scrollTo(0, isAtEnd ? after.scrollHeight : scrolled);
 }
 
-function showStatus(text = isPaused ? "Paused" : "Live", tone = isPaused ? "idle" : "good") {
-  Object.assign($("#live"), { textContent: text, className: tone });
+function problemOf(error) {
+  if (!(error instanceof ApiError)) {
+    reportError(error);
+    return { text: `This page could not be drawn: ${error.message}`, status: "Error" };
+  }
+  const isOffline = error.status === 0 || error.status > 500;
+  return { text: error.message, status: isOffline ? "Offline" : "Error" };
 }
 
-function applyTheme() {
-  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-  const theme = (document.documentElement.dataset.theme = localStorage.getItem("theme") ?? system);
-  $("#theme").textContent = theme === "dark" ? "Light" : "Dark";
-  dispatchEvent(new Event("resize")); // Canvases draw themselves again.
+function showStatus() {
+  const notices = (shown?.notices ?? []).map((text) => notice(text));
+  if (problem) {
+    const age = shown ? ` What is shown is from ${dateTime(shown.at)}.` : "";
+    notices.unshift(notice(problem.text + age, "bad"));
+    showLiveButton(problem.status, "bad");
+  } else if (isHeld() && shown) {
+    showLiveButton(`Paused at ${dateTime(shown.at)}`, "idle");
+  } else {
+    showLiveButton("Live", "good");
+  }
+  update(document.querySelector("#notices"), notices);
+  body.classList.toggle("stale", problem !== null);
 }
 
-$("#theme").onclick = () => {
-  localStorage.setItem("theme", $("#theme").textContent.toLowerCase());
-  applyTheme();
-};
-$("#live").onclick = () => {
+function showLiveButton(text, tone) {
+  liveButton.textContent = text;
+  liveButton.className = tone;
+}
+
+async function showAbout() {
+  try {
+    const { address, version } = await get("about");
+    document.querySelector("#address").textContent = address;
+    document.querySelector("#version").textContent = `Shoal ${version}`;
+  } catch {
+    setTimeout(showAbout, REFRESH_MS); // The page's own refresh reports the problem.
+  }
+}
+
+liveButton.onclick = () => {
   isPaused = !isPaused;
   showStatus();
 };
-matchMedia("(prefers-color-scheme: dark)").onchange = applyTheme;
+document.addEventListener("selectionchange", showStatus);
 addEventListener("hashchange", route);
 history.replaceState(null, "", location.pathname + location.hash); // The token is in a cookie now.
-applyTheme();
-showStatus();
+setUpTheme(document.querySelector("#theme"));
 route();
-get("about").then(({ address, version }) => {
-  $("#address").textContent = address;
-  $("#version").textContent = `Shoal ${version}`;
-});
+showAbout();

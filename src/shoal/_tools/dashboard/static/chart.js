@@ -30,7 +30,7 @@ export function chart(title, times, series, { format = compact, top, base = 10 }
   const plot = svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": title },
     svg("path", { class: "rule", d: "M0,0H100M0,50H100M0,100H100" }), shapes, cursor);
   plot.onpointermove = (event) => {
-    const box = plot.getBoundingClientRect();
+    const box = event.currentTarget.getBoundingClientRect();
     const index = times.findIndex((time) => x(time) >= ((event.clientX - box.left) / box.width) * 100);
     cursor.setAttribute("d", `M${x(times.at(index))},0V100`);
     show(index);

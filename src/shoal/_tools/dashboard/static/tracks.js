@@ -1,7 +1,8 @@
 // The timeline's canvas. Times are microseconds from the data's origin.
 
-import { h, href } from "./dom.js";
-import { clock, duration, nodeName } from "./format.js";
+import { h } from "./dom.js";
+import { dateTime, duration, nodeName } from "./format.js";
+import { href } from "./url.js";
 
 const GUTTER = 260;
 const AXIS = 26;
@@ -110,7 +111,7 @@ export class Tracks {
     this.canvas.style.cursor = track ? "pointer" : "";
     if (!track) return;
     const outcome = { d: "took", f: "failed after", r: "running for" }[track.states[i]];
-    const began = clock(this.#data.origin * 1000 + track.starts[i] / 1000);
+    const began = dateTime(this.#data.origin * 1000 + track.starts[i] / 1000);
     this.tip.textContent = `${this.#data.names[track.names[i]]}\n${began}, ${outcome} ${duration(track.lengths[i] / 1e6)}`;
     Object.assign(this.tip.style, { left: `${Math.min(event.clientX + 12, innerWidth - 240)}px`, top: `${event.clientY + 14}px` });
   }

@@ -1,18 +1,26 @@
 // The autoscaler's node types, launches and demand.
 
-import { get, h } from "../dom.js";
+import { get } from "../api.js";
+import { h } from "../dom.js";
 import { counted, number, shape } from "../format.js";
-import { card, empty, labels, meter, stat, table } from "../parts.js";
+import { card, empty, labels, meter, stat } from "../parts.js";
+import { table } from "../table.js";
 
 const TYPES = [
-  ["Type", (row) => row.name],
-  ["Each has", (row) => shape(row.resources)],
-  ["Labels", (row) => labels(row.labels), "wrap"],
-  ["Running", (row) => row.running, "number"],
-  ["Launching", (row) => row.launching, "number"],
-  ["Leaving", (row) => row.leaving, "number"],
-  ["Limits", (row) => `${row.min_workers} to ${row.max_workers}`, "number"],
-  ["", (row) => meter(row.workers / Math.max(1, row.max_workers))],
+  { title: "Type", cell: (row) => row.name },
+  { title: "Each has", cell: (row) => shape(row.resources) },
+  { title: "Labels", cell: (row) => labels(row.labels), kind: "wrap" },
+  { title: "Running", cell: (row) => row.running, kind: "number" },
+  { title: "Launching", cell: (row) => row.launching, kind: "number" },
+  { title: "Leaving", cell: (row) => row.leaving, kind: "number" },
+  { title: "Limits", cell: (row) => `${row.min_workers} to ${row.max_workers}`, kind: "number" },
+  { title: "", cell: (row) => meter(row.workers / Math.max(1, row.max_workers)) },
+];
+
+const LAUNCHES = [
+  { title: "Node", cell: (row) => row.name, kind: "mono" },
+  { title: "Type", cell: (row) => row.type_name },
+  { title: "Status", cell: (row) => row.detail, kind: "wrap" },
 ];
 
 const failure = ({ name, failure: { reason, count, is_backing_off } }) =>
@@ -38,7 +46,7 @@ export const autoscaler = {
         stat("Leaving", number(sum("leaving"))), stat("Most workers", number(max_workers))),
       card("Node types", null, table(TYPES, types)),
       launching.length > 0 && card("Launching", null,
-        table([["Node", (row) => row.name, "mono"], ["Type", (row) => row.type_name], ["Status", (row) => row.detail, "wrap"]], launching)),
+        table(LAUNCHES, launching)),
       card("Demand", null, wanted.length ? wanted.map(({ title, lines }) => h("", h("b", title), h("pre.prose.soft", lines.join("\n"))))
         : empty("Nothing needs a new node", "Work that waits for resources appears here.")),
     ];

@@ -1,8 +1,11 @@
 // Placement groups, with their bundles drawn on the nodes.
 
-import { get, h, href } from "../dom.js";
+import { get } from "../api.js";
+import { h } from "../dom.js";
 import { counted, nodeName, percent, shape, short } from "../format.js";
-import { badge, card, empty, labels, meter, table } from "../parts.js";
+import { badge, card, empty, labels, meter } from "../parts.js";
+import { table } from "../table.js";
+import { href } from "../url.js";
 
 const TONES = ["accent", "violet", "warn", "busy", "good", "bad"];
 const title = (group) => group.name || short(group.placement_group_id);
@@ -14,11 +17,11 @@ const tile = ({ group, bundle }) =>
     bundle.node_id && meter(bundle.used, group.tone));
 
 const COLUMNS = [
-  ["Group", (group) => [h(`i.swatch.${group.tone}`), title(group)]],
-  ["State", (group) => [badge(group.state), group.state !== "CREATED" && h("a", { href: href("waiting") }, " Why?")]],
-  ["Strategy", (group) => group.strategy, "mono"],
-  ["Bundles", (group) => group.bundles.length, "number"],
-  ["Job", (group) => [group.creator_job_id, group.is_detached && " (detached)"], "mono"],
+  { title: "Group", cell: (group) => [h(`i.swatch.${group.tone}`), title(group)] },
+  { title: "State", cell: (group) => [badge(group.state), group.state !== "CREATED" && h("a", { href: href("waiting") }, " Why?")] },
+  { title: "Strategy", cell: (group) => group.strategy, kind: "mono" },
+  { title: "Bundles", cell: (group) => group.bundles.length, kind: "number" },
+  { title: "Job", cell: (group) => [group.creator_job_id, group.is_detached && " (detached)"], kind: "mono" },
 ];
 
 export const groups = {

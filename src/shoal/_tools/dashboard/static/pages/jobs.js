@@ -1,35 +1,40 @@
 // The list of jobs with their shares, and the page of one job.
 
-import { get, h, href } from "../dom.js";
-import { clock, lasted, number, percent, shape } from "../format.js";
-import { badge, card, empty, facts, log, meter, nodeLink, table } from "../parts.js";
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { lasted, number, percent, shape } from "../format.js";
+import { nodeLink } from "../links.js";
+import { log } from "../log.js";
+import { badge, card, empty, facts, meter, time } from "../parts.js";
+import { table } from "../table.js";
+import { href } from "../url.js";
 
 const link = (id) => h("a.mono", { href: href("job", { id }) }, id);
 const command = (row) => h("span.mono", { title: row.entrypoint }, row.entrypoint.replace(/^\S*\//, ""));
 
 const SHARES = [
-  ["Job", (row) => link(row.job)],
-  ["Account", (row) => row.account],
-  ["Command", command],
-  ["Holds", (row) => [shape(row.held) || h("span.soft", "Nothing"), row.is_waiting && h("span.toned.warn", ", wants more")]],
-  ["Share now", (row) => percent(row.share), "number"],
-  ["", (row) => meter(row.share, "accent", row.due)],
-  ["Due by weight", (row) => row.due != null && percent(row.due), "number"],
-  ["Weight", (row) => number(row.weight), "number"],
-  ["Quota", (row) => shape(row.quota) || h("span.soft", "None")],
+  { title: "Job", cell: (row) => link(row.job) },
+  { title: "Account", cell: (row) => row.account },
+  { title: "Command", cell: command },
+  { title: "Holds", cell: (row) => [shape(row.held) || h("span.soft", "Nothing"), row.is_waiting && h("span.toned.warn", ", wants more")] },
+  { title: "Share now", cell: (row) => percent(row.share), kind: "number" },
+  { title: "", cell: (row) => meter(row.share, "accent", row.due) },
+  { title: "Due by weight", cell: (row) => row.due != null && percent(row.due), kind: "number" },
+  { title: "Weight", cell: (row) => number(row.weight), kind: "number" },
+  { title: "Quota", cell: (row) => shape(row.quota) || h("span.soft", "None") },
 ];
 const JOBS = [
-  ["Job", (row) => link(row.submission_id ?? row.job_id)],
-  ["Status", (row) => badge(row.status)],
-  ["Command", command],
-  ["Began", (row) => clock(row.start_time), "soft"],
-  ["Lasted", (row) => lasted(row.start_time, row.end_time), "number"],
+  { title: "Job", cell: (row) => link(row.submission_id ?? row.job_id) },
+  { title: "Status", cell: (row) => badge(row.status) },
+  { title: "Command", cell: command },
+  { title: "Began", cell: (row) => time(row.start_time), kind: "time" },
+  { title: "Lasted", cell: (row) => lasted(row.start_time, row.end_time), kind: "number" },
 ];
 const SUBMITTED = [
   ...JOBS,
-  ["User", (row) => row.user],
-  ["Account", (row) => row.account],
-  ["Message", (row) => row.message, "wrap"],
+  { title: "User", cell: (row) => row.user },
+  { title: "Account", cell: (row) => row.account },
+  { title: "Message", cell: (row) => row.message, kind: "wrap" },
 ];
 
 export const jobs = {
@@ -45,7 +50,7 @@ export const jobs = {
         : empty("No program is connected", "One that calls init() with this cluster's address appears here.", "shoal run app.py")),
       card("Submitted jobs", null, submitted.length ? table(SUBMITTED, submitted)
         : empty("No job has been submitted", "A submitted job waits its turn, and runs on the cluster.", "shoal job submit -- python app.py")),
-      ended.length > 0 && card("Programs that have left", null, table(JOBS.filter(([title]) => title !== "Status"), ended)),
+      ended.length > 0 && card("Programs that have left", null, table(JOBS.filter(({ title }) => title !== "Status"), ended)),
     ];
   },
 };
@@ -65,7 +70,7 @@ export const job = {
       Account: row.account,
       Array: row.array,
       Output: row.output,
-      Began: clock(row.start_time),
+      Began: time(row.start_time),
       Lasted: lasted(row.start_time, row.end_time),
       Node: nodeLink(row.driver_node_id),
       "Exit code": row.driver_exit_code,

@@ -1,8 +1,11 @@
 // A card for each node, with its resources and GPUs.
 
-import { get, h, href } from "../dom.js";
+import { get } from "../api.js";
+import { h } from "../dom.js";
+import { filterBar, searchBox } from "../filters.js";
 import { counted, nodeName, percent, short } from "../format.js";
-import { badge, card, empty, gauges, labels, meter, searchBox } from "../parts.js";
+import { badge, card, empty, gauges, labels, meter } from "../parts.js";
+import { href } from "../url.js";
 
 const device = ({ used, holders }, index) =>
   h(".device.gauge", h("span", `GPU ${index}`), h("span.soft", percent(used)), meter(used, "violet"),
@@ -31,8 +34,7 @@ export const nodes = {
   title: "Nodes",
   subtitle: "What each has, and how much of it has been given to work.",
   icon: "M2 2.5h12v4.5h-12zM2 9h12v4.5h-12zM4.5 4.75h.01M4.5 11.25h.01",
-  controls: (params, change) => searchBox("Filter by name, id or label", params, change),
   load: (params) => get("nodes", params),
-  render: ({ rows }) => (rows.length ? h(".grid", rows.map(node))
-    : card("", null, empty("No node matches", "Try a part of a name, an id, or a label such as zone=a."))),
+  render: ({ rows }) => [filterBar(searchBox("Filter by name, id or label")), rows.length ? h(".grid", rows.map(node))
+    : card("", null, empty("No node matches", "Try a part of a name, an id, or a label such as zone=a."))],
 };

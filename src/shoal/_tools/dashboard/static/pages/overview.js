@@ -1,9 +1,12 @@
 // The first page: totals, charts and the latest failures.
 
+import { get } from "../api.js";
 import { chart } from "../chart.js";
-import { get, h, href } from "../dom.js";
-import { bytes, clock, lastLine, number, percent } from "../format.js";
-import { card, empty, gauges, stat, table } from "../parts.js";
+import { h } from "../dom.js";
+import { bytes, lastLine, number, percent } from "../format.js";
+import { card, empty, gauges, stat, time } from "../parts.js";
+import { table } from "../table.js";
+import { href } from "../url.js";
 
 function charts(samples) {
   const times = samples.map((sample) => sample.time);
@@ -20,14 +23,14 @@ function charts(samples) {
 }
 
 const FUNCTIONS = [
-  ["Name", (row) => h("a", { href: href("tasks", { q: row.name }) }, row.name)],
-  ["Finished", (row) => number(row.finished), "number"],
-  ["Failed", (row) => h(row.failed ? "span.toned.bad" : "span.soft", number(row.failed)), "number"],
+  { title: "Name", cell: (row) => h("a", { href: href("tasks", { q: row.name }) }, row.name) },
+  { title: "Finished", cell: (row) => number(row.finished), kind: "number" },
+  { title: "Failed", cell: (row) => h(row.failed ? "span.toned.bad" : "span.soft", number(row.failed)), kind: "number" },
 ];
 const FAILURES = [
-  ["Time", (row) => clock(row.end_time_ms), "soft"],
-  ["Task", (row) => h("a", { href: href("task", { id: row.task_id }) }, row.name)],
-  ["Error", (row) => lastLine(row.error_message)],
+  { title: "Time", cell: (row) => time(row.end_time_ms), kind: "time" },
+  { title: "Task", cell: (row) => h("a", { href: href("task", { id: row.task_id }) }, row.name) },
+  { title: "Error", cell: (row) => lastLine(row.error_message) },
 ];
 
 export const overview = {

@@ -1,6 +1,7 @@
 // The timeline's page. `tracks.js` draws it.
 
-import { get, h } from "../dom.js";
+import { get } from "../api.js";
+import { embed, h } from "../dom.js";
 import { counted } from "../format.js";
 import { card, empty } from "../parts.js";
 import { Tracks } from "../tracks.js";
@@ -28,6 +29,6 @@ export const timeline = {
     tracks.show(data);
     legend.replaceChildren(...[...data.names.slice(0, 10), null].map((name) =>
       h("span.legend", h("i.swatch", { style: { background: tracks.colourOf(name) } }), name ?? "Failed")));
-    return panel;
+    return embed(panel);
   },
 };

@@ -1,16 +1,19 @@
 // The explanations of waiting work, and a form in which to try a request.
 
-import { get, h, href } from "../dom.js";
+import { get } from "../api.js";
+import { embed, h } from "../dom.js";
 import { counted, nodeName, short } from "../format.js";
-import { badge, card, empty, labels, table } from "../parts.js";
+import { badge, card, empty, labels } from "../parts.js";
+import { table } from "../table.js";
+import { href } from "../url.js";
 
 const MOST_VERDICTS = 12;
 
 const VERDICTS = [
-  ["Node", (row) => nodeName(row.node_id)],
-  ["Verdict", (row) => badge(row.reason)],
-  ["Because of", (row) => row.detail],
-  ["Labels", (row) => labels(row.labels), "wrap"],
+  { title: "Node", cell: (row) => nodeName(row.node_id) },
+  { title: "Verdict", cell: (row) => badge(row.reason) },
+  { title: "Because of", cell: (row) => row.detail },
+  { title: "Labels", cell: (row) => labels(row.labels), kind: "wrap" },
 ];
 
 function requestForm() {
@@ -44,12 +47,13 @@ function explanation({ kind, id, name, count, reason, text, nodes }) {
       verdicts.length > MOST_VERDICTS && h("span.soft", `and ${verdicts.length - MOST_VERDICTS} more`)));
 }
 
+const form = requestForm();
+
 export const waiting = {
   title: "Waiting",
   subtitle: "Why each kind of pending work is not running, in the scheduler's own words.",
   icon: "M8 1.75a6.25 6.25 0 1 0 .01 0zM8 4.5v3.5l2.5 1.5",
-  controls: requestForm,
   load: () => get("waiting"),
-  render: ({ rows }) => (rows.length ? rows.map(explanation)
-    : card("", null, empty("Nothing is waiting", "Every task, actor and placement group has a place."))),
+  render: ({ rows }) => [embed(form), rows.length ? rows.map(explanation)
+    : card("", null, empty("Nothing is waiting", "Every task, actor and placement group has a place."))],
 };

@@ -1,7 +1,6 @@
 """The pages, in Chromium, against a live cluster whose names and logs are full of markup."""
 
 import re
-import shutil
 import subprocess
 import sys
 
@@ -12,21 +11,8 @@ from shoal._support.version import __version__
 from shoal.cluster_utils import AutoscalingCluster, Cluster
 from shoal.job_submission import JobSubmissionClient
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not installed")
-
-MARKUP = "<img id=planted src=x>"
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-sync",
-    "--disable-background-networking",
-    "--disable-component-update",
-]
+from .browsing import expect, shows, visit
+from .incident import MARKUP
 
 
 @pytest.fixture(scope="module")
@@ -39,36 +25,6 @@ def context():
             yield context
     finally:
         cluster.shutdown()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-
-
-@pytest.fixture
-def page(browser, context):
-    page, problems = browser.new_page(), []
-    origin = f"http://{context.dashboard_url}/"
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda sent: sent.url.startswith(origin) or problems.append(sent.url))
-    yield page
-    page.close()
-    assert not problems
-
-
-def visit(page, title, *texts):
-    page.locator("nav").get_by_text(title, exact=True).click()
-    expect(page.locator("h1")).to_have_text(title)
-    shows(page, *texts)
-
-
-def shows(page, *texts):
-    for text in texts:
-        expect(page.locator("#page")).to_contain_text(text)
-    assert page.locator("#planted").count() == 0
 
 
 def test_it_asks_for_the_token_and_has_a_dark_theme(page, context):
@@ -153,14 +109,13 @@ def test_every_page_from_empty_to_busy(page, context):
     del waiting, kept
 
 
-def test_the_autoscalers_page(browser):
+def test_the_autoscalers_page(page):
     kinds = {"small": {"resources": {"CPU": 1}, "min_workers": 1, "max_workers": 3}}
     cluster = AutoscalingCluster({"CPU": 0}, kinds)
     cluster.start()
     command = [sys.executable, "-m", "shoal", "dashboard", "--port=0", "--address", cluster.address]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            page = browser.new_page()
             page.goto(server.stdout.readline().split()[-1])
             visit(page, "Autoscaler", "Nothing needs a new node")
             cells = ["small", re.compile("^1 CPU"), "", "1", "0", "0", "1 to 3", ""]

@@ -1,0 +1,30 @@
+"""The JSON behind the overview."""
+
+import itertools
+from collections.abc import Iterable
+
+from msgspec.structs import asdict
+
+from shoal._state.reader import Row, StateReader
+from shoal._tools.dashboard.sampler import measure
+from shoal._tools.dashboard.views.tasks import task_record
+
+_MOST_FUNCTIONS = 8
+_MOST_FAILURES = 5
+
+
+def overview(cluster: StateReader, samples: Iterable[Row]) -> Row:
+    now = measure(cluster)  # This also brings the history up to date.
+    history = cluster.history
+    failures = (attempt for attempt in history.newest_first() if attempt.error)
+    functions = [
+        {"name": name, **asdict(counts)} for name, counts in history.counts_by_name.items()
+    ]
+    functions.sort(key=lambda row: -(row["finished"] + row["failed"]))
+    return {
+        "now": now,
+        "samples": list(samples),
+        "programs": sum(job.is_running for job in cluster.jobs_by_driver.values()),
+        "functions": functions[:_MOST_FUNCTIONS],
+        "failures": [task_record(a, cluster) for a in itertools.islice(failures, _MOST_FAILURES)],
+    }

@@ -1,0 +1,66 @@
+"""Sorts a list as a table's headings ask, and cuts it into pages. `static/table.js` shows them."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from shoal._state.reader import Row, StateReader
+from shoal._support.spelling import unknown
+from shoal._tools.dashboard.views.base import Query
+
+T = TypeVar("T")
+
+# By a column's `sortKey`: a row's value in that column, or None if it has none.
+SortKeys = Mapping[str, Callable[[T], Any]]
+
+PAGE_SIZE = 50
+MOST_ROWS = 200
+
+
+def one_page(
+    rows: Sequence[T],
+    query: Query,
+    tab_of: Callable[[T], str],
+    sort_keys: SortKeys[T] | None = None,
+    prefix: str = "",
+) -> Row:
+    """The rows that the query's `state`, `sort` and `page` choose, and how many each tab has.
+
+    Where a page has several tables, the names of each one's parameters begin with its `prefix`.
+    """
+    tabs = [tab_of(row) for row in rows]
+    if chosen := query.get(f"{prefix}state"):
+        rows = [row for row, tab in zip(rows, tabs, strict=True) if tab == chosen]
+    if order := query.get(f"{prefix}sort"):
+        rows = _sorted(rows, order, sort_keys or {})
+    number = query.get(f"{prefix}page", "0")
+    if not (number.isascii() and number.isdecimal()):
+        raise ValueError(f"page is a number, not {number!r:.100}")
+    last_page = max(0, len(rows) - 1) // PAGE_SIZE
+    start = min(int(number), last_page) * PAGE_SIZE
+    return {
+        "rows": rows[start : start + PAGE_SIZE],
+        "start": start,
+        "size": PAGE_SIZE,
+        "count": len(rows),
+        "groups": Counter(tabs),
+    }
+
+
+def first_rows(cluster: StateReader, rows: list[Row], what: str) -> list[Row]:
+    """For a list that has no pages. A notice says if it was cut."""
+    if len(rows) > MOST_ROWS:
+        cluster.notices.append(f"These are the first {MOST_ROWS} of {len(rows):,} {what}.")
+    return rows[:MOST_ROWS]
+
+
+def _sorted(rows: Sequence[T], order: str, sort_keys: SortKeys[T]) -> list[T]:
+    """`order` is a key, with "-" before it for descending. Rows without a value come last."""
+    name = order.removeprefix("-")
+    if name not in sort_keys:
+        raise ValueError(unknown("column to sort by", name[:100], list(sort_keys)))
+    values = [sort_keys[name](row) for row in rows]
+    positions = [position for position, value in enumerate(values) if value is not None]
+    positions.sort(key=values.__getitem__, reverse=order.startswith("-"))
+    positions += [position for position, value in enumerate(values) if value is None]
+    return [rows[position] for position in positions]

@@ -1,0 +1,41 @@
+"""What holds on every page: refreshes, sorting, filters, times and the token."""
+
+import re
+
+import shoal
+
+from .browsing import expect, open_page, shows
+from .incident import MARKUP
+
+
+def test_every_page_opens_after_the_incident(page, incident):
+    open_page(page, incident.dashboard, "nodes")
+    shows(page, f"head {MARKUP}", "doomed")
+    for link in page.locator("nav a").all():
+        link.click()
+        expect(page.locator("h1")).to_have_text(link.text_content())
+        expect(page.locator("#page .loading")).to_have_count(0)
+        expect(page.locator("#live")).to_have_text("Live")
+
+
+def test_a_refresh_keeps_focus_typed_text_and_scroll(page, incident, connected):
+    task = shoal.remote(name=f"refreshed {MARKUP}")(lambda: None)
+    shoal.get([task.remote() for _ in range(20)])
+    page.set_viewport_size({"width": 420, "height": 500})
+    open_page(page, incident.dashboard, "tasks")
+    page.get_by_role("searchbox").press_sequentially("refreshed")
+    expect(page).to_have_url(re.compile("q=refreshed"))
+    expect(page.locator("tbody tr")).to_have_count(20)
+    expect(page.get_by_role("searchbox")).to_be_focused()
+    link = page.locator("tbody tr").nth(3).get_by_role("link").first
+    target = link.get_attribute("href")
+    link.focus()
+    page.evaluate("document.querySelector('.scroll').scrollLeft = 150; scrollTo(0, 200)")
+
+    shoal.get(task.remote())
+    expect(page.locator("tbody tr")).to_have_count(21)
+    expect(page.locator(":focus")).to_have_attribute("href", target)
+    expect(page.locator(".scroll")).to_have_js_property("scrollLeft", 150)
+    assert page.evaluate("scrollY") >= 200
+    expect(page.get_by_role("searchbox")).to_have_value("refreshed")
+    expect(page.locator("time").first).to_have_text(re.compile(r"^\d{4}-\d\d-\d\d [\d:]{8} UTC$"))
