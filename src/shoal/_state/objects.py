@@ -3,18 +3,24 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shoal._core.ids import owner_of, placeholder_object_id, task_number_of
-from shoal._core.protocol.addresses import AGENT, name_of
+from shoal._core.ids import TaskId, owner_of, placeholder_object_id, task_number_of, task_of
+from shoal._core.protocol.addresses import AGENT, name_of, node_key_from_id, node_key_of
 from shoal._core.protocol.messages import BlobRecord, ObjectInfo, StatePart, StateQuery
 from shoal._core.scheduling import phrases
+from shoal._state.fields import worker_id
 from shoal._state.reader import Row, StateReader
 
-_HELD_BY_RUNTIME: Row = {
+_NO_PROCESS: Row = {
     "reference_type": "UNKNOWN_STATUS",
+    **dict.fromkeys(("pid", "node_id", "worker_id", "actor_id", "task_id", "job_id", "inside")),
+}
+_HELD_BY_RUNTIME = _NO_PROCESS | {
     "process": "the runtime",
-    "pid": None,
-    "node_id": None,
     "reason": "a task's argument or function, a generator's item, or an input of a lost result",
+}
+_HOLDER_UNKNOWN = _NO_PROCESS | {
+    "process": "unknown",
+    "reason": "none of the processes that answered holds it",
 }
 
 
@@ -24,6 +30,7 @@ class _Hold(NamedTuple):
     process: str
     reference_type: str  # Ray's name for it.
     reason: str
+    inside: str | None = None  # The id of the object that contains it.
 
 
 class _Object:
@@ -33,14 +40,6 @@ class _Object:
         self.info = info  # Its owner's report, if the owner has made one.
         self.by_process: dict[str, ObjectInfo] = {}
         self.copies: dict[str, BlobRecord] = {}  # By node id.
-
-    @property
-    def place(self) -> str:
-        if self.copies:
-            return "disk" if all(blob.is_spilled for blob in self.copies.values()) else "store"
-        if self.info.size < 0:
-            return "pending"
-        return "lost" if self.info.stored else "owner"
 
     def holds(self) -> Iterator[_Hold]:
         """For each process, they come in the order in which Ray ranks them."""
@@ -62,16 +61,22 @@ class _Object:
                 reason = phrases.counted(info.handles, "reference") + variables
                 yield _Hold(process, "LOCAL_REFERENCE", reason)
             for container in info.containers:
-                yield _Hold(process, "CAPTURED_IN_OBJECT", f"inside object {container.hex()}")
+                outer = container.hex()
+                yield _Hold(process, "CAPTURED_IN_OBJECT", f"inside object {outer}", outer)
             for borrower in info.borrowers:
                 if borrower not in self.by_process:  # It has yet to arrive, or that one is silent.
                     yield _Hold(borrower, "UNKNOWN_STATUS", "it has been sent a reference")
 
 
+class _Findings(NamedTuple):
+    objects: list[_Object]  # The largest first.
+    running: dict[str, TaskId]  # By address: the task of each worker that is running just one.
+
+
 def reference_rows(cluster: StateReader) -> list[Row]:
     """A row for each object and process that holds it, the largest object first."""
     rows = []
-    for each in _find_objects(cluster):
+    for each in _find_objects(cluster).objects:
         types: dict[str, str] = {}
         for hold in each.holds():
             types.setdefault(hold.process, hold.reference_type)
@@ -95,7 +100,8 @@ def reference_rows(cluster: StateReader) -> list[Row]:
 
 def memory_rows(cluster: StateReader) -> list[Row]:
     """A row for each object, the largest first. The handles of actors are left out."""
-    objects = _find_objects(cluster)
+    objects, running = _find_objects(cluster)
+    has_all_answers = not (cluster.silent_nodes or cluster.silent_processes)
     numbers = {task_number_of(each.info.object_id) for each in objects}
     task_names = {
         (attempt.owner, attempt.number): attempt.kind.name
@@ -105,40 +111,92 @@ def memory_rows(cluster: StateReader) -> list[Row]:
     rows = []
     for each in objects:
         info = each.info
-        holders = [_holder_row(cluster, hold) for hold in each.holds()]
+        holders = [_holder_row(cluster, hold, running) for hold in each.holds()]
         if info.size == 0 or not (holders or each.copies):
             continue
         made_by = info.maker or task_names.get(
             (owner_of(info.object_id), task_number_of(info.object_id))
         )
+        task_id = task_of(info.object_id).hex() if made_by else None
+        copies = [_copy_row(cluster, node_id, blob) for node_id, blob in each.copies.items()]
         if not made_by and info.owner and info.size > 0 and not cluster.history.dropped:
             made_by = "put"  # The history is complete, and no task in it made the object.
         rows.append(
             {
                 "object_id": info.object_id.hex(),
                 "size": info.size if info.size >= 0 else None,
-                "place": each.place,
-                "node_ids": list(each.copies),
+                "place": _place(cluster, each, copies),
+                "node_ids": [copy["node_id"] for copy in copies if copy["node_id"]],
+                "copies": copies,
                 "made_by": made_by,
+                "task_id": task_id,
                 "owner": cluster.title_of(info.owner) if info.owner else None,
-                "holders": holders or [_HELD_BY_RUNTIME],
+                "owner_ids": _process_ids(cluster, info.owner) if info.owner else None,
+                "holders": holders or [_HELD_BY_RUNTIME if has_all_answers else _HOLDER_UNKNOWN],
             }
         )
     return rows
 
 
-def _holder_row(cluster: StateReader, hold: _Hold) -> Row:
+def memory_totals(rows: list[Row]) -> Row:
+    """Of `memory_rows`. `size` counts each object once, and `taken` every copy, by its place."""
+    taken = dict.fromkeys(("store", "disk", "driver", "owner"), 0)
+    for row in rows:
+        for copy in row["copies"]:
+            taken[copy["place"]] += copy["size"]
+        if row["place"] == "owner":
+            taken["owner"] += row["size"]
+    return {"count": len(rows), "size": sum(row["size"] or 0 for row in rows), "taken": taken}
+
+
+def _copy_row(cluster: StateReader, node_id: str, blob: BlobRecord) -> Row:
+    """The node of a driver outside the cluster is in no list, so its id would help nobody."""
+    node = cluster.nodes.get(node_key_from_id(node_id))
+    if node is not None and node.view.is_guest:
+        return {"place": "driver", "node_id": None, "host": node.info.hostname, "size": blob.size}
+    place = "disk" if blob.is_spilled else "store"
+    return {"place": place, "node_id": node_id, "host": None, "size": blob.size}
+
+
+def _place(cluster: StateReader, each: _Object, copies: list[Row]) -> str:
+    """Where its most readily used copy is, or why it has none."""
+    for place in "store", "disk", "driver":
+        if any(copy["place"] == place for copy in copies):
+            return place
+    info, silent = each.info, set(map(node_key_from_id, cluster.silent_nodes))
+    if info.stored:  # A node that did not answer may have a copy.
+        return "unknown" if silent else "lost"
+    if info.size >= 0:
+        return "owner"
+    is_owner_silent = info.owner in cluster.silent_processes or node_key_of(info.owner) in silent
+    return "unknown" if is_owner_silent else "pending"
+
+
+def _holder_row(cluster: StateReader, hold: _Hold, running: dict[str, TaskId]) -> Row:
+    task = running.get(hold.process)
     return {
         "reference_type": hold.reference_type,
         "process": cluster.title_of(hold.process),
-        "pid": cluster.pid_of(hold.process),
-        "node_id": cluster.node_id_of(hold.process),
+        **_process_ids(cluster, hold.process),
+        "task_id": task.hex() if task else None,
+        "inside": hold.inside,
         "reason": hold.reason,
     }
 
 
-def _find_objects(cluster: StateReader) -> list[_Object]:
-    """The largest first."""
+def _process_ids(cluster: StateReader, address: str) -> Row:
+    name = name_of(address)
+    actor, job = cluster.actors_by_worker.get(name), cluster.jobs_by_driver.get(name)
+    return {
+        "pid": cluster.pid_of(address),
+        "node_id": cluster.node_id_of(address),
+        "worker_id": worker_id(address),
+        "actor_id": actor.info.actor_id.hex() if actor else None,
+        "job_id": job.job_id if job else None,  # Only of a driver.
+    }
+
+
+def _find_objects(cluster: StateReader) -> _Findings:
     nodes, processes = cluster.query(StateQuery(StatePart.OBJECTS | StatePart.WORKERS))
     objects: dict[bytes, _Object] = {}
     for process, report in processes.items():
@@ -156,4 +214,9 @@ def _find_objects(cluster: StateReader) -> list[_Object]:
             by_key[blob.key].copies[node.node_id] = blob
     if omitted := sum(report.omitted_objects for report in processes.values()):
         cluster.gaps.append(f"{omitted:,} small objects are left out: there are too many.")
-    return sorted(objects.values(), key=lambda each: -each.info.size)
+    running = {
+        process: report.running[0][0]
+        for process, report in processes.items()
+        if len(report.running) == 1
+    }
+    return _Findings(sorted(objects.values(), key=lambda each: -each.info.size), running)

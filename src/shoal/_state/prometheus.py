@@ -12,12 +12,20 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from shoal._core.ids import worker_id_of
-from shoal._core.protocol.messages import ListMetrics, MetricSeries, StatePart, StateQuery
+from shoal._core.protocol.messages import (
+    ListMetrics,
+    MetricSeries,
+    ProcessReport,
+    StatePart,
+    StateQuery,
+)
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.resources import STORE, UNIT
 from shoal._state.actors import state_of
 from shoal._state.attempts import FAILED, FINISHED, unfinished
+from shoal._state.node_details import NODE_PARTS, NodeDetails
 from shoal._state.reader import StateReader
+from shoal._state.utilization_metrics import utilization_metrics
 
 CONTENT_TYPE = CONTENT_TYPE_LATEST
 
@@ -40,9 +48,15 @@ class _ClusterCollector(Collector):
         self._cluster = cluster
 
     def collect(self) -> Iterator[Metric]:
-        built_in = [*_work_metrics(self._cluster), *_node_metrics(self._cluster.live_nodes())]
+        cluster = self._cluster
+        reports, processes = cluster.query(StateQuery(NODE_PARTS | StatePart.TASKS))
+        built_in = [
+            *_work_metrics(cluster, processes),
+            *_node_metrics(cluster.live_nodes()),
+            *utilization_metrics(cluster, NodeDetails(cluster, reports, processes)),
+        ]
         yield from built_in
-        totals = self._cluster.ask(ListMetrics())
+        totals = cluster.ask(ListMetrics())
         by_name: defaultdict[str, list[_Reading]] = defaultdict(list)
         for series, process, values in totals.readings:
             by_name[_sample_name(series)].append(_Reading(series, process, values))
@@ -60,8 +74,7 @@ class _ClusterCollector(Collector):
         yield GaugeMetricFamily("shoal_dropped_series", about, value=dropped)
 
 
-def _work_metrics(cluster: StateReader) -> Iterator[Metric]:
-    _, processes = cluster.query(StateQuery(StatePart.TASKS))
+def _work_metrics(cluster: StateReader, processes: dict[str, ProcessReport]) -> Iterator[Metric]:
     ended, dropped = cluster.task_counts()
     tasks = Counter((attempt.kind.name, attempt.state) for attempt in unfinished(processes))
     for name, counts in ended.items():

@@ -63,6 +63,8 @@ class StateReader:
     def __init__(self, ask: Ask, history: TaskEventCache | None = None) -> None:
         self.gaps: list[str] = []  # Sentences on what is known to be missing.
         self.notices: list[str] = []  # Sentences on what may be missing, or has been dropped.
+        self.silent_nodes: set[str] = set()  # The ids of those that left a query unanswered.
+        self.silent_processes: set[str] = set()  # Likewise, by address.
         self._pids: dict[str, int] = {}  # By name, of the processes that queries have reported.
         self.ask = ask
         self._history = history or TaskEventCache()
@@ -74,9 +76,13 @@ class StateReader:
         for node in report.nodes:
             self._pids.update({worker.name: worker.pid for worker in node.workers})
         self._pids.update({name_of(address): each.pid for address, each in processes.items()})
+        self.silent_nodes.update(report.silent_nodes)
+        self.silent_processes.update(report.silent_processes())
         if report.silent_nodes:
             nodes = phrases.listing([short_id(node_id) for node_id in report.silent_nodes])
-            self.gaps.append(f"Nothing is shown from nodes that did not answer: {nodes}.")
+            self.gaps.append(
+                f"Facts are missing or out of date for nodes that did not answer: {nodes}."
+            )
         if silent := report.silent_processes():
             pids = phrases.listing([f"pid {self.pid_of(each) or 'unknown'}" for each in silent])
             self.notices.append(
@@ -89,6 +95,12 @@ class StateReader:
     def nodes(self) -> dict[str, NodeRecord]:
         """By node key, guests and dead nodes included."""
         records = self.ask(ListNodes())
+        if overdue := [each for each in records if each.silent_s and not each.view.is_guest]:
+            nodes = [f"{short_id(each.view.node_id)} ({each.silent_s:.0f} s)" for each in overdue]
+            self.notices.append(
+                "The head has not heard from these nodes lately, so they and their work are shown "
+                f"as they last reported: {phrases.listing(nodes)}."
+            )
         return {node_key_from_id(record.view.node_id): record for record in records}
 
     @cached_property
@@ -173,8 +185,9 @@ class StateReader:
         return self.nodes.get(node_key_of(address))
 
     def node_id_of(self, address: str) -> str | None:
+        """None for a driver outside the cluster, whose node no list shows."""
         node = self.node_of(address)
-        return node.view.node_id if node else None
+        return node.view.node_id if node and not node.view.is_guest else None
 
     def ip_of(self, address: str) -> str:
         node = self.node_of(address)

@@ -24,7 +24,7 @@ from shoal._core.agent.membership.cluster_view import ClusterView
 from shoal._core.agent.membership.drain import NodeDrain
 from shoal._core.agent.membership.idleness import IdleShutdown
 from shoal._core.agent.membership.liveness import Liveness, NodeExitReason
-from shoal._core.agent.node_report import NodeReporter
+from shoal._core.agent.node_report import GetUtilization, NodeReporter, no_utilization
 from shoal._core.agent.scheduler.endings import Endings
 from shoal._core.agent.scheduler.fair_share import FairShare
 from shoal._core.agent.scheduler.quota_client import QuotaClient
@@ -88,6 +88,7 @@ class Agent:
         save_job_files: Callable[[], bool] = lambda: True,
         worker_cap: WorkerCap = NO_WORKER_CAP,
         is_worker_large: Callable[[str], bool] = lambda name: False,
+        get_utilization: GetUtilization = no_utilization,
     ) -> None:
         self._info = info
         self._outbox = outbox
@@ -136,6 +137,7 @@ class Agent:
             outbox,
             clock,
             questions,
+            get_utilization,
         )
         self.garbage = GarbageRequests(self.cluster, outbox, clock)
         self.lending = CpuLending(

@@ -1,5 +1,7 @@
 """An agent's answer to a state query."""
 
+from collections.abc import Callable
+
 from shoal._core.agent.leases.lease import Lease, LeaseState
 from shoal._core.agent.leases.table import LeaseTable
 from shoal._core.agent.membership.cluster_view import ClusterView
@@ -16,8 +18,16 @@ from shoal._core.protocol.messages import (
     StateQuery,
 )
 from shoal._core.protocol.questions import Questions
-from shoal._core.query.fanout import query_processes
+from shoal._core.query.fanout import MEASURING_TIMEOUT_S, query_processes
 from shoal._core.store.catalog import Catalog
+
+GetUtilization = Callable[[Callable[[bytes, float], None], float], None]
+"""Like `UtilizationCache.get`."""
+
+
+def no_utilization(then: Callable[[bytes, float], None], timeout_s: float) -> None:
+    """For a node that has no machine under it, as in the simulator."""
+    then(b"", 0.0)
 
 
 class NodeReporter:
@@ -33,6 +43,7 @@ class NodeReporter:
         outbox: Outbox,
         clock: Clock,
         questions: Questions,
+        get_utilization: GetUtilization,
     ) -> None:
         self._cluster = cluster
         self._leases = leases
@@ -42,15 +53,29 @@ class NodeReporter:
         self._outbox = outbox
         self._clock = clock
         self._questions = questions
+        self._get_utilization = get_utilization
 
     def on_query_node(self, peer: str, message: QueryNode) -> None:
-        def answer(processes: dict[str, bytes], silent: list[str]) -> None:
-            report = NodeReport(self._cluster.here.node_id, processes, silent)
+        here, deadline = self._cluster.here, self._clock.now() + MEASURING_TIMEOUT_S
+        report = NodeReport(here.node_id)
+
+        def add_processes(processes: dict[str, bytes], silent: list[str]) -> None:
+            report.processes, report.silent_processes = processes, silent
+            if StatePart.UTILIZATION in message.query.parts and not here.is_guest:
+                self._get_utilization(add_utilization, max(0.0, deadline - self._clock.now()))
+            else:
+                answer()
+
+        def add_utilization(encoded: bytes, age_s: float) -> None:
+            report.utilization, report.utilization_age_s = encoded, age_s
+            answer()
+
+        def answer() -> None:
             self._add_own_parts(report, message.query)
             self._outbox[peer].append(message.answer(report))
 
         local = self._cluster.local_processes
-        query_processes(self._questions, self._clock, local, message.query, answer)
+        query_processes(self._questions, self._clock, local, message.query, add_processes)
 
     def _add_own_parts(self, report: NodeReport, query: StateQuery) -> None:
         if StatePart.LEASES in query.parts:

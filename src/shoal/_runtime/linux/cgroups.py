@@ -8,15 +8,21 @@ MEMBERSHIP = "/proc/self/cgroup"
 
 
 def usable_cpus(cgroup_root: str = ROOT, membership: str = MEMBERSHIP) -> int:
-    limits = [len(os.sched_getaffinity(0))]
+    quotas = cpu_quotas(cgroup_root, membership).values()
+    return min([len(os.sched_getaffinity(0)), *(max(1, int(cpus)) for cpus in quotas)])
+
+
+def cpu_quotas(cgroup_root: str = ROOT, membership: str = MEMBERSHIP) -> dict[str, float]:
+    """How many CPUs' time each cgroup with a limit may use, by its folder."""
+    quotas = {}
     for folder in cgroup_folders(cgroup_root, membership, "cpu"):
         quota_and_period = _words(folder, "cpu.max") or (
             _words(folder, "cpu.cfs_quota_us") + _words(folder, "cpu.cfs_period_us")
         )
         if len(quota_and_period) == 2 and quota_and_period[0].isdigit():
             quota, period = map(int, quota_and_period)
-            limits.append(max(1, quota // period))
-    return min(limits)
+            quotas[folder] = quota / period
+    return quotas
 
 
 def usable_memory(cgroup_root: str = ROOT, membership: str = MEMBERSHIP) -> int:

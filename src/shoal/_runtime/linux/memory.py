@@ -9,6 +9,8 @@ from shoal._runtime.limits import shortage_in
 from shoal._runtime.linux import cgroups
 from shoal._runtime.linux.processes import all_pids
 
+MACHINE = "machine"
+
 _KIB = 1024  # The unit of /proc/meminfo.
 
 
@@ -37,10 +39,14 @@ class MemoryGauge:
 
     def read(self) -> tuple[int, int]:
         """Bytes in use and the limit. Caches are not counted: the kernel can drop them."""
+        return max(self.read_each().values(), key=lambda reading: reading[0] / reading[1])
+
+    def read_each(self) -> dict[str, tuple[int, int]]:
+        """Like `read`, for `MACHINE` and for the folder of each cgroup that has a limit."""
         machine = _fields("/proc/meminfo")
         total = machine[b"MemTotal:"] * _KIB
         available = machine.get(b"MemAvailable:", machine[b"MemFree:"]) * _KIB
-        readings = [(total - available, total)]
+        readings = {MACHINE: (total - available, total)}
         for folder, files in self._limited_cgroups:
             stat = _fields(os.path.join(folder, "memory.stat"))
             if files is _V1:
@@ -53,8 +59,8 @@ class MemoryGauge:
                 cache = stat.get(b"inactive_file", 0) + stat.get(b"active_file", 0)
                 cache += stat.get(b"slab_reclaimable", 0)
             if limit := _number(folder, files.limit):
-                readings.append((_number(folder, files.usage) - cache, limit))
-        return max(readings, key=lambda reading: reading[0] / reading[1])
+                readings[folder] = (_number(folder, files.usage) - cache, limit)
+        return readings
 
 
 class ProcessMemory(NamedTuple):

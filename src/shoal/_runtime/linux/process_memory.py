@@ -19,6 +19,8 @@ _MAPPING = re.compile(
     rb"(?:[^\n]*\n)*?Anonymous: +(?P<anonymous>\d+) kB\n",
     re.MULTILINE,
 )
+_ROLLUP_FIELD = re.compile(rb"^(Pss\w*): +(\d+) kB$", re.MULTILINE)
+_LITTLE_SHARED_MEMORY = 2**20
 _SHARED_MEMORY = (b"/dev/shm/", b"/dev/zero", b"/memfd:", b"/SYSV", b"[anon_shmem:")
 _ARENA = b"/memfd:shoal-store"
 
@@ -37,6 +39,24 @@ def resident_bytes(pids: Iterable[int]) -> dict[int, int]:
         # Between vfork and exec, a child shows its parent's memory as its own.
         if sizes[pid] != sizes.get(int(stat[_PARENT]))
     }
+
+
+def memory_shares(pid: int) -> tuple[int, int] | None:
+    """Its `held_bytes`, to within a mebibyte, and its share of all its resident pages (PSS).
+
+    None if the process has ended, or is another user's.
+    """
+    try:
+        with open(f"/proc/{pid}/smaps_rollup", "rb") as file:
+            sizes = {name: int(size) * _KIB for name, size in _ROLLUP_FIELD.findall(file.read())}
+    except OSError:
+        return None
+    if b"Pss" not in sizes:
+        return None
+    # Only the slower list of mappings tells the object store from other shared memory.
+    is_enough = b"Pss_Anon" in sizes and sizes[b"Pss_Shmem"] < _LITTLE_SHARED_MEMORY
+    held = sizes[b"Pss_Anon"] if is_enough else held_bytes(pid)
+    return held, max(held, sizes[b"Pss"])
 
 
 def held_bytes(pid: int) -> int:

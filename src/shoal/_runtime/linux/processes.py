@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import socket
 
 # Positions in the result of `stat_fields`. See proc_pid_stat(5), where the state is field 3.
 _STATE = 0
 _PARENT = 1
 _START_TIME = 19
 _ZOMBIE = b"Z"
+
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC  # The inode that the kernel gives it.
 
 
 def all_pids() -> list[int]:
@@ -71,6 +74,18 @@ def initial_variable(pid: int, name: str) -> str:
     return ""
 
 
+def command_line(pid: int) -> list[str]:
+    """Empty if the process has ended."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return os.fsdecode(file.read()).split("\0")
+    return []
+
+
+def peer_pid(sock: socket.socket) -> int:
+    """Of the process at the other end of a Unix socket. 0 if this one cannot see it."""
+    return sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)  # The first field of three.
+
+
 def pending_signals(pid: int) -> set[int]:
     """The signals that have been sent to a process that blocks them."""
     with open(f"/proc/{pid}/status", "rb") as status:
@@ -87,6 +102,11 @@ def boot_id() -> str:
 def pid_namespace() -> str:
     """Equal for two processes if a process id means the same to both."""
     return f"{boot_id()}.{os.stat('/proc/self/ns/pid').st_ino}"
+
+
+def has_machines_pids() -> bool:
+    """False in a container whose processes have ids of their own."""
+    return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
 
 
 def network_namespace() -> str:

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shoal._core.scheduling.accelerators import NEURON, TPU
 from shoal._core.scheduling.resources import GPU, GpuSizes
@@ -124,15 +124,25 @@ def _nvidia_gpus() -> Devices:
             pynvml.nvmlShutdown()
 
 
-def _nvidia_sizes(nvml: ModuleType, count: int, devices: list[str]) -> GpuSizes:
+def has_nvml_order() -> bool:
     """By default CUDA numbers the fastest card first, and so may mean another one than NVML.
 
     Workers are told to use NVML's order, unless that would change the meaning of a preset list.
     """
-    by_number = {str(number): _nvidia_size(nvml, str(number)) for number in range(count)}
     default_order = "" if CUDA_VARIABLE in os.environ else PCI_ORDER
-    is_same_order = os.environ.get(ORDER_VARIABLE, default_order) == PCI_ORDER
-    if not is_same_order and len(set(by_number.values())) > 1:
+    return os.environ.get(ORDER_VARIABLE, default_order) == PCI_ORDER
+
+
+def nvml_handle(nvml: ModuleType, device: str) -> Any:
+    """Of the device with this number or UUID."""
+    if device.isdecimal():
+        return nvml.nvmlDeviceGetHandleByIndex(int(device))
+    return nvml.nvmlDeviceGetHandleByUUID(device)
+
+
+def _nvidia_sizes(nvml: ModuleType, count: int, devices: list[str]) -> GpuSizes:
+    by_number = {str(number): _nvidia_size(nvml, str(number)) for number in range(count)}
+    if not has_nvml_order() and len(set(by_number.values())) > 1:
         by_number.clear()
     return tuple(
         by_number.get(device, 0) if device.isdecimal() else _nvidia_size(nvml, device)
@@ -143,10 +153,7 @@ def _nvidia_sizes(nvml: ModuleType, count: int, devices: list[str]) -> GpuSizes:
 def _nvidia_size(nvml: ModuleType, device: str) -> int:
     """Of the device with this number or UUID. It is 0 if NVML cannot tell."""
     try:
-        if device.isdecimal():
-            handle = nvml.nvmlDeviceGetHandleByIndex(int(device))
-        else:
-            handle = nvml.nvmlDeviceGetHandleByUUID(device)
+        handle = nvml_handle(nvml, device)
         size = int(nvml.nvmlDeviceGetMemoryInfo(handle).total)
     except nvml.NVMLError:
         return 0

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from shoal._core.agent.agent import Agent
 from shoal._core.agent.membership.liveness import NodeExitReason
@@ -38,6 +39,9 @@ from shoal._runtime.node.storage import NodeStorage
 from shoal._runtime.node.workers.memory_monitor import MemoryMonitor
 from shoal._runtime.node.workers.processes import WorkerProcesses, max_workers_for_file_limit
 
+if TYPE_CHECKING:  # Most nodes are never asked what they use.
+    from shoal._core.agent.utilization import UtilizationCache
+
 
 class RunningAgent:
     """An agent with its object store, worker processes and memory monitor.
@@ -57,6 +61,9 @@ class RunningAgent:
         cleanup: contextlib.ExitStack,
     ) -> None:
         site = self._site = endpoint.site
+        self._config = config
+        self._loop = loop
+        self._utilization: UtilizationCache | None = None
         view = describe_node(config, site, endpoint.address)
         store_bytes = view.resource_pool.total.amounts[STORE] // UNIT
         storage = NodeStorage(loop, endpoint, store_bytes, config.overflow_dir)
@@ -95,6 +102,7 @@ class RunningAgent:
             save_job_files=self._processes.prepare_to_leave,
             worker_cap=max_workers_for_file_limit(),
             is_worker_large=self._is_worker_large,
+            get_utilization=self._get_utilization,
         )
         self._memory_monitor: MemoryMonitor | None = None
         if config.memory_threshold < 1:
@@ -133,6 +141,18 @@ class RunningAgent:
         worker = self.agent.workers.by_name.get(name)
         lease = self.agent.leases.of_worker(worker) if worker else None
         return lease is not None and lease.actor is not None and lease.actor.is_library_helper
+
+    def _get_utilization(self, then: Callable[[bytes, float], None], timeout_s: float) -> None:
+        if self._utilization is None:
+            try:
+                from shoal._runtime.node.utilization.wiring import measure_on_demand
+            except OSError:  # Out of descriptors.
+                then(b"", 0.0)
+                return
+            self._utilization = measure_on_demand(
+                self._config, self._loop, self._site, self.agent.cluster, self._processes
+            )
+        self._utilization.get(then, timeout_s)
 
     def _is_worker_large(self, name: str) -> bool:
         pids = [pid for pid, worker in self._processes.pids().items() if worker == name]

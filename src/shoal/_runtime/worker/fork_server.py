@@ -35,6 +35,7 @@ from shoal._runtime.net.node_folder import log_to
 from shoal._runtime.node.config import (
     MAX_SETUP_BYTES,
     SHORTAGE_STATUS,
+    WORKER_VARIABLE,
     ForkServerEvent,
     ForkServerSetup,
     ImportFailed,
@@ -53,7 +54,6 @@ if TYPE_CHECKING:  # Many nodes never need it.
     from shoal._runtime.worker.preloading.importing import Preloaded
 
 _LONGEST_REASON = 1000
-_WORKER_VARIABLE = "SHOAL_WORKER"  # Tells whose a process is after it has left its group.
 # A worker that uses the API would spend longer on importing it than on starting. A small runtime
 # starts sooner without it, so the server imports it only once it has forked some workers.
 _API_MODULES = ("shoal.actor", "shoal.remote_function", "shoal._api.objects.operations")
@@ -157,7 +157,7 @@ class ForkServer:
             die_with_parent()
             if os.getppid() != parent:
                 os._exit(1)
-            os.environ[_WORKER_VARIABLE] = setup.name
+            os.environ[WORKER_VARIABLE] = setup.name
             volunteer_for_oom_kill()  # A worker is the cheapest loss.
             self._leave_parents_role()
             gate, stdout, stderr = fds
@@ -235,7 +235,7 @@ class ForkServer:
         for pid in children(os.getpid()):
             if pid in self._names:
                 continue
-            if initial_variable(pid, _WORKER_VARIABLE) in self._names.values():
+            if initial_variable(pid, WORKER_VARIABLE) in self._names.values():
                 continue  # The worker that started it is still alive.
             with contextlib.suppress(ProcessLookupError):
                 if os.getpgid(pid) not in (*self._names, os.getpgrp()):

@@ -114,8 +114,10 @@ def stop_command(address: str | None, force: bool) -> None:
 
 @click.command("status")
 @address_option
-def status_command(address: str | None) -> None:
-    """Show a cluster's nodes and what is in use."""
+@click.option("--verbose", "-v", is_flag=True, help="List all processes, not just the busiest.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with all processes.")
+def status_command(address: str | None, verbose: bool, as_json: bool) -> None:
+    """Show a cluster's nodes, what is reserved on them, and what is really used."""
     from shoal._tools.cli.status import show_status
 
-    show_status(address)
+    show_status(address, verbose, as_json)

@@ -19,9 +19,7 @@ def scaling_status() -> list[str]:
     status = snapshot.autoscaler.status or AutoscalerStatus(
         problem="The control service does not answer."
     )
-    lines = [
-        f"\nAutoscaler: {sum(status.workers.values())} of at most {status.max_workers} workers"
-    ]
+    lines = [f"Autoscaler: {sum(status.workers.values())} of at most {status.max_workers} workers"]
     if status.problem:
         lines.append(f"  Problem: {status.problem}")
     for node_type in status.types:

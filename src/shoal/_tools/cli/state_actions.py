@@ -15,8 +15,8 @@ from shoal._state.logs import FOLLOW_INTERVAL_S, LogFilter, LogReader
 from shoal._state.objects import memory_rows
 from shoal._state.reader import Row, StateReader, connect
 from shoal._state.trace import trace_events
-from shoal._support.sizes import format_size
-from shoal._tools.cli.columns import columns
+from shoal._tools.cli.columns import columns, escape_controls
+from shoal._tools.cli.memory_text import memory_entry, memory_total
 from shoal.util.state import _query
 
 # For each kind of record, its table and the columns that are shown without --detail.
@@ -47,7 +47,6 @@ _TABLES: dict[str, tuple[_query.Table[Any], tuple[str, ...]]] = {
         ("worker_id", "worker_type", "is_alive", "pid", "node_id", "exit_type"),
     ),
 }
-_CONTROL_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f]")
 _WIDEST_CELL = 80
 _TIMEOUT_S = 30.0
 
@@ -104,13 +103,15 @@ def show_summary(
         }
         if as_json:
             _print_json({"cluster": summaries[kind]} if kind else summaries)
-        else:
-            click.echo("\n\n".join(_summary_text(*each) for each in summaries.items()))
+            return
+        click.echo("\n\n".join(_summary_text(*each) for each in summaries.items()))
+        if "objects" in summaries and (rows := memory_rows(cluster)):
+            click.echo(memory_total(rows))
 
 
 def show_memory_total(address: str | None) -> None:
     with _read_cluster(address) as cluster:
-        click.echo(_memory_total(memory_rows(cluster)))
+        click.echo(memory_total(memory_rows(cluster)))
 
 
 def show_memory(address: str | None, limit: int | None, as_json: bool) -> None:
@@ -119,7 +120,7 @@ def show_memory(address: str | None, limit: int | None, as_json: bool) -> None:
         if as_json:
             _print_json(rows[:limit])
         else:
-            click.echo("\n\n".join([_memory_total(rows), *map(_memory_entry, rows[:limit])]))
+            click.echo("\n\n".join([memory_total(rows), *map(memory_entry, rows[:limit])]))
         _note_limit(len(rows), limit)
 
 
@@ -193,11 +194,6 @@ def _print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def escape_controls(text: str) -> str:
-    """A name must not move the cursor or start a row."""
-    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def _cell(name: str, value: Any) -> str:
     if name == "node_id" and value:
         value = short_id(value)
@@ -223,8 +219,7 @@ def _summary_text(kind: str, summary: Row) -> str:
     if kind == "objects":
         (entry,) = entries.values()
         counts = [[name, f"{count:,}"] for name, count in entry["ref_type_counts"].items()]
-        size = format_size(summary["total_size_mb"] * 2**20)
-        return f"{columns([['OBJECTS', 'REFERENCES'], *counts])}\n{size} in all"
+        return columns([["OBJECTS", "REFERENCES"], *counts])
     states = sorted({state for entry in entries.values() for state in entry["state_counts"]})
     ranked = sorted(entries.items(), key=lambda each: -sum(each[1]["state_counts"].values()))
     body = [
@@ -232,26 +227,6 @@ def _summary_text(kind: str, summary: Row) -> str:
         for name, entry in ranked
     ]
     return columns([[kind.upper(), *states], *body])
-
-
-def _memory_total(rows: list[Row]) -> str:
-    places = {"store": "in the store", "disk": "spilled to disk", "owner": "with their owners"}
-    sizes = {words: sum(r["size"] for r in rows if r["place"] == p) for p, words in places.items()}
-    parts = [f"{format_size(size)} {words}" for words, size in sizes.items() if size]
-    return phrases.counted(len(rows), "object") + (f": {', '.join(parts)}." if parts else ".")
-
-
-def _memory_entry(row: Row) -> str:
-    facts = ["not made yet" if row["size"] is None else format_size(row["size"])]
-    if nodes := phrases.listing(list(map(short_id, row["node_ids"]))):
-        facts.append(f"spilled on node {nodes}" if row["place"] == "disk" else f"on node {nodes}")
-    if row["made_by"]:
-        facts.append(f"from {row['made_by']}")
-    if row["owner"]:
-        facts.append(f"owned by {row['owner']}")
-    holders = [f"{holder['process']}: {holder['reason']}" for holder in row["holders"]]
-    lines = [f"{row['object_id']}  {', '.join(facts)}", *holders]
-    return "\n  ".join(map(escape_controls, lines))
 
 
 def _with_source(piece: Row) -> str:

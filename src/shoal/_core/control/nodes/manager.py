@@ -126,6 +126,11 @@ class NodeManager:
             f"only after {max(longest_s, heartbeats.allowed_s(node_key)):.0f} s."
         )
 
+    def _silent_s(self, node_id: str) -> float:
+        """0 while its heartbeats come in time."""
+        node_key = node_key_from_id(node_id)
+        return 0.0 if self.heartbeats.is_prompt(node_key) else self.heartbeats.silent_s(node_key)
+
     def update_view(self, view: NodeView) -> None:
         """Takes a node's new view, unless a newer one is known."""
         record = self._nodes.alive.get(view.node_id)
@@ -200,7 +205,7 @@ class NodeManager:
 
     def on_list_nodes(self, peer: str, message: ListNodes) -> None:
         alive = [
-            replace(record, warning=self.warning_about(node_id))
+            replace(record, warning=self.warning_about(node_id), silent_s=self._silent_s(node_id))
             for node_id, record in self._nodes.alive.items()
         ]
         self._outbox[peer].append(message.answer([*alive, *self._nodes.dead.values()]))

@@ -148,6 +148,7 @@ class NodeRecord(Part):
     began_at: float = 0.0
     ended_at: float = 0.0
     warning: str = ""  # What is wrong with one that is alive. Only in lists.
+    silent_s: float = 0.0  # If its heartbeats are overdue: since the last. Only in lists.
 
     @property
     def is_alive(self) -> bool:

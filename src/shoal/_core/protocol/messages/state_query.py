@@ -32,6 +32,8 @@ class StatePart(enum.Flag):
     OBJECTS = enum.auto()
     # Only the processes named in `StateQuery.waits` answer this.
     WAITS = enum.auto()
+    # Agents measure this when they are asked.
+    UTILIZATION = enum.auto()
 
 
 class LogQuery(Part):
@@ -201,6 +203,9 @@ class NodeReport(Part):
     workers: list[WorkerRecord] = []
     # OBJECTS
     blobs: list[BlobRecord] = []
+    # UTILIZATION
+    utilization: bytes = b""  # An encoded `NodeUtilization`, if the node has one.
+    utilization_age_s: float = 0.0
     # LOGS
     printouts: list[Printout] = []
     last_serial: int = 0

@@ -9,7 +9,7 @@ import yaml
 
 from shoal._state.reader import Row
 from shoal._tools.cli import state_actions
-from shoal._tools.cli.columns import columns
+from shoal._tools.cli.columns import columns, escape_controls
 from shoal._tools.cli.ray.flags import address_option, timeout_option, without_effect
 from shoal._tools.cli.state import KINDS, Kind
 
@@ -127,4 +127,4 @@ def _as_table(records: list[Row]) -> str:
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
         value = ", ".join(f"{key}: {each}" for key, each in value.items())
-    return "" if value is None else state_actions.escape_controls(str(value))
+    return "" if value is None else escape_controls(str(value))

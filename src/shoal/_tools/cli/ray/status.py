@@ -61,6 +61,10 @@ def status_command(address: str, verbose: bool) -> None:
     click.echo()
     _print_section("From request_resources", requested, "none")
     _print_section("Pending Demands", waiting, "no resource demands")
+    overdue = {record.view.node_id for record in records if record.silent_s}
+    if silent := overdue | (snapshot.silent & totals.keys()):
+        nodes = ", ".join(sorted(map(short_id, silent)))
+        click.echo(f"These nodes do not answer, and count as last reported: {nodes}.", err=True)
     if verbose:
         for record in [*active, *idle]:
             node_id = record.view.node_id
