@@ -5,7 +5,7 @@ import { nodeName, short, shortTask } from "./format.js";
 import { href } from "./url.js";
 
 export function nodeLink(id) {
-  return id && h("a", { href: href("nodes", { q: short(id) }), title: id }, nodeName(id));
+  return id && h("a", { href: href("node", { id }), title: id }, nodeName(id));
 }
 
 export function jobLink(id, title) {

@@ -1,56 +1,84 @@
-"""The JSON behind the page of nodes."""
+"""The JSON behind the list of nodes, and the page of one node."""
 
-from collections import defaultdict
+from operator import itemgetter
 
-from shoal._core.protocol.messages import (
-    LeaseRecord,
-    NodeRecord,
-)
-from shoal._core.scheduling.node_view import NodeView, ResourcePool
-from shoal._core.scheduling.resources import GPU, UNIT, amount_in
-from shoal._state.nodes import node_row
+from shoal._core.protocol.messages import NodeRecord
+from shoal._core.scheduling.resources import STORE
+from shoal._state.node_details import NodeDetails
 from shoal._state.reader import Row, StateReader
-from shoal._tools.dashboard.sampler import resource_use
-from shoal._tools.dashboard.views.base import Query, View, leases_snapshot
-from shoal._tools.dashboard.views.paging import first_rows
+from shoal._tools.dashboard.views.base import Query, View
+from shoal._tools.dashboard.views.paging import SortKeys, one_page
 
 
 def nodes(cluster: StateReader, query: Query) -> Row:
-    snapshot = leases_snapshot()
-    leases: defaultdict[str, list[LeaseRecord]] = defaultdict(list)
-    for node, lease in snapshot.leases:
-        leases[node.node_id].append(lease)
+    # Owners are asked for their tasks only to name those that hold GPUs.
+    pools = [view.resource_pool for view in cluster.live_nodes()]
+    are_gpus_held = any(pool.free.gpus != pool.total.gpus for pool in pools)
+    details = NodeDetails.read(cluster, with_tasks=are_gpus_held)
     text = query.get("q", "").strip().lower()
-    rows = []
-    for record in cluster.nodes.values():
-        view = snapshot.nodes.get(record.view.address, record.view)
-        labels = [f"{key}={value}" for key, value in view.labels.items()]
-        words = [view.node_id, record.info.name, *labels]
-        if not view.is_guest and any(text in word.lower() for word in words):
-            rows.append(_node_with_load(record, view, leases[view.node_id]))
-    return {"rows": first_rows(cluster, rows, "nodes")}
+    rows = [details.node_row(record) for record in _members(cluster) if _matches(record, text)]
+    page = one_page(rows, query, lambda row: row["state"], _NODE_SORT_KEYS)
+    return page | {"totals": details.totals()}
 
 
-def _node_with_load(record: NodeRecord, view: NodeView, leases: list[LeaseRecord]) -> Row:
-    return node_row(record) | {
-        "resources": resource_use(view) if record.is_alive else {},
-        "devices": _devices(view.resource_pool, leases) if record.is_alive else [],
-        "has_warning": bool(record.warning),
-        "actors": view.actors,
-        "tasks": sum(1 for lease in leases if lease.held and not lease.actor_id),
-    }
+def node(cluster: StateReader, query: Query) -> Row:
+    """Its `id` may be cut short, as lists show it."""
+    wanted = query.get("id", "")
+    found = [each for each in _members(cluster) if wanted and each.view.node_id.startswith(wanted)]
+    if len(found) != 1:
+        return {"node": None}
+    node_id = found[0].view.node_id
+    details = NodeDetails.read_one(cluster, node_id)
+    processes, page = details.process_rows(node_id), None
+    if processes is not None:
+        page = one_page(processes, query, _process_tab, _PROCESS_SORT_KEYS)
+    return {"node": details.node_row(found[0]), "processes": page}
 
 
-def _devices(pool: ResourcePool, leases: list[LeaseRecord]) -> list[Row]:
-    devices = []
-    for device, total in enumerate(pool.total.gpus):
-        holders = []
-        for lease in leases:
-            share = min(amount_in(lease.held, GPU), UNIT) / UNIT
-            if share and device in lease.devices:
-                holders.append(f"{lease.actor_title or 'task'} ({share:g})")
-        devices.append({"used": (total - pool.free.gpus[device]) / UNIT, "holders": holders})
-    return devices
+def _members(cluster: StateReader) -> list[NodeRecord]:
+    return [record for record in cluster.nodes.values() if not record.view.is_guest]
 
 
-VIEWS: dict[str, View] = {"nodes": nodes}
+def _matches(record: NodeRecord, text: str) -> bool:
+    view, info = record.view, record.info
+    labels = [f"{key}={value}" for key, value in view.labels.items()]
+    words = [view.node_id, info.name, info.ip, info.hostname, *labels]
+    return any(text in word.lower() for word in words)
+
+
+def _process_tab(row: Row) -> str:
+    if row["role"] != "worker":
+        return "OTHER"
+    return "BUSY" if row["work"] else "IDLE"
+
+
+def _fullness(level: Row | None) -> float | None:
+    return level["used"] / level["total"] if level and level["used"] is not None else None
+
+
+def _gpu_load(row: Row) -> float | None:
+    loads = [gpu["busy_percent"] for gpu in row["gpus"] if gpu["busy_percent"] is not None]
+    return sum(loads) / len(loads) if loads else None
+
+
+_NODE_SORT_KEYS: SortKeys[Row] = {
+    "name": lambda row: row["node_name"],
+    "cpu": lambda row: _fullness(row["utilization"] and row["utilization"]["cpu"]),
+    "memory": lambda row: _fullness(row["utilization"] and row["utilization"]["memory"]),
+    "gpu": _gpu_load,
+    "store": lambda row: _fullness(row["reserved"].get(STORE)),
+}
+_PROCESS_SORT_KEYS: SortKeys[Row] = {
+    name: itemgetter(name)
+    for name in (
+        "pid",
+        "cpus",
+        "memory",
+        "read_per_s",
+        "written_per_s",
+        "gpu_memory",
+        "gpu_percent",
+    )
+}
+
+VIEWS: dict[str, View] = {"nodes": nodes, "node": node}

@@ -11,6 +11,7 @@ import { autoscaler } from "./autoscaler.js";
 import { groups } from "./groups.js";
 import { job, jobs } from "./jobs.js";
 import { logs } from "./logs.js";
+import { node } from "./node.js";
 import { nodes } from "./nodes.js";
 import { objects } from "./objects.js";
 import { overview } from "./overview.js";
@@ -21,6 +22,7 @@ import { waiting } from "./waiting.js";
 export const PAGES = new Map([
   ["overview", overview],
   ["nodes", nodes],
+  ["node", node],
   ["jobs", jobs],
   ["job", job],
   ["tasks", tasks],

@@ -1,40 +1,63 @@
-// A card for each node, with its resources and GPUs.
+// A card for each node, with what is reserved on it and what is really used.
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { filterBar, searchBox } from "../filters.js";
-import { counted, nodeName, percent, short } from "../format.js";
-import { badge, card, empty, gauges, labels, meter } from "../parts.js";
-import { href } from "../url.js";
+import { filterBar, searchBox, selectBox } from "../filters.js";
+import { short } from "../format.js";
+import { nodeLink } from "../links.js";
+import { gpuList, nodeBadges, nodeTrouble, reservedTitle, workCounts } from "../node_parts.js";
+import { card, empty, gauges, labels } from "../parts.js";
+import { pager, tabs } from "../table.js";
+import { nodeUtilization } from "../utilization.js";
 
-const device = ({ used, holders }, index) =>
-  h(".device.gauge", h("span", `GPU ${index}`), h("span.soft", percent(used)), meter(used, "violet"),
-    h("small", holders.join(", ") || (used ? "Kept for a placement group" : "Free")));
-
-function stateOf(row) {
-  if (row.has_warning) return row.is_head_node ? row.state : "UNAVAILABLE";
-  return row.state === "ALIVE" && row.state_message ? "DRAINING" : row.state;
-}
-
-function node(row) {
-  const isAlive = row.state === "ALIVE";
-  const work = isAlive && ` · ${counted(row.tasks, "task")} · ${counted(row.actors, "actor")}`;
-  return card(nodeName(row.node_id),
-    [isAlive && h("a", { href: href("logs", { node: row.node_id }) }, "Logs"),
-      row.is_head_node && h("span.badge.accent", "Head"), badge(stateOf(row))],
-    h("p.soft", h("span.mono", { title: row.node_id }, short(row.node_id)), ` · ${row.node_ip}`, work),
-    h("p.soft", row.version ?? "Version unknown"),
-    labels(row.labels),
-    (!isAlive || row.has_warning) && h("p", row.state_message),
-    gauges(row.resources),
-    row.devices.length > 0 && h(".devices", row.devices.map(device)));
-}
+const STATES = { ALIVE: "Alive", DEAD: "Dead" };
+const ORDERS = [
+  ["", "In order of joining"],
+  ["name", "By name"],
+  ["-cpu", "By CPU in use"],
+  ["-memory", "By memory in use"],
+  ["-gpu", "By GPU load"],
+  ["-store", "By object store in use"],
+];
 
 export const nodes = {
   title: "Nodes",
-  subtitle: "What each has, and how much of it has been given to work.",
+  subtitle: "What has been reserved on each for work, and what is really used.",
   icon: "M2 2.5h12v4.5h-12zM2 9h12v4.5h-12zM4.5 4.75h.01M4.5 11.25h.01",
   load: (params) => get("nodes", params),
-  render: ({ rows }) => [filterBar(searchBox("Filter by name, id or label")), rows.length ? h(".grid", rows.map(node))
-    : card("", null, empty("No node matches", "Try a part of a name, an id, or a label such as zone=a."))],
+  render,
 };
+
+function render(data) {
+  const hint = "Try a part of a name, an address or an id, or a label such as zone=a.";
+  return [
+    filterBar(
+      searchBox("Filter by name, id or label"),
+      selectBox("Order", "sort", ORDERS),
+      tabs(data.groups, STATES),
+    ),
+    data.count ? h(".grid", data.rows.map(nodeCard)) : card("", null, empty("No node matches", hint)),
+    pager(data),
+  ];
+}
+
+function nodeCard(node) {
+  const about = [node.node_ip, workCounts(node)].filter(Boolean).join(" · ");
+  const element = card(
+    nodeLink(node.node_id),
+    nodeBadges(node),
+    h("p.soft", h("span.mono", { title: node.node_id }, short(node.node_id)), ` · ${about}`),
+    h("p.soft", node.version ?? "Version unknown"),
+    labels(node.labels),
+    nodeTrouble(node),
+    node.state === "ALIVE" && [
+      h("h2", reservedTitle(node)),
+      gauges(node.reserved),
+      gpuList(node.gpus),
+      h("h2", "Used"),
+      nodeUtilization(node.utilization),
+    ],
+  );
+  element.dataset.key = node.node_id;
+  return element;
+}
