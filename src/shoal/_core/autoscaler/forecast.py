@@ -55,6 +55,11 @@ class Forecast:
     last_failures: dict[str, str]  # By type, for those of the two above.
     rejected: list[RejectedType] | None  # None if those nodes are enough for all the work.
 
+    @property
+    def will_try_again(self) -> bool:
+        """Whether a type that suits the work has failed to launch, and is only backing off."""
+        return any(each.cause is Unlaunchable.BACKING_OFF for each in self.rejected or ())
+
 
 def forecast(snapshot: ClusterSnapshot, demand: Demand) -> Forecast | None:
     """For this demand on its own. None if the cluster has no autoscaler, or needs no new node."""

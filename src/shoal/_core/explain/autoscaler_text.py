@@ -53,7 +53,8 @@ def list_demand(snapshot: ClusterSnapshot) -> list[DemandEntry]:
     return entries
 
 
-def forecast_lines(expected: Forecast) -> list[str]:
+def forecast_lines(expected: Forecast, is_trial: bool = False) -> list[str]:
+    """With `is_trial`, the work has not been submitted: someone only asks what would happen."""
     lines = []
     if expected.problem:
         lines.append(f"The autoscaler has a problem: {expected.problem}")
@@ -62,9 +63,8 @@ def forecast_lines(expected: Forecast) -> list[str]:
         details = list(dict.fromkeys(each.detail for each in expected.launching if each.detail))
         lines += [f"The autoscaler is launching {nodes}.", *details[:_MOST_LAUNCH_DETAILS]]
     if expected.about_to_launch:
-        lines.append(
-            f"The autoscaler is about to launch {_nodes_by_type(expected.about_to_launch)}."
-        )
+        verb = "would launch" if is_trial else "is about to launch"
+        lines.append(f"The autoscaler {verb} {_nodes_by_type(expected.about_to_launch)}.")
     for type_name, error in expected.last_failures.items():
         lines.append(f"The last launch of type {type_name!r} failed: {error}")
     if expected.rejected is not None:

@@ -71,8 +71,13 @@ class Explainer:
 
     def explain_all(self) -> list[Explanation]:
         """One for each kind of work and reason. The snapshot must have the owners' backlogs."""
+        silent = len(self._snapshot.silent)
+        return [to_explanation(finding, count, silent) for finding, count in self.find_all()]
+
+    def find_all(self) -> list[tuple[Finding, int]]:
+        """What `explain_all` tells of: each finding, with how many subjects it stands for."""
         counts: Counter[object] = Counter()
-        samples: dict[object, Subject] = {}
+        samples: dict[object, Finding] = {}
         like_jobs: Counter[object] = Counter()
         for subject in [*self.waiting(), *self._snapshot.waiting_commands]:
             finding = self.find(subject)
@@ -84,9 +89,9 @@ class Explainer:
                 key, count = (key, min(like_jobs[key], _LIKE_JOBS_NAMED)), subject.job_count
             elif isinstance(subject, TaskInfo):
                 count = subject.count
-            samples.setdefault(key, subject)
+            samples.setdefault(key, finding)
             counts[key] += count
-        return [self.explain(samples[key], count) for key, count in counts.most_common()]
+        return [(samples[key], count) for key, count in counts.most_common()]
 
     def waiting(self) -> list[TaskInfo | ActorRecord | GroupRecord]:
         """The backlogs, deadlocked tasks, actors that are not dead, and groups without a place."""

@@ -9,7 +9,7 @@ from typing import Literal
 
 from shoal._core.autoscaler.forecast import Forecast
 from shoal._core.explain.explanation import NodeVerdict, Reason, State
-from shoal._core.scheduling.feasibility import Infeasible
+from shoal._core.scheduling.feasibility import Infeasible, LostNode
 from shoal._core.scheduling.labels import Selector
 from shoal._core.scheduling.node_view import Reservation
 from shoal._core.scheduling.request import Request
@@ -114,6 +114,7 @@ class Obstacle:
     nodes: dict[str, NodeVerdict]  # By node id.
     blocker: Blocker
     forecast: Forecast | None = None
+    lost_nodes: tuple[LostNode, ...] = ()  # If it is infeasible, and with these it would not be.
 
     @property
     def is_hopeless(self) -> bool:

@@ -25,15 +25,19 @@ from shoal._core.explain.findings import (
 from shoal._core.explain.holders import group_of, holders_of, quota_holders
 from shoal._core.protocol.messages import GroupRecord, GroupState, LeaseRequestRecord
 from shoal._core.protocol.placement_groups import as_seen_by
+from shoal._core.query.lost_nodes import lost_but_suitable
 from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling.bundles import place
 from shoal._core.scheduling.feasibility import (
     Cordoned,
+    GroupTooLarge,
     Infeasible,
+    LostNode,
     NoDomainLabel,
     NoMatchingNode,
     NoSuitableBundle,
     OverQuota,
+    TooLarge,
     why_group_infeasible,
     why_infeasible,
     why_over_quota,
@@ -59,7 +63,10 @@ _NODE_REASONS = {
 def of_request(snapshot: ClusterSnapshot, request: Request, job_policy: JobPolicy) -> Obstacle:
     nodes = _verdicts(snapshot, [request])
     blocker = _request_blocker(snapshot, request, job_policy, nodes)
-    return Obstacle(_reason_for(blocker), request, nodes, blocker)
+    lost = []
+    if isinstance(blocker, NoMatchingNode | TooLarge):
+        lost = lost_but_suitable([request], snapshot.node_records)
+    return Obstacle(_reason_for(blocker), request, nodes, blocker, lost_nodes=tuple(lost))
 
 
 def of_group(snapshot: ClusterSnapshot, group: GroupRecord) -> Obstacle:
@@ -80,9 +87,12 @@ def of_group(snapshot: ClusterSnapshot, group: GroupRecord) -> Obstacle:
         replace(group.spec.standing, shape=each.shape, selectors=each.selectors)
         for each, _ in bundles
     ]
-    nodes = _verdicts(snapshot, requests)
+    nodes = _verdicts(snapshot, requests) | _ruled_out_by_survivors(snapshot, group)
     blocker = _group_blocker(snapshot, group, nodes)
-    return Obstacle(_reason_for(blocker), asked, nodes, blocker)
+    lost = []
+    if isinstance(blocker, NoMatchingNode | TooLarge | GroupTooLarge):
+        lost = _lost_nodes_of_group(snapshot, group, requests)
+    return Obstacle(_reason_for(blocker), asked, nodes, blocker, lost_nodes=tuple(lost))
 
 
 def why_hopeless(
@@ -150,7 +160,7 @@ def _group_blocker(
 ) -> Blocker:
     spec, layouts = group.spec, group_demand(group).layouts
     members = list(snapshot.members.values())
-    survivors = [node for node in members if node.node_id in group.bundle_nodes]
+    survivors = _survivors(snapshot, group)
     if cause := why_group_infeasible(layouts, spec.strategy, spec.domain_label, members, survivors):
         return cause
     totals = [sum_of(least_charge(each.shape, members) for each in layout) for layout in layouts]
@@ -172,6 +182,45 @@ def _group_blocker(
         node_id: resources for node_id, each in nodes.items() if each.reason in ("busy", "fits")
     }
     return _busy(snapshot, Request(totals[0], priority=spec.priority), spec.job_policy, missing)
+
+
+def _survivors(snapshot: ClusterSnapshot, group: GroupRecord) -> list[NodeView]:
+    """The nodes that hold the bundles which a group has not lost."""
+    return [node for node in snapshot.members.values() if node.node_id in group.bundle_nodes]
+
+
+def _ruled_out_by_survivors(
+    snapshot: ClusterSnapshot, group: GroupRecord
+) -> dict[str, NodeVerdict]:
+    """The nodes that cannot take a lost bundle, whatever room they have."""
+    spec, survivors = group.spec, _survivors(snapshot, group)
+    verdicts = {}
+    if spec.domain_label and survivors:
+        domain = survivors[0].labels.get(spec.domain_label)
+        for node_id, node in snapshot.members.items():
+            if node.labels.get(spec.domain_label) != domain:
+                verdicts[node_id] = NodeVerdict("no_matching_node", spec.domain_label)
+    if spec.strategy == "STRICT_SPREAD":
+        verdicts |= {node.node_id: NodeVerdict("has_bundle") for node in survivors}
+    return verdicts
+
+
+def _lost_nodes_of_group(
+    snapshot: ClusterSnapshot, group: GroupRecord, requests: list[Request]
+) -> list[LostNode]:
+    """Empty unless the group could be placed, if only they took work."""
+    lost = lost_but_suitable(requests, snapshot.node_records)
+    if not lost:
+        return []
+    nodes = snapshot.members | {each.view.node_id: each.view for each in lost}
+    cause = why_group_infeasible(
+        group_demand(group).layouts,
+        group.spec.strategy,
+        group.spec.domain_label,
+        nodes.values(),
+        _survivors(snapshot, group),
+    )
+    return lost if cause is None else []
 
 
 def _reason_for(blocker: Blocker) -> Reason:

@@ -50,6 +50,7 @@ _NODE_VERDICTS = {
     "too_large": "with too little {} even when empty",
     "placement_group": "without a bundle for it",
     "no_matching_node": "not matching on {}",
+    "has_bundle": "holding one of its bundles already",
     "draining": "draining",
     "cordoned": "cordoned",
 }
@@ -118,21 +119,21 @@ def body(finding: Finding) -> list[str]:
 def obstacle_summary(obstacle: Obstacle) -> list[str]:
     """What is asked for, and what the nodes say to that."""
     if isinstance(obstacle.asked, Request):
-        return [_asks(obstacle.asked), _node_verdicts(obstacle.nodes, "it")]
-    if obstacle.asked.is_gang:
+        asks = _asks(obstacle.asked)
+    elif obstacle.asked.is_gang:
         ((request, size),) = obstacle.asked.bundles
         asks = f"It asks for {phrases.counted(size, 'node')}, each with {phrases.request(request)}."
-        return [asks, _node_verdicts(obstacle.nodes, "a rank")]
-    return [_group_asks(obstacle.asked), _node_verdicts(obstacle.nodes, "a bundle")]
+    else:
+        asks = _group_asks(obstacle.asked)
+    return [asks, _node_verdicts(obstacle.nodes, _what_a_node_takes(obstacle.asked))]
 
 
-def obstacle_lines(obstacle: Obstacle) -> list[str]:
+def obstacle_lines(obstacle: Obstacle, is_trial: bool = False) -> list[str]:
+    """With `is_trial`, the work has not been submitted."""
     lines = obstacle_summary(obstacle)
     match blocker := obstacle.blocker:
-        case GroupTooLarge() if isinstance(obstacle.asked, GroupRequest) and obstacle.asked.is_gang:
-            lines.append(phrases.too_few_nodes(blocker.bundle_count, blocker.suitable_nodes))
         case Infeasible():
-            lines += [*phrases.infeasible(blocker), phrases.remedy(blocker)]
+            lines += _infeasible(obstacle, blocker)
         case Busy():
             lines += _busy(blocker)
         case QuotaInUse():
@@ -154,8 +155,29 @@ def obstacle_lines(obstacle: Obstacle) -> list[str]:
         case Momentary.NO_QUOTA_FOR_NEW_NODES:
             lines.append("The autoscaler launches nothing for work beyond its quota.")
     if obstacle.forecast is not None:
-        lines += forecast_lines(obstacle.forecast)
+        lines += forecast_lines(obstacle.forecast, is_trial)
     return lines
+
+
+def _what_a_node_takes(asked: Request | GroupRequest) -> str:
+    if isinstance(asked, Request):
+        return "it"
+    return "a rank" if asked.is_gang else "a bundle"
+
+
+def _infeasible(obstacle: Obstacle, cause: Infeasible) -> list[str]:
+    asked, forecast = obstacle.asked, obstacle.forecast
+    causes, advice = phrases.infeasible(cause), [phrases.remedy(cause)]
+    if isinstance(cause, GroupTooLarge) and isinstance(asked, GroupRequest) and asked.is_gang:
+        causes, advice = [phrases.too_few_nodes(cause.bundle_count, cause.suitable_nodes)], []
+    if obstacle.lost_nodes:
+        lost = phrases.lost_nodes(obstacle.lost_nodes, _what_a_node_takes(asked))
+        # The other causes would suggest that a name is misspelt.
+        causes = [*causes, *lost] if isinstance(cause, GroupTooLarge) else lost
+        advice = ["It waits until such a node joins the cluster."]
+    elif forecast is not None and forecast.will_try_again:
+        advice = []
+    return causes + advice
 
 
 def _headline(finding: Finding, count: int) -> str:

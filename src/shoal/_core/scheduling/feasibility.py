@@ -40,6 +40,15 @@ class Shortfall(Struct, frozen=True):
     unknown_gpus: int = 0  # For GPU memory: how many devices of those nodes have no known size.
 
 
+class LostNode(Struct, frozen=True):
+    """A node that is dead or draining."""
+
+    view: NodeView  # As if it still took work.
+    name: str  # Empty unless its user gave it one.
+    died_at: float | None  # None while it is draining.
+    cause: str
+
+
 class Infeasible(Struct, frozen=True):
     """The cause for which some work can never run. Only its subclasses are used."""
 
@@ -93,7 +102,7 @@ class GroupTooLarge(Infeasible, frozen=True):
 
     strategy: str
     bundle_count: int
-    suitable_nodes: int  # Those that could take at least one bundle.
+    suitable_nodes: int  # Those that could take at least one bundle, by the strategy.
 
 
 def why_infeasible(
@@ -141,6 +150,9 @@ def why_group_infeasible(
     if domain_label and not any(domain_label in node.labels for node in nodes):
         return NoDomainLabel(domain_label, _label_keys(nodes))
     suitable = [node for node in nodes if any(can_ever_run(each, node) for each in requests)]
+    if strategy == "STRICT_SPREAD":
+        taken = {node.node_id for node in survivors}
+        suitable = [node for node in suitable if node.node_id not in taken]
     return GroupTooLarge(strategy, len(layouts[0]), len(suitable))
 
 

@@ -9,6 +9,7 @@ from shoal._core.scheduling.feasibility import (
     GroupTooLarge,
     Infeasible,
     LabelMismatch,
+    LostNode,
     NoDomainLabel,
     NoMatchingNode,
     NoSuitableBundle,
@@ -21,8 +22,10 @@ from shoal._core.scheduling.request import Request
 from shoal._core.scheduling.resources import GPU, GPU_MEMORY, UNIT, Shape, amount_in, as_written
 from shoal._support.sizes import format_size
 from shoal._support.spelling import suggestion
+from shoal._support.times import format_time
 
 _MOST_LISTED = 5
+_MOST_LOST_NODES = 3
 
 
 def listing(items: Sequence[str], most: int = _MOST_LISTED) -> str:
@@ -141,6 +144,22 @@ def infeasible(cause: Infeasible) -> list[str]:
         case GroupTooLarge():
             return ["Even with nothing else running, the cluster could not hold all its bundles."]
     raise TypeError(f"Not a cause of infeasibility: {cause!r}")
+
+
+def lost_nodes(nodes: Sequence[LostNode], what: str) -> list[str]:
+    """Sentences on the nodes that could have taken `what`, such as "it" or "a bundle"."""
+    sentences = []
+    for node in nodes[:_MOST_LOST_NODES]:
+        node_id = short_id(node.view.node_id)
+        title = f"{node.name} ({node_id})" if node.name else node_id
+        if node.died_at is None:
+            sentences.append(f"Node {title} could take {what}, but it is draining.")
+        else:
+            death = f"died at {format_time(node.died_at)}. {node.cause}"
+            sentences.append(f"Node {title} could have taken {what}, but {death}")
+    if (more := len(nodes) - _MOST_LOST_NODES) > 0:
+        sentences.append(f"The same goes for {counted(more, 'other node')}.")
+    return sentences
 
 
 def too_few_nodes(gang_size: int, suitable: int) -> str:

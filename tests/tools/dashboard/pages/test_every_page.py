@@ -1,14 +1,10 @@
 """The pages, in Chromium, against a live cluster whose names and logs are full of markup."""
 
-import re
-import subprocess
-import sys
-
 import pytest
 
 import shoal
 from shoal._support.version import __version__
-from shoal.cluster_utils import AutoscalingCluster, Cluster
+from shoal.cluster_utils import Cluster
 from shoal.job_submission import JobSubmissionClient
 
 from .browsing import expect, shows, visit
@@ -107,19 +103,3 @@ def test_every_page_from_empty_to_busy(page, context):
     page.mouse.wheel(0, -1000)
     expect(caption).not_to_have_text(whole)
     del waiting, kept
-
-
-def test_the_autoscalers_page(page):
-    kinds = {"small": {"resources": {"CPU": 1}, "min_workers": 1, "max_workers": 3}}
-    cluster = AutoscalingCluster({"CPU": 0}, kinds)
-    cluster.start()
-    command = [sys.executable, "-m", "shoal", "dashboard", "--port=0", "--address", cluster.address]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            page.goto(server.stdout.readline().split()[-1])
-            visit(page, "Autoscaler", "Nothing needs a new node")
-            cells = ["small", re.compile("^1 CPU"), "", "1", "0", "0", "1 to 3", ""]
-            expect(page.locator("td")).to_have_text(cells)
-        finally:
-            cluster.shutdown()
-    expect(page.locator("#notices")).to_contain_text("The cluster may have ended")

@@ -120,6 +120,17 @@ class JobReporter:
         records += map(self.command_record, itertools.islice(held.values(), _HELD_LISTED))
         if len(held) > _HELD_LISTED:
             records[-1].job_count += len(held) - _HELD_LISTED
+        return records + self._throttled_arrays()
+
+    def _throttled_arrays(self) -> list[CommandRecord]:
+        """They are in no line, since their waiting runs are held until earlier ones end."""
+        records = []
+        for job in self._table.queued:
+            if job.runs is not None and not job.runs.startable_count:
+                record = self.command_record(job)
+                record.is_held = True
+                record.message += f" {status_text.why_throttled(len(job.runs.active))}"
+                records.append(record)
         return records
 
     def command_record(self, job: SubmittedJob) -> CommandRecord:
@@ -162,6 +173,7 @@ class JobReporter:
         self, job: SubmittedJob, report: SubmissionReport, estimates_start: bool
     ) -> None:
         views = [view for view in self._nodes.current_views() if not view.is_guest]
+        records = [*self._nodes.alive.values(), *self._nodes.dead.values()]
         request = request_of(job.spec, self._nodes)
         runs = job.whole.runs
         job_policy = policy_of(job.whole.spec)
@@ -169,10 +181,10 @@ class JobReporter:
         charge = whole_shape(job.spec, views)
         if never := self._accounts.quota_refusal(job_policy, charge):
             text = never
-        elif never := status_text.why_never(job.spec, request, views):
+        elif never := status_text.why_never(job.spec, request, views, records):
             text = never
         elif runs is not None and not runs.startable_count:
-            text = f"Its array has {len(runs.active):,} running, which is as many as it may."
+            text = status_text.why_throttled(len(runs.active))
         elif full := status_text.why_no_quota(charge, quotas, views):
             text = f"{full} {report.message}"
         elif lack := status_text.why_no_room(job.spec, request, views):

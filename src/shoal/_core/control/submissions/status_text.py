@@ -1,18 +1,20 @@
 """The sentences of a submitted job's status: why it waits, how it runs, and what it wrote."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shoal._core.control.submissions.files import LIMIT_VARIABLE, bytes_held
 from shoal._core.control.submissions.states import SubmissionState, SubmittedJob
 from shoal._core.ids import short_id
 from shoal._core.protocol.messages import (
     FolderState,
+    NodeRecord,
     SubmissionFolder,
     SubmissionProgress,
     SubmissionSpec,
     SubmissionStatus,
 )
+from shoal._core.query.lost_nodes import lost_but_suitable
 from shoal._core.scheduling import phrases
 from shoal._core.scheduling.commands import is_command_slot
 from shoal._core.scheduling.feasibility import Cordoned, cordoned_but_suitable, why_infeasible
@@ -31,8 +33,20 @@ def why_held(awaited: list[str]) -> str:
     return f"It waits for {phrases.listing(awaited)} to succeed."
 
 
-def why_never(spec: SubmissionSpec, request: Request, nodes: Sequence[NodeView]) -> str:
-    """Why the present nodes could not run it even if they were empty, if that is so."""
+def why_throttled(running: int) -> str:
+    return f"Its array has {running:,} running, which is as many as it may."
+
+
+def why_never(
+    spec: SubmissionSpec,
+    request: Request,
+    nodes: Sequence[NodeView],
+    records: Collection[NodeRecord],
+) -> str:
+    """Why the present nodes could not run it even if they were empty, if that is so.
+
+    `records` are of all nodes, the dead ones too.
+    """
     if not nodes:
         return "It waits for the cluster's nodes to report."
     suitable = sum(can_ever_run(request, node) for node in nodes)
@@ -44,6 +58,9 @@ def why_never(spec: SubmissionSpec, request: Request, nodes: Sequence[NodeView])
             causes += phrases.infeasible(Cordoned(cordoned))
     else:
         return ""
+    lost = [] if isinstance(cause, Cordoned) else lost_but_suitable([request], records)
+    if lost and suitable + len(lost) >= spec.nodes:
+        causes = phrases.lost_nodes(lost, "a rank" if spec.nodes else "it")
     each = " on each node" if spec.nodes else ""
     needs = [f"It needs {phrases.amounts(spec.shape)}{each}."] if spec.shape else []
     wanted = "nodes" if spec.nodes > 1 else "a node"

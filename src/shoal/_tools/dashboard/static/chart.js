@@ -1,46 +1,99 @@
-// The overview's line charts, drawn as SVG.
+// Line charts over time, drawn as SVG. Where nothing was measured, nothing is drawn.
 
 import { h, svg } from "./dom.js";
-import { clock, compact } from "./format.js";
+import { clock, compact, dateTime } from "./format.js";
 import { card } from "./parts.js";
 
 const SHORTEST_SPAN_S = 60;
+const LONGEST_STEP_S = 7; // Samples that lie further apart have a gap between them.
+const ROUND_FACTORS = [1, 2, 3, 4, 6, 8, 10]; // Their halves are round too.
 
-/** The next value whose half is a round number too. */
+/**
+ * Each of the series is {name, tone, values}, with a value or null for each of the times.
+ * The axes reach to the time `end`, and to `top` or else to a number that is round in `base`.
+ */
+export function chart(title, times, series, { end, top, format = compact, base = 10 }) {
+  const start = Math.min(times[0], end - SHORTEST_SPAN_S);
+  const least = base === 10 ? 2 : base ** 2;
+  const highest = top ?? roundUp(Math.max(least, ...series.flatMap((each) => each.values)), base);
+  const x = (time) => ((time - start) / (end - start)) * 100;
+  const y = (value) => 100 - Math.min(1, value / highest) * 100;
+
+  function readings(time) {
+    const index = nearestIndex(times, time);
+    return series.map(({ values }) => (values[index] == null ? "no data" : format(values[index])));
+  }
+  function showReadings(plot, time, cursorPath) {
+    const texts = readings(time);
+    const fields = plot.closest(".card").querySelectorAll(".legend b");
+    fields.forEach((field, index) => (field.textContent = texts[index]));
+    plot.querySelector(".cursor").setAttribute("d", cursorPath);
+  }
+  function onpointermove({ currentTarget: plot, clientX }) {
+    const box = plot.getBoundingClientRect();
+    const time = start + ((clientX - box.left) / box.width) * (end - start);
+    showReadings(plot, time, `M${x(time)},0V100`);
+  }
+  const onpointerleave = (event) => showReadings(event.currentTarget, end, "");
+
+  const frame = { viewBox: "0 0 100 100", preserveAspectRatio: "none" };
+  const plot = svg(
+    "svg",
+    { ...frame, role: "img", "aria-label": title, onpointermove, onpointerleave },
+    svg("path", { class: "rule", d: "M0,0H100M0,50H100M0,100H100" }),
+    series.map(({ tone, values }) => svg("g", { class: tone }, curve(stretches(times, values), x, y))),
+    svg("path", { class: "cursor" }),
+  );
+  const latest = readings(end);
+  const legend = series.map(({ name, tone }, index) =>
+    h("span.legend", h(`i.swatch.${tone}`), name, h("b", latest[index])),
+  );
+  const yAxis = h(".y", [1, 0.5, 0].map((part) => h("span", format(highest * part))));
+  const xAxis = h(".x", h("span", clock(start * 1000)), h("span", dateTime(end * 1000)));
+  return card(title, legend, h(".chart", yAxis, plot, xAxis));
+}
+
+/** By how much a counter grew in a second. It is unknown across a gap, or if the counter fell. */
+export function rates(times, counts) {
+  return counts.map((count, index) => {
+    const seconds = times[index] - times[index - 1];
+    const isKnown = index > 0 && seconds <= LONGEST_STEP_S && count >= counts[index - 1];
+    return isKnown ? (count - counts[index - 1]) / seconds : null;
+  });
+}
+
 function roundUp(value, base) {
   const unit = base ** Math.floor(Math.log(value) / Math.log(base));
   const power = 10 ** Math.floor(Math.log10(value / unit));
-  return unit * power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power * unit >= value);
+  return unit * power * ROUND_FACTORS.find((factor) => factor * power * unit >= value);
 }
 
-/** Each of the series is {name, tone, values}, with a value for each of the times. */
-export function chart(title, times, series, { format = compact, top, base = 10 } = {}) {
-  const end = times.at(-1);
-  const start = Math.min(times[0], end - SHORTEST_SPAN_S);
-  const highest = top ?? roundUp(Math.max(base === 10 ? 2 : 2 ** 20, ...series.flatMap((each) => each.values)), base);
-  const x = (time) => ((time - start) / (end - start)) * 100;
-  const shapes = series.map(({ tone, values }) => {
-    const line = `M${values.map((value, i) => `${x(times[i])},${100 - Math.min(1, value / highest) * 100}`).join("L")}`;
-    return svg("g", { class: tone },
-      svg("path", { class: "area", d: `${line}V100H${x(times[0])}Z` }), svg("path", { class: "line", d: line }));
+/** -1 if the time lies in a gap. */
+function nearestIndex(times, time) {
+  const distances = times.map((each) => Math.abs(each - time));
+  const least = Math.min(...distances);
+  return least <= LONGEST_STEP_S ? distances.indexOf(least) : -1;
+}
+
+/** The unbroken runs of points, each as {time, value}. */
+function stretches(times, values) {
+  const runs = [];
+  values.forEach((value, index) => {
+    if (value == null) return;
+    const goesOn = values[index - 1] != null && times[index] - times[index - 1] <= LONGEST_STEP_S;
+    if (!goesOn) runs.push([]);
+    runs.at(-1).push({ time: times[index], value });
   });
-  const readings = series.map(() => h("b"));
-  const cursor = svg("path", { class: "cursor" });
-  const show = (index) => series.forEach(({ values }, i) => (readings[i].textContent = format(values.at(index))));
-  const plot = svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": title },
-    svg("path", { class: "rule", d: "M0,0H100M0,50H100M0,100H100" }), shapes, cursor);
-  plot.onpointermove = (event) => {
-    const box = event.currentTarget.getBoundingClientRect();
-    const index = times.findIndex((time) => x(time) >= ((event.clientX - box.left) / box.width) * 100);
-    cursor.setAttribute("d", `M${x(times.at(index))},0V100`);
-    show(index);
-  };
-  plot.onpointerleave = () => {
-    cursor.removeAttribute("d");
-    show(-1);
-  };
-  show(-1);
-  return card(title, series.map(({ name, tone }, i) => h("span.legend", h(`i.swatch.${tone}`), name, readings[i])),
-    h(".chart", h(".y", [1, 0.5, 0].map((part) => h("span", format(highest * part)))), plot,
-      h(".x", [start, (start + end) / 2, end].map((time) => h("span", clock(time * 1000))))));
+  return runs;
+}
+
+function curve(runs, x, y) {
+  let line = "";
+  let area = "";
+  for (const run of runs) {
+    const points = run.map(({ time, value }) => `${x(time)},${y(value)}`);
+    line += `M${points[0]}L${points.join("L")}`; // A lone point is drawn as a dot.
+    area += `M${x(run[0].time)},100L${points.join("L")}V100Z`;
+  }
+  return [svg("path", { class: "area", d: area }), svg("path", { class: "line", d: line })];
 }

@@ -6,8 +6,8 @@ import { amount, dateTime, number, resourceName, words } from "./format.js";
 
 const TONES = {
   good: ["FINISHED", "ALIVE", "CREATED", "SUCCEEDED", "fits"],
-  busy: ["RUNNING"],
-  bad: ["FAILED", "too_large", "no_matching_node", "deadlock"],
+  busy: ["RUNNING", "needs_new_nodes"],
+  bad: ["FAILED", "too_large", "too_few_nodes", "node_lost", "no_matching_node", "deadlock"],
   idle: ["DEAD", "REMOVED", "STOPPED", "ENDED"],
 };
 const WORDING = {

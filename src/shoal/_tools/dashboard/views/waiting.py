@@ -1,9 +1,15 @@
 """The JSON behind the page of waiting work, and its form for trying a request."""
 
 import dataclasses
+from collections import Counter
 
-from shoal._api.explain import explain
+from shoal._api.lifecycle import existing_client
 from shoal._core.explain import obstacles, render
+from shoal._core.explain.explainer import Explainer
+from shoal._core.explain.findings import Behind, Finding, Momentary, Obstacle
+from shoal._core.protocol.addresses import CONTROL
+from shoal._core.query.collector import every_owner
+from shoal._core.scheduling.feasibility import GroupTooLarge
 from shoal._core.scheduling.request import JobPolicy
 from shoal._state.nodes import node_row
 from shoal._state.reader import Row, StateReader
@@ -11,33 +17,71 @@ from shoal._tools.dashboard.request_form import parse_request
 from shoal._tools.dashboard.views.base import Query, View, leases_snapshot
 from shoal._tools.dashboard.views.paging import first_rows
 
-# What will not run without help comes first, and what only follows other work comes last.
-_ORDER_OF_REASONS = {"deadlock": 0, "too_large": 0, "no_matching_node": 0, "dependency": 2}
-_ORDER_OF_OTHER_REASONS = 1
+_NEED_HELP = ("deadlock", "node_lost", "too_few_nodes", "too_large", "no_matching_node")
 
 
 def waiting(cluster: StateReader, query: Query) -> Row:
-    rows = [dataclasses.asdict(explanation) for explanation in explain()]
-    rows.sort(key=lambda row: _ORDER_OF_REASONS.get(row["reason"], _ORDER_OF_OTHER_REASONS))
-    return {"rows": first_rows(cluster, rows, "kinds of work")}
+    findings, totals = find_waiting(cluster)
+    rows = [_row(finding, count) for finding, count in findings]
+    # What will not run without help comes first, and what only follows other work comes last.
+    rows.sort(key=lambda row: (row["verdict"] not in _NEED_HELP, row["verdict"] == "dependency"))
+    return {"rows": first_rows(cluster, rows, "kinds of work"), "waiting": totals}
+
+
+def find_waiting(cluster: StateReader) -> tuple[list[tuple[Finding, int]], Row]:
+    """What `explain` lists, and its totals. Every page that counts waiting work asks here."""
+    snapshot = existing_client().snapshot(backlogs=every_owner)
+    findings = Explainer(snapshot).find_all()
+    by_kind: Counter[str] = Counter()
+    for finding, count in findings:
+        by_kind[finding.subject.kind] += count
+    if silent := len(snapshot.silent):
+        cluster.notices.append(
+            f"More work may be waiting: {silent} of the processes asked did not answer."
+        )
+    return findings, {"total": by_kind.total(), "by_kind": by_kind, "is_complete": not silent}
 
 
 def fit(cluster: StateReader, query: Query) -> Row:
-    """What the scheduler would say to a request, which is not actually made."""
+    """What the scheduler and the autoscaler would say to a request, which is not actually made."""
     request = parse_request(query.get("resources", ""), query.get("selector", ""))
-    obstacle = obstacles.of_request(leases_snapshot(), request, JobPolicy())
-    fits = any(verdict.reason == "fits" for verdict in obstacle.nodes.values())
+    snapshot = leases_snapshot()
+    if CONTROL in snapshot.silent:  # Only it knows of the autoscaler, and of the dead nodes.
+        raise TimeoutError
+    obstacle = obstacles.of_request(snapshot, request, JobPolicy())
+    if obstacle.blocker is Momentary.ABOUT_TO_START:
+        verdict, lines = "fits", render.obstacle_summary(obstacle)
+    else:
+        obstacle = obstacles.with_forecast(snapshot, obstacle, request, JobPolicy())
+        verdict, lines = _verdict_on(obstacle), render.obstacle_lines(obstacle, is_trial=True)
     rows = [
         node_row(record) | dataclasses.asdict(obstacle.nodes[record.view.node_id])
         for record in cluster.nodes.values()
         if record.view.node_id in obstacle.nodes
     ]
     rows.sort(key=lambda row: row["reason"] != "fits")
-    return {
-        "reason": "fits" if fits else obstacle.reason,
-        "lines": render.obstacle_summary(obstacle) if fits else render.obstacle_lines(obstacle),
-        "nodes": first_rows(cluster, rows, "nodes"),
+    return {"reason": verdict, "lines": lines, "nodes": first_rows(cluster, rows, "nodes")}
+
+
+def _row(finding: Finding, count: int) -> Row:
+    cause = finding.detail.other.detail if isinstance(finding.detail, Behind) else finding.detail
+    return dataclasses.asdict(finding.subject) | {
+        "count": count,
+        "verdict": _verdict_on(cause) if isinstance(cause, Obstacle) else finding.reason,
+        "lines": render.body(finding),
+        "nodes": finding.nodes,
     }
+
+
+def _verdict_on(obstacle: Obstacle) -> str:
+    """Its reason, unless that would suggest a fault in the work where there is none."""
+    if obstacle.blocker is Momentary.NEEDS_NEW_NODES:
+        return "needs_new_nodes"
+    if obstacle.is_hopeless and obstacle.lost_nodes:
+        return "node_lost"
+    if isinstance(obstacle.blocker, GroupTooLarge) and obstacle.blocker.strategy == "STRICT_SPREAD":
+        return "too_few_nodes"
+    return obstacle.reason
 
 
 VIEWS: dict[str, View] = {"waiting": waiting, "fit": fit}
