@@ -1,5 +1,6 @@
 """The cluster's metrics and a program's own, as Prometheus reads them."""
 
+import os
 import socket
 import urllib.request
 
@@ -49,6 +50,13 @@ def test_prometheus_reads_the_clusters_metrics_and_a_programs_own(start):
     assert value("ray_actors", Name="Queue", State="ALIVE") == [1]
     eventually(lambda: value("ray_resources", Name="CPU", State="USED") == [1])
     eventually(lambda: value("shoal_job_resources", Name="CPU") == [1])
+    eventually(lambda: value("ray_component_rss_mb", Component="ray::Queue"))
+    (own_mb,) = value("ray_component_uss_mb", Component="ray::Queue")
+    assert 1 < own_mb < 200
+    assert 0 <= value("ray_node_cpu_utilization", RayNodeType="head")[0] <= 100
+    assert value("ray_node_mem_total") == value("shoal_cluster_memory_total")
+    assert value("ray_component_cpu_percentage", Component="driver", pid=str(os.getpid()))
+    assert not value("ray_node_gpus_utilization")
     shoal.kill(queue)
     eventually(lambda: not value("ray_length"))
     Gauge("tasks").set(1)
