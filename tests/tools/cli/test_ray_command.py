@@ -109,7 +109,7 @@ def test_a_job_can_be_watched_stopped_and_deleted(pair):
     assert "Job 'long' was stopped" in ray(pair, "job", "stop", "long", **at).stdout
     ray(pair, "job", "delete", "long", **at)
     assert "long" in ray(pair, "job", "status", "long", status=1, **at).stderr
-    assert "' failed" in ray(pair, "job", "submit", "--", "exit", "3", status=3).stdout
+    assert "' failed" in ray(pair, "job", "submit", "--", "exit", "3", status=1).stdout
 
 
 def test_the_state_commands_have_rays_formats(pair, tmp_path):

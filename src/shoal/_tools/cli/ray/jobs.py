@@ -56,7 +56,7 @@ def job_command() -> None:
 def submit(
     address: str, command: tuple[str, ...], submission_id: str | None, no_wait: bool, **flags: Any
 ) -> None:
-    """Queue a command, show its output, and exit with its status.
+    """Queue a command, show its output, and exit with 1 if it fails.
 
     Write the command after `--`. As on Ray, its words are joined into a line for the shell.
     """
@@ -74,7 +74,8 @@ def submit(
     with job_actions.leaving_it_running(client, job_id):
         job = job_actions.follow(client, job_id)
     _print_status(job)
-    sys.exit(job_actions.exit_status(job))
+    if job.status is JobStatus.FAILED:
+        sys.exit(1)
 
 
 @job_command.command()
