@@ -9,6 +9,7 @@ class Forward:
     def __init__(self, target):
         host, port = target.rsplit(":", 1)
         self._target = (host, int(port))
+        self.bytes_to_target = 0
         self._port = 0
         self._sockets = []
         self._lock = threading.Lock()
@@ -44,12 +45,14 @@ class Forward:
                     sockets += [near, far]
                 for ends in (near, far), (far, near):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=_copy, args=ends, daemon=True).start()
+                    threading.Thread(target=self._copy, args=(*ends, far), daemon=True).start()
 
-
-def _copy(source, target):
-    with contextlib.suppress(OSError):
-        while data := source.recv(2**18):
-            target.sendall(data)
-    with contextlib.suppress(OSError):
-        target.shutdown(socket.SHUT_WR)
+    def _copy(self, source, target, far):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**18):
+                if target is far:
+                    with self._lock:
+                        self.bytes_to_target += len(data)
+                target.sendall(data)
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_WR)

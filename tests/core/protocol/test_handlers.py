@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 
 import shoal
-from shoal._core.protocol.machine import _HANDLER_NAMES
-from shoal._core.protocol.messages import Hello, Numbered, Rejected
+from shoal._core.protocol.machine import _KINDS_BY_HANDLER
+from shoal._core.protocol.messages import BytesArrived, Hello, Numbered, Rejected
 
-READ_BY_CONNECTIONS = {Hello, Numbered, Rejected}
+READ_BY_CONNECTIONS = {BytesArrived, Hello, Numbered, Rejected}
 
 
 def test_every_message_has_a_handler():
@@ -15,5 +15,5 @@ def test_every_message_has_a_handler():
     methods = set()
     for path in [*package.glob("_core/**/*.py"), *package.glob("_runtime/**/*.py")]:
         methods.update(re.findall(r"def (on_\w+)\(", path.read_text(encoding="utf-8")))
-    unhandled = {kind for kind, name in _HANDLER_NAMES.items() if name not in methods}
+    unhandled = {kind for name, kind in _KINDS_BY_HANDLER.items() if name not in methods}
     assert unhandled == READ_BY_CONNECTIONS

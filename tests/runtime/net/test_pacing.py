@@ -8,8 +8,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from shoal._core.protocol.framing import encode
+from shoal._core.protocol.messages import Ping, PutPackage
 from shoal._runtime.net import pacing
-from shoal._runtime.net.pacing import PacedReceiver, PacedSender
+from shoal._runtime.net.loop import EventLoop
+from shoal._runtime.net.pacing import (
+    ConfirmingConnection,
+    PacedConnection,
+    PacedReceiver,
+    PacedSender,
+)
 
 STEP = 2**14
 
@@ -72,3 +80,27 @@ def test_replies_of_any_size_arrive_whole_and_leave_the_connection_clean():
             assert received == reply
         server.join()
     assert requests == [b"?"] * len(replies)
+
+
+def test_messages_wait_in_the_sender_until_the_receiver_reads():
+    near_loop, far_loop = EventLoop(), EventLoop()
+    near_socket, far_socket = socket.socketpair()
+    at_near, at_far, scratch = [], [], memoryview(bytearray(2**18))
+    near = PacedConnection(near_loop, scratch, lambda _, new: at_near.extend(new), print)
+    far = ConfirmingConnection(far_loop, scratch, lambda _, new: at_far.extend(new), print)
+    near.attach(near_socket)
+    far.attach(far_socket)
+    sent = [PutPackage("a", random.Random(size).randbytes(size)) for size in (10**6, 1, 90_000)]
+    for message in sent:
+        near.send(encode([message]))
+    near_loop.dispatch(near_loop.epoll.poll(0))
+    assert len(far_socket.recv(10**6, socket.MSG_PEEK)) == 2 * STEP
+    assert near_loop.epoll.poll(0) == []  # It does not spin while it waits.
+
+    far.send(encode([Ping()]))
+    for _ in range(100):
+        for loop in far_loop, near_loop:
+            loop.dispatch(loop.epoll.poll(0))
+    assert (at_far, at_near) == (sent, [Ping()])
+    for each in near_socket, far_socket, near_loop, far_loop:
+        each.close()

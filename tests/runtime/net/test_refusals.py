@@ -227,6 +227,12 @@ def test_silent_strangers_do_not_keep_members_out(home, connected):
         assert "2 nodes" in home.shoal("status")
 
 
+def test_a_client_that_says_it_is_waiting_is_admitted(home, monkeypatch):
+    monkeypatch.setattr(handshake, "_SILENCE_MS", 0)
+    for _ in range(5):
+        Credentials(str(home.token_file()), None).connect(home.address).close()
+
+
 def test_another_kind_of_server_is_named_as_such(home, monkeypatch):
     monkeypatch.setenv("SHOAL_TOKEN_FILE", str(home.token_file()))
     with server_that(lambda sock: sock.sendall(b"\x00\x00\x18\x04")) as address:

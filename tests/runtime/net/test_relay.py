@@ -83,6 +83,14 @@ def test_the_whole_api_works_through_one_port(forward, nodes, scheme, tmp_path, 
     assert ray.get_runtime_context().get_node_id() == nodes[1].node_id
 
 
+def test_what_a_driver_puts_crosses_its_link_once(forward):
+    ray.init(f"ray://{forward.address}")
+    data = ray.put(np.ones(8 * MIB, np.uint8))
+    on_head = total.options(resources={"node:__internal_head__": 0.01})
+    assert ray.get([total.remote([data]), on_head.remote([data])]) == [8 * MIB] * 2
+    assert 8 * MIB < forward.bytes_to_target < 9 * MIB
+
+
 def test_a_connection_that_keeps_dropping_loses_and_repeats_nothing(forward):
     ray.init(f"ray://{forward.address}")
     log = Log.remote()

@@ -15,6 +15,7 @@ from support import eventually
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from shoal._runtime.net import handshake
 from shoal._tools.dashboard.guard import Guard
 from shoal.exceptions import AuthenticationError
 from shoal.job_submission import JobSubmissionClient
@@ -195,6 +196,27 @@ def test_a_name_that_is_uploaded_again_stands_for_the_new_content(head):
         head.send("PUT", f"/api/packages/gcs/{wheel}", zip_of("m.py", f"print({text!r})"))
         environment = {"py_modules": [f"gcs://{wheel}"]}
         assert head.output(f"{sys.executable} -m m", runtime_env=environment) == f"{text}\n"
+
+
+def test_an_upload_goes_with_its_last_job_unless_another_is_about_to_use_it(head):
+    path = "/api/packages/gcs/short-lived.zip"
+
+    def run_and_delete(before_deleting):
+        job = head.submit("true", runtime_env={"working_dir": "gcs://short-lived.zip"})
+        eventually(lambda: head.json("GET", f"/api/jobs/{job}")["status"] == "SUCCEEDED")
+        before_deleting()
+        head.json("DELETE", f"/api/jobs/{job}")
+
+    head.send("PUT", path, zip_of("short", "lived"))
+    run_and_delete(lambda: head.send("GET", path))
+    run_and_delete(lambda: None)
+    assert head.send("GET", path)[0] == 404
+
+
+def test_the_dashboards_port_is_not_taken_for_the_heads(head):
+    with pytest.raises(ConnectionError, match="and not its dashboard's"):
+        with socket.create_connection(head.endpoint.split(":")) as sock:
+            handshake.greet(sock, TOKEN.encode(), "frames")
 
 
 def test_slow_clients_hold_up_nobody(head):

@@ -23,18 +23,21 @@ class PackageStore:
         self._users: dict[str, set[str]] = {}  # The digests that each live process has put.
         # Uploads that no job has taken over: a driver's, or one whose job is about to be submitted.
         self._other_uses = Counter(self._data.keys())
+        self._early_uses = Counter[str]()  # The job API's, whose jobs have yet to be submitted.
 
     def __contains__(self, digest: str) -> bool:
         return digest in self._data
 
     def hand_over(self, digests: Iterable[str]) -> None:
         """These uploads were made for a job that has now been submitted."""
-        self._other_uses -= Counter(digests)
+        uses = Counter(digests)
+        self._other_uses -= uses
+        self._early_uses -= uses
 
     def discard(self, digests: Iterable[str]) -> None:
         """No submitted job names these any more. They go, unless they have had other uses."""
         for digest in digests:
-            if digest in self._data and not self._other_uses[digest]:
+            if digest in self._data and not self._other_uses[digest] + self._early_uses[digest]:
                 self._remove(digest)
 
     def on_put_package(self, peer: str, message: PutPackage) -> None:
@@ -42,7 +45,8 @@ class PackageStore:
             self._data[message.digest] = message.data
             self._records.save("package", message.digest, message.data)
         if message.digest in self._data:
-            self._other_uses[message.digest] += 1
+            uses = self._early_uses if message.is_early else self._other_uses
+            uses[message.digest] += 1
         self._users.setdefault(peer, set()).add(message.digest)
         self._outbox[peer].append(message.answer(message.digest in self._data))
 
@@ -64,5 +68,5 @@ class PackageStore:
                     self._remove(digest)
 
     def _remove(self, digest: str) -> None:
-        del self._data[digest], self._other_uses[digest]
+        del self._data[digest], self._other_uses[digest], self._early_uses[digest]
         self._records.erase("package", digest)

@@ -22,6 +22,7 @@ class Blob:
         "is_complete",
         "waiting",
         "copied_to",
+        "source",
         "original",
         "failed_pulls",
         "is_adopted",
@@ -37,6 +38,7 @@ class Blob:
         self.is_complete = False  # Whether the writing or pulling of it has ended.
         self.waiting: list[tuple[PartialAnswer, int]] = []  # Each with this blob's position.
         self.copied_to: set[str] = set()  # Agents.
+        self.source = ""  # On a relayed node, the agent from which the others pull it.
         self.original: BlobLocation | None = None  # Set if this is a copy.
         self.failed_pulls = 0
         self.is_adopted = False  # Whether this copy is to take its original's place.

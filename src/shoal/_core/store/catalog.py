@@ -24,6 +24,7 @@ from shoal._core.protocol.messages import (
     BlobRecord,
     BlobRelocated,
     Block,
+    ChooseSource,
     CreateBlobs,
     DescribeStore,
     FindBlobs,
@@ -41,6 +42,7 @@ from shoal._core.protocol.messages import (
 from shoal._core.protocol.questions import PendingReply, Questions
 from shoal._core.store.blob import UNPLACED, Blob, PartialAnswer
 from shoal._core.store.eviction import Evictor
+from shoal._core.store.sources import Sources
 from shoal._core.store.space import LOCK_CHECK_S, Space
 from shoal._core.store.storage import Storage, presence_byte
 
@@ -67,6 +69,7 @@ class Catalog:
         self._space = Space(clock, storage, capacity, changed)
         self.allocator = self._space.allocator
         self._evictor = Evictor(clock, self._space, storage, self._free)
+        self._sources = Sources(address, outbox, questions, storage)
         self._address = address
         self._outbox = outbox
         self._clock = clock
@@ -119,6 +122,14 @@ class Catalog:
             if is_missing and self._pulling_bytes + location.size <= limit:
                 self._start_pull(location)
         self._evictor.place_waiting()
+
+    def on_choose_source(self, peer: str, message: ChooseSource) -> None:
+        blob = self._blobs.get(message.key)
+        if blob is not None:
+            blob.copied_to.add(peer)  # Wherever it gets its copy, it must be told to free it.
+            if blob.source in ("", message.failed):
+                blob.source = peer
+        self._outbox[peer].append(message.answer(blob.source if blob else peer))
 
     def on_unpin_blob(self, peer: str, message: UnpinBlob) -> None:
         blob = self._pins[peer].pop(message.pin, None)
@@ -260,7 +271,7 @@ class Catalog:
 
     def _pull(self, blob: Blob, pin: bytes) -> None:
         if self._blobs.get(blob.key) is blob and blob.original is not None:
-            self._storage.pull(blob.original, blob.block, partial(self._on_pulled, blob, pin))
+            self._sources.pull(blob.original, blob.block, partial(self._on_pulled, blob, pin))
         else:
             self._end_pull(blob, pin, GONE)
 

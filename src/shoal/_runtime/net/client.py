@@ -58,7 +58,9 @@ def _ask(
     reader = FrameReader()
     with sock:
         sock.settimeout(timeout_s)
-        sock.sendall(encode([Hello(os.urandom(8).hex(), receiver), question]))
+        unsent = memoryview(encode([Hello(os.urandom(8).hex(), receiver), question]))
+        while unsent:  # `sendall` would give a whole upload only the time of one step.
+            unsent = unsent[sock.send(unsent[:READ_BYTES]) :]
         while data := sock.recv(READ_BYTES):
             for message in reader.feed(data):
                 if isinstance(message, Answer):

@@ -152,8 +152,7 @@ class Connection:
         if mask != WRITE:
             self._read()
 
-    @staticmethod
-    def _write(sock: socket.socket, data: bytes | memoryview) -> int:
+    def _write(self, sock: socket.socket, data: bytes | memoryview) -> int:
         try:
             if type(sock) is socket.socket:
                 return sock.send(data, socket.MSG_NOSIGNAL)
@@ -184,6 +183,9 @@ class Connection:
         except BadFrame as error:
             self.close(str(error))
             return False
+        self._on_read(count, messages)
+        return True
+
+    def _on_read(self, byte_count: int, messages: list[Message]) -> None:
         if messages:
             self._deliver(self, messages)
-        return True

@@ -83,7 +83,7 @@ class Endpoint:
             connection = self._new_connection()
             connection.attach(sock)
         elif self.port is not None and host_port:
-            connection = self._new_connection()
+            connection = self._new_connection(self.port.connection_class_for(host_port))
             failed = partial(self._fail, connection, peer)
             self.port.dial(host_port, partial(_attach, connection), failed)
         else:
@@ -164,8 +164,8 @@ class Endpoint:
         except OSError as error:
             self._connect_later(connection, peer, error)
 
-    def _adopt(self, sock: socket.socket) -> None:
-        connection = self._new_connection()
+    def _adopt(self, sock: socket.socket, kind: type[Connection] = Connection) -> None:
+        connection = self._new_connection(kind)
         _attach(connection, sock)
         connection.drain()
 
@@ -176,8 +176,8 @@ class Endpoint:
         if not self.router.announce(event, sock):
             sock.close()
 
-    def _new_connection(self) -> Connection:
-        connection = Connection(self._loop, self._scratch, self.channels.on_messages, self._closed)
+    def _new_connection(self, kind: type[Connection] = Connection) -> Connection:
+        connection = kind(self._loop, self._scratch, self.channels.on_messages, self._closed)
         self._connections.add(connection)
         return connection
 

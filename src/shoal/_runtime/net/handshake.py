@@ -6,12 +6,16 @@
 
 A proof is an HMAC, under the token, of a role and both nonces. The client goes first, so a
 stranger learns nothing that would help to guess the token.
+
+A client that has heard nothing for a second sends `SHOAL WAITING` and an empty line. A cluster skips
+those. A web server, which would otherwise wait in silence for a request, answers with an error.
 """
 
 import contextlib
 import hmac
 import os
 import re
+import select
 import socket
 import sys
 import time
@@ -23,7 +27,12 @@ TIMEOUT_S = 10.0
 _LINGER_S = 1.0
 _LONGEST_LINE = 400
 _BAD_TOKEN = "token"  # The one kind of refusal that the client tells from the others.
-_NOT_SHOAL = "what listens there is not a Shoal cluster"
+_SILENCE_MS = 1000
+_WAITING = "SHOAL WAITING"
+_NOT_SHOAL = (
+    "what listens there is not a Shoal cluster. Give the head's own port, which is 6379 by "
+    "default, and not its dashboard's"
+)
 
 # Pickled code runs only on the minor version of Python that made it.
 VERSIONS = f"protocol={PROTOCOL_VERSION},python={sys.version_info[0]}.{sys.version_info[1]}"
@@ -38,6 +47,10 @@ class VersionMismatchError(ConnectionError):
 def greet(sock: socket.socket, token: bytes, purpose: str) -> None:
     """The client's side. Raises a `ConnectionError` that says what is wrong."""
     deadline = time.monotonic() + TIMEOUT_S
+    poller = select.poll()
+    poller.register(sock, select.POLLIN)
+    if not poller.poll(_SILENCE_MS):
+        sock.sendall(f"{_WAITING}\n\n".encode())
     words = read_line(sock, deadline, (b"SHOAL ", b"REFUSED ")).split()
     if words[:1] == ["REFUSED"]:
         raise ConnectionError(" ".join(words[2:]))
@@ -68,8 +81,13 @@ def admit(sock: socket.socket, token: bytes) -> str:
     """The server's side. Returns the client's purpose, or refuses it and raises."""
     ours = os.urandom(16).hex()
     sock.sendall(f"SHOAL {VERSIONS} {ours}\n".encode())
+    deadline = time.monotonic() + TIMEOUT_S
     try:
-        words = read_line(sock, time.monotonic() + TIMEOUT_S, (b"SHOAL ",)).split()
+        line = read_line(sock, deadline, (b"SHOAL ",))
+        if line == _WAITING:
+            read_line(sock, deadline)
+            line = read_line(sock, deadline, (b"SHOAL ",))
+        words = line.split()
     except TimeoutError:
         raise refuse(sock, "silence", f"no handshake came within {TIMEOUT_S:g} s") from None
     except ConnectionError:

@@ -3,16 +3,43 @@
 A tunnel takes megabytes at once, and all its connections wait behind them. On a slow link,
 heartbeats and handshakes would then time out. So the receiver confirms what has arrived, and the
 sender has only as much on its way as was confirmed in the last second.
+
+Blobs are paced in both directions. Messages are paced only from a relayed node to the cluster, so
+that a worker's results never wait for a driver's confirmation.
 """
 
 import socket
 import time
 from collections import deque
+from collections.abc import Callable
 
-_STEP_BYTES = 2**14  # The receiver sends one byte for each so many.
+from shoal._core.protocol.framing import encode
+from shoal._core.protocol.messages import BytesArrived, Message
+from shoal._runtime.net.connection import Connection
+from shoal._runtime.net.loop import EventLoop
+
+_STEP_BYTES = 2**14  # The receiver confirms so many at a time.
 _FEWEST_STEPS = 2
 _MOST_STEPS = 2**12
 _QUEUE_S = 1.0
+
+
+class _Window:
+    """How many bytes may be on their way."""
+
+    def __init__(self) -> None:
+        self._confirmations: deque[tuple[float, int]] = deque()  # When, and how many steps.
+        self._recent_steps = 0
+
+    def confirm(self, steps: int) -> None:
+        self._confirmations.append((time.monotonic(), steps))
+        self._recent_steps += steps
+
+    def size(self) -> int:
+        oldest = time.monotonic() - _QUEUE_S
+        while self._confirmations and self._confirmations[0][0] < oldest:
+            self._recent_steps -= self._confirmations.popleft()[1]
+        return min(max(self._recent_steps, _FEWEST_STEPS), _MOST_STEPS) * _STEP_BYTES
 
 
 class PacedSender:
@@ -21,12 +48,11 @@ class PacedSender:
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
         self._unconfirmed_bytes = 0
-        self._confirmations: deque[tuple[float, int]] = deque()  # When, and how many steps.
-        self._recent_steps = 0
+        self._window = _Window()
 
     def sendall(self, data: bytes | memoryview) -> None:
         while data:
-            room = self._window_bytes() - self._unconfirmed_bytes
+            room = self._window.size() - self._unconfirmed_bytes
             if room > 0:
                 piece, data = data[:room], data[room:]
                 self._sock.sendall(piece)
@@ -40,23 +66,16 @@ class PacedSender:
             self._read_confirmations()
         self._unconfirmed_bytes = 0
 
-    def _window_bytes(self) -> int:
-        oldest = time.monotonic() - _QUEUE_S
-        while self._confirmations and self._confirmations[0][0] < oldest:
-            self._recent_steps -= self._confirmations.popleft()[1]
-        return min(max(self._recent_steps, _FEWEST_STEPS), _MOST_STEPS) * _STEP_BYTES
-
     def _read_confirmations(self) -> None:
         steps = len(self._sock.recv(self._unconfirmed_bytes // _STEP_BYTES))
         if not steps:
             raise ConnectionError("the connection was closed")
         self._unconfirmed_bytes -= steps * _STEP_BYTES
-        self._confirmations.append((time.monotonic(), steps))
-        self._recent_steps += steps
+        self._window.confirm(steps)
 
 
 class PacedReceiver:
-    """Receives one reply of a `PacedSender`."""
+    """Receives one reply of a `PacedSender`, and sends it one byte for each step."""
 
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
@@ -68,3 +87,60 @@ class PacedReceiver:
         if steps:
             self._sock.sendall(bytes(steps))
         return count
+
+
+class PacedConnection(Connection):
+    """A relayed node's end of a connection for messages."""
+
+    def __init__(
+        self,
+        loop: EventLoop,
+        scratch: memoryview,
+        deliver: Callable[[Connection, list[Message]], None],
+        closed: Callable[[Connection, str], None],
+    ) -> None:
+        super().__init__(loop, scratch, deliver, closed)
+        self._window = _Window()
+        self._unconfirmed_bytes = 0
+        # Only a write lowers it, since TLS must be offered again all that it could not take.
+        self._room = self._window.size()
+
+    def _write(self, sock: socket.socket, data: bytes | memoryview) -> int:
+        if not self._room:
+            return 0
+        sent = super()._write(sock, data[: self._room])
+        self._room -= sent
+        self._unconfirmed_bytes += sent
+        return sent
+
+    def _on_ready(self, mask: int) -> None:
+        super()._on_ready(mask)
+        self._watch_for_room()
+
+    def _on_read(self, byte_count: int, messages: list[Message]) -> None:
+        others = []
+        for message in messages:
+            if type(message) is BytesArrived:
+                self._window.confirm(message.count // _STEP_BYTES)
+                self._unconfirmed_bytes -= message.count
+                self._room = max(self._room, self._window.size() - self._unconfirmed_bytes)
+                self._watch_for_room()
+            else:
+                others.append(message)
+        super()._on_read(byte_count, others)
+
+    def _watch_for_room(self) -> None:
+        if self.unsent and self._socket is not None:
+            self._loop.want_writable(self._socket.fileno(), self._room > 0)
+
+
+class ConfirmingConnection(Connection):
+    """The cluster's end of a `PacedConnection`."""
+
+    _unconfirmed_bytes = 0
+
+    def _on_read(self, byte_count: int, messages: list[Message]) -> None:
+        steps, self._unconfirmed_bytes = divmod(self._unconfirmed_bytes + byte_count, _STEP_BYTES)
+        if steps:
+            self.send(encode([BytesArrived(steps * _STEP_BYTES)]))
+        super()._on_read(byte_count, messages)

@@ -11,9 +11,11 @@ from functools import partial
 from shoal._core.protocol.addresses import is_relayed, join_host_port, relayed_host
 from shoal._runtime.limits import shortage_in
 from shoal._runtime.net import handshake
-from shoal._runtime.net.credentials import FRAMES, Credentials
+from shoal._runtime.net.connection import Connection
+from shoal._runtime.net.credentials import FRAMES, PACED_FRAMES, Credentials
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Site
+from shoal._runtime.net.pacing import ConfirmingConnection, PacedConnection
 from shoal._runtime.net.ports import listen_in_range
 from shoal._runtime.net.relay.requests import dial_through
 from shoal._runtime.net.shortages import warn_of_shortage
@@ -27,8 +29,9 @@ _PAUSE_S = 0.02
 class TcpPort:
     """One process's listening sockets, and its way to connect to others.
 
-    After its handshake, a connection for messages goes to `adopt`, in the event loop. Any other
-    goes to `serve_other` with its purpose, in the thread of its handshake.
+    After its handshake, a connection for messages goes to `adopt`, in the event loop, with the
+    class that is to carry it. Any other goes to `serve_other` with its purpose, in the thread of
+    its handshake.
     """
 
     def __init__(
@@ -36,7 +39,7 @@ class TcpPort:
         loop: EventLoop,
         site: Site,
         listeners: Sequence[socket.socket],
-        adopt: Callable[[socket.socket], None],
+        adopt: Callable[[socket.socket, type[Connection]], None],
         serve_other: Callable[[socket.socket, str], None],
     ) -> None:
         self._credentials = Credentials(site.token_file, site.tls)
@@ -54,7 +57,7 @@ class TcpPort:
             listener.setblocking(False)
             self._watch(listener)
 
-    def connect(self, host_port: str, purpose: str = FRAMES) -> socket.socket:
+    def connect(self, host_port: str, purpose: str) -> socket.socket:
         """Connects to a process of another node, through the head if need be. This blocks.
 
         `ConnectionRefusedError` means that the process has ended.
@@ -69,6 +72,10 @@ class TcpPort:
                 raise ConnectionError(str(error)) from None
             raise
 
+    def connection_class_for(self, host_port: str) -> type[Connection]:
+        """What is to carry the connection that `dial` makes."""
+        return self._connection_class(self._purpose_towards(host_port))
+
     def dial(
         self,
         host_port: str,
@@ -77,7 +84,8 @@ class TcpPort:
     ) -> None:
         def run() -> None:
             try:
-                self._loop.post(connected, self.connect(host_port))
+                sock = self.connect(host_port, self._purpose_towards(host_port))
+                self._loop.post(connected, sock)
             except OSError as error:
                 self._loop.post(failed, error)
 
@@ -89,6 +97,15 @@ class TcpPort:
     def close(self) -> None:
         for listener in self._listeners:
             listener.close()
+
+    def _purpose_towards(self, host_port: str) -> str:
+        """Two relayed nodes do not pace, as each one's confirmations would wait for the other's."""
+        return PACED_FRAMES if self._site.is_relayed != is_relayed(host_port) else FRAMES
+
+    def _connection_class(self, purpose: str) -> type[Connection]:
+        if purpose == FRAMES:
+            return Connection
+        return PacedConnection if self._site.is_relayed else ConfirmingConnection
 
     def _accept(self, listener: socket.socket, _: int) -> None:
         if not self._make_room():
@@ -160,7 +177,7 @@ class TcpPort:
             with self._lock:
                 self._handshakes.pop(spare, None)
                 spare.close()
-        if purpose == FRAMES:
-            self._loop.post(self._adopt, sock)
+        if purpose in (FRAMES, PACED_FRAMES):
+            self._loop.post(self._adopt, sock, self._connection_class(purpose))
         else:
             self._serve_other(sock, purpose)

@@ -54,6 +54,7 @@ from shoal._core.protocol.messages.autoscaler import (
 from shoal._core.protocol.messages.base import (
     PROTOCOL_VERSION,
     Answer,
+    BytesArrived,
     Hello,
     Message,
     Numbered,
@@ -246,6 +247,7 @@ from shoal._core.protocol.messages.store import (
     BlobPresence,
     BlobRelocated,
     Block,
+    ChooseSource,
     CreateBlobs,
     DescribeStore,
     FindBlobs,

@@ -95,5 +95,11 @@ class Numbered(Message, tag=3):
     wants_acknowledgement: bool
 
 
+class BytesArrived(Message, tag=340):
+    """Confirms so many more bytes of this connection, to a sender that paces itself."""
+
+    count: int
+
+
 class Ping(Question[None], tag=4):
     """Answered after everything that the receiver had already sent to the asker."""

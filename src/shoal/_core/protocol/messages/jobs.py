@@ -43,6 +43,7 @@ class PutPackage(Question[bool], tag=93):
 
     digest: str
     data: bytes | None
+    is_early: bool = False  # It is for a job whose submission will ask for the package again.
 
 
 class GetPackage(Question[bytes | None], tag=94):

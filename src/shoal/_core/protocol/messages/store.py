@@ -54,6 +54,13 @@ class PrefetchBlobs(Message, tag=244):
     blobs: list[BlobLocation]
 
 
+class ChooseSource(Question[str], tag=341):
+    """Asks a relayed node which agent is to pull a blob from it, on behalf of all that want it."""
+
+    key: bytes
+    failed: str = ""  # An agent that it chose before, and that could not provide the blob.
+
+
 class UnpinBlob(Message, tag=61):
     """The sender no longer reads a blob. For a writer's pin, it gives the blob up."""
 

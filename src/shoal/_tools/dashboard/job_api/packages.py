@@ -41,29 +41,29 @@ class Packages:
         elif not zipfile.is_zipfile(io.BytesIO(data)):
             raise ValueError(f"What was sent as {name} is not a zip file.")
         digest = digest_of(data)
-        self._ask(PutPackage(digest, data))
+        self._ask(PutPackage(digest, data, is_early=True))
         self._ask(PutValue(os.urandom(16).hex(), _NAMESPACE, name.encode(), digest.encode(), True))
 
     def needs_upload(self, name: str) -> bool:
         """A wheel always does, since it keeps its name when it is built again."""
-        return name.endswith(".whl") or self._digest_of(name) is None
+        return name.endswith(".whl") or self._digest_of(name, is_early=True) is None
 
     def cluster_uri(self, uri: str) -> str:
         """The URI by which the cluster knows an upload. Any other URI is left as it is."""
         if not uri.startswith(UPLOAD_SCHEME):
             return uri
         name = uri.removeprefix(UPLOAD_SCHEME)
-        if (digest := self._digest_of(name)) is None:
+        if (digest := self._digest_of(name, is_early=False)) is None:
             raise ValueError(
                 f"The cluster has no package {uri}. Upload it with PUT /api/packages/gcs/{name}."
             )
         return UPLOAD_SCHEME + digest
 
-    def _digest_of(self, name: str) -> str | None:
+    def _digest_of(self, name: str, is_early: bool) -> str | None:
         """The name may be a digest itself, as in the details of an earlier job."""
         (known,) = self._ask(GetValues(_NAMESPACE, [name.encode()]))
         digest = known.decode() if known else name
-        return digest if self._ask(PutPackage(digest, None)) else None
+        return digest if self._ask(PutPackage(digest, None, is_early)) else None
 
 
 def _tar_as_zip(name: str, data: bytes) -> bytes:
