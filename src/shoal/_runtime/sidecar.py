@@ -108,6 +108,10 @@ class Sidecar:
         return [listener for listener in (self.dashboard, self.metrics) if listener]
 
     @property
+    def has_ports(self) -> bool:
+        return bool(self._listeners)
+
+    @property
     def dashboard_url(self) -> str | None:
         return host_port_of(self.dashboard) if self.dashboard else None
 
@@ -130,13 +134,13 @@ class Sidecar:
 
     def hand_to(self, config: NodeConfig) -> list[socket.socket]:
         """Has a head start the process. Returns the sockets that must be sent to it."""
-        if self._listeners:
+        if self.has_ports:
             config.sidecar = SidecarPorts(bool(self.dashboard), bool(self.metrics), self._hosts)
         return self._listeners
 
     def start(self, site: Site, lasts_as_the_node: bool) -> None:
         """If it `lasts_as_the_node`, its address is saved in the node's folder for others."""
-        if not self._listeners:
+        if not self.has_ports:
             return
         setup = SidecarSetup(
             folder=site.folder,

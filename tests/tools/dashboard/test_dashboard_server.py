@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 
 import psutil
 import pytest
-from support import PATIENCE_S, eventually, run_python
+from support import PATIENCE_S, eventually, is_running, run_python
 
 import shoal
 from shoal.job_submission import JobSubmissionClient
@@ -84,6 +84,12 @@ class TestOfOneRuntime:
         allowed = 200 if method in ("GET", "HEAD") else 405
         assert status(Origin=f"http://{context.dashboard_url}") == allowed
         assert status(Host="localhost:9000") == allowed  # Through a tunnel.
+
+    def test_it_is_started_again_if_it_is_killed(self, context, view):
+        server = server_of(context["session_dir"])
+        server.kill()
+        eventually(lambda: not is_running(server.pid))
+        assert view("about")["address"] == "This machine"  # The request waits for the new one.
 
     def test_it_is_no_job_and_its_address_leads_to_the_cluster(self, context, view):
         assert len(view("jobs")["shares"]) == len(state.list_jobs(context.dashboard_url)) == 1

@@ -38,6 +38,7 @@ if TYPE_CHECKING:  # Imported when first used, to keep start-up quick.
     from shoal._runtime.client.import_reports import ImportReporter
     from shoal._runtime.client.shell import OwnerShell
     from shoal._runtime.sidecar import Sidecar
+    from shoal._runtime.sidecar_supervisor import SidecarSupervisor
 
 _LONGEST_COMMAND = 1000
 _EXIT_STEP_TIMEOUT_S = 2.0
@@ -55,6 +56,7 @@ class Driver:
         self._shell: OwnerShell | None = None
         self._client: Client | None = None
         self._sidecar: Sidecar | None = None
+        self._sidecar_supervisor: SidecarSupervisor | None = None
         self._at_close = contextlib.ExitStack()
         self._import_reporter: ImportReporter | None = None
 
@@ -113,15 +115,20 @@ class Driver:
     ) -> None:
         """Starts the process that serves a dashboard, at this host and port, and the metrics."""
         from shoal._runtime.sidecar import Sidecar
+        from shoal._runtime.sidecar_supervisor import SidecarSupervisor
 
         assert self._shell is not None
-        site = self._shell.site
+        site, lasts_as_the_node = self._shell.site, self._own_node is not None
         sidecar = self._sidecar = Sidecar()
+        supervisor = SidecarSupervisor(sidecar, site, self._shell.loop.clock, lasts_as_the_node)
+        self._sidecar_supervisor = supervisor
         if dashboard is not None and dashboard_of(site) is None:
             sidecar.open_dashboard(*dashboard)
         if metrics_port is not None:
             sidecar.open_metrics(site.ip, metrics_port)
-        sidecar.start(site, lasts_as_the_node=self._own_node is not None)
+        sidecar.start(site, lasts_as_the_node)
+        if sidecar.has_ports:
+            self._shell.reactor.step(supervisor.watch)
 
     def close(self) -> None:
         """Leaves the cluster, and ends the processes that were started for this program."""
@@ -131,8 +138,8 @@ class Driver:
             if self._shell is not None:
                 steps.callback(_disconnect, self._shell)
                 steps.callback(self._finish_work, self._shell)
-            if self._sidecar is not None:
-                steps.callback(self._sidecar.stop)
+            if self._sidecar_supervisor is not None:
+                steps.callback(self._sidecar_supervisor.close)
             if self._import_reporter is not None:
                 steps.callback(self._import_reporter.stop)
 

@@ -172,10 +172,13 @@ class _Node:
         while_joining.close()
         self._cleanup.enter_context(publish_node_file(node_file))
         if config.sidecar is not None:  # It finds the node by the file that was just published.
-            from shoal._runtime.node.head.sidecar_supervisor import SidecarSupervisor
+            from shoal._runtime.sidecar import Sidecar
+            from shoal._runtime.sidecar_supervisor import SidecarSupervisor
 
-            sidecar = SidecarSupervisor(config.sidecar, self._sidecar_listeners, site, self._loop)
-            self._cleanup.callback(sidecar.close)
+            sidecar = Sidecar.taking_over(config.sidecar, self._sidecar_listeners)
+            supervisor = SidecarSupervisor(sidecar, site, self._loop.clock, lasts_as_the_node=True)
+            self._cleanup.callback(supervisor.close)
+            supervisor.start()
         return agent, node_file
 
     def _find_cluster(self, site: Site) -> Site:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from pathlib import Path
+from string import Template
 
 import msgspec
 import uvicorn
@@ -13,7 +14,7 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
@@ -133,10 +134,7 @@ class _Pages:
             if guard.admits({}, given):
                 response.set_cookie(guard.cookie_name, guard.key, httponly=True, samesite="lax")
         else:
-            response = _error(401, "Send the cluster's token, as Authorization: Bearer TOKEN.")
-            if path == "/":
-                response = FileResponse(_STATIC / "locked.html", 401)
-            response.headers["WWW-Authenticate"] = "Bearer"
+            response = _unauthorized(request, guard.cookie_name)
         response.headers.update(_HEADERS)
         return response
 
@@ -181,6 +179,23 @@ class _PageReader(StateReader):
     def history(self) -> TaskEventCache:
         self._lock_history()
         return super().history
+
+
+def _unauthorized(request: Request, cookie_name: str) -> Response:
+    """A browser is asked for the token, and a script is told how to send it."""
+    problem = ""
+    if "token" in request.query_params or "authorization" in request.headers:
+        problem = "That token is wrong. It may be cut short, or be another cluster's."
+    elif cookie_name in request.cookies:
+        problem = "The token that this browser has kept is wrong: this is a new cluster."
+    if request.scope["path"] == "/":
+        page = Template((_STATIC / "locked.html").read_text())
+        response: Response = HTMLResponse(page.substitute(problem=problem), 401)
+    else:
+        advice = "Send the cluster's token, as Authorization: Bearer TOKEN."
+        response = _error(401, f"{problem} {advice}".strip())
+    response.headers["WWW-Authenticate"] = "Bearer"
+    return response
 
 
 def _bad_request(request: Request, error: Exception) -> Response:

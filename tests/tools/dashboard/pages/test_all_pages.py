@@ -39,3 +39,22 @@ def test_a_refresh_keeps_focus_typed_text_and_scroll(page, incident, connected):
     assert page.evaluate("scrollY") >= 200
     expect(page.get_by_role("searchbox")).to_have_value("refreshed")
     expect(page.locator("time").first).to_have_text(re.compile(r"^\d{4}-\d\d-\d\d [\d:]{8} UTC$"))
+
+
+def test_a_wrong_token_is_said_to_be_wrong(page, incident):
+    page.goto(f"{incident.dashboard.origin}/#/actors")
+    expect(page.get_by_role("alert")).to_have_count(0)
+    page.get_by_label("Token").fill("mistaken")
+    page.get_by_role("button", name="Open").click()
+    expect(page.get_by_role("alert")).to_contain_text("That token is wrong")
+    page.get_by_label("Token").fill(incident.dashboard.key)
+    page.get_by_role("button", name="Open").click()
+    expect(page.locator("h1")).to_have_text("Actors")
+    assert "token" not in page.url
+
+
+def test_the_theme_is_remembered(page, incident):
+    open_page(page, incident.dashboard, "groups")
+    page.get_by_role("button", name="Dark").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(13, 19, 24)")
