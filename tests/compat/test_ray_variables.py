@@ -50,7 +50,7 @@ def test_a_variable_without_effect_is_named_once():
     program = """
         import shoal
         for _ in range(2):
-            shoal.init("local", num_cpus=0, runtime_env={"env_vars": {"RAY_DEBUG": "legacy"}})
+            shoal.init("local", num_cpus=0, runtime_env={"env_vars": {"RAY_DEBUG": "1"}})
             shoal.shutdown()
     """
     said = run_python(program, env=os.environ | given).stderr

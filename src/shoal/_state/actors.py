@@ -56,6 +56,7 @@ def _actor_row(cluster: StateReader, actor: ActorProfile) -> Row:
         "pid": cluster.pid_of(worker) or 0,
         "ray_namespace": info.namespace,
         "is_detached": info.detached,
+        "is_debugger_paused": any(each.actor_id == info.actor_id for each in cluster.pauses),
         "num_restarts": actor.restarts,
         "start_time_ms": milliseconds(actor.created_at),
         "end_time_ms": milliseconds(actor.ended_at),

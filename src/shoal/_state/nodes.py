@@ -1,5 +1,7 @@
 """Nodes and their processes as rows, under the names of Ray's fields."""
 
+from collections import Counter
+
 from shoal._core.protocol.messages import (
     ExitReason,
     NodeRecord,
@@ -49,6 +51,9 @@ def worker_rows(cluster: StateReader) -> list[Row]:
         record = WorkerRecord(name, job.pid, job.began_at, job.ended_at)
         node_id = cluster.node_id_of(job.driver)
         rows.append(_worker_row(record, "DRIVER", node_id, cluster.ip_of(job.driver)))
+    paused = Counter(worker_id(pause.worker) for pause in cluster.pauses)
+    for row in rows:
+        row["num_paused_threads"] = paused[row["worker_id"]]
     return sorted(rows, key=lambda row: (not row["is_alive"], -(row["start_time_ms"] or 0)))
 
 

@@ -17,6 +17,7 @@ from shoal._core.protocol.messages import (
     ListTaskEvents,
     NodeRecord,
     NodeReport,
+    Pause,
     ProcessReport,
     ProfileActors,
     QueryCluster,
@@ -65,6 +66,7 @@ class StateReader:
         self.notices: list[str] = []  # Sentences on what may be missing, or has been dropped.
         self.silent_nodes: set[str] = set()  # The ids of those that left a query unanswered.
         self.silent_processes: set[str] = set()  # Likewise, by address.
+        self.pauses: list[Pause] = []  # At breakpoints, on the nodes of the latest query.
         self._pids: dict[str, int] = {}  # By name, of the processes that queries have reported.
         self.ask = ask
         self._history = history or TaskEventCache()
@@ -73,6 +75,7 @@ class StateReader:
         """The nodes' reports, and the processes' by address. Who did not answer is noted."""
         report = self.ask(QueryCluster(query))
         processes = report.decode_processes()
+        self.pauses = [pause for node in report.nodes for pause in node.pauses]
         for node in report.nodes:
             self._pids.update({worker.name: worker.pid for worker in node.workers})
         self._pids.update({name_of(address): each.pid for address, each in processes.items()})

@@ -135,6 +135,13 @@ class TaskRow:
         return redact_error(attempt.error.text, request.environment if request else "")
 
     @property
+    def is_debugger_paused(self) -> bool:
+        attempt, pauses = self._attempt, self._cluster.pauses
+        task = NO_TASK if attempt.is_creation else attempt.task_id
+        is_there = any((each.worker, each.task) == (attempt.worker, task) for each in pauses)
+        return is_there and not attempt.has_ended
+
+    @property
     def runtime_env_info(self) -> Row:
         return {"serialized_runtime_env": self.get("serialized_runtime_env")}
 

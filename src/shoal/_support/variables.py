@@ -20,6 +20,7 @@ HONOURED = (
     "RAY_CLIENT_RECONNECT_GRACE_PERIOD",
     "RAY_COLOR_PREFIX",
     "RAY_CONDA_HOME",
+    "RAY_DEBUG_POST_MORTEM",
     "RAY_DEFAULT_OBJECT_STORE_MAX_MEMORY_BYTES",
     "RAY_DEFAULT_OBJECT_STORE_MEMORY_PROPORTION",
     "RAY_DISABLE_WORKER_LOG_PREFIX",
@@ -55,9 +56,12 @@ HONOURED = (
     "RAY_object_spilling_directory",
 )
 
-# Booleans that are read as output arrives or a worker gets its devices, where no error could reach
-# the program. So `init` checks them.
+_POST_MORTEM_FLAGS = ("SHOAL_DEBUG_POST_MORTEM", "RAY_DEBUG_POST_MORTEM")
+
+# Booleans that are read as output arrives or in a worker, where no error could reach the program.
+# So `init` checks them.
 _LATE_FLAGS = (
+    *_POST_MORTEM_FLAGS,
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO",
     "RAY_COLOR_PREFIX",
     "RAY_DISABLE_WORKER_LOG_PREFIX",
@@ -187,9 +191,9 @@ WITHOUT_EFFECT = (
         quiet_values=("0",),  # Ray's libraries set RAY_CLIENT_MODE to this when they are imported.
     ),
     NoEffect(
-        names=("RAY_DEBUG", "RAY_DEBUG_POST_MORTEM", "RAY_PDB", "RAY_PICKLE_VERBOSE_DEBUG"),
-        reason="Shoal does not have Ray's debuggers.",
-        quiet_values=_OFF,
+        names=("RAY_DEBUG", "RAY_PDB", "RAY_PICKLE_VERBOSE_DEBUG"),
+        reason="The debugger is always pdb, as with RAY_DEBUG=legacy.",
+        quiet_values=(*_OFF, "legacy"),
     ),
     NoEffect(
         names=(
@@ -274,6 +278,10 @@ def late_flag(name: str, default: bool) -> bool:
     """Like `flag`, but it never raises: any other text means false."""
     text = os.environ.get(name, "")
     return text.lower() in _ON if text else default
+
+
+def is_post_mortem_enabled() -> bool:
+    return any(late_flag(name, False) for name in _POST_MORTEM_FLAGS)
 
 
 def check_late_flags() -> None:

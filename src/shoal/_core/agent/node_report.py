@@ -78,6 +78,7 @@ class NodeReporter:
         query_processes(self._questions, self._clock, local, message.query, add_processes)
 
     def _add_own_parts(self, report: NodeReport, query: StateQuery) -> None:
+        report.pauses = self._workers.pauses()
         if StatePart.LEASES in query.parts:
             report.view = self._cluster.snapshot()
             report.leases = [self._describe_lease(each) for each in self._leases]

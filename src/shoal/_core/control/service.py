@@ -11,6 +11,7 @@ from shoal._core.control.accounts.table import AccountTable
 from shoal._core.control.accounts.usage import UsageRecorder
 from shoal._core.control.actors.manager import ActorManager
 from shoal._core.control.autoscaling import AutoscalerRelay
+from shoal._core.control.debugging import DebuggingRelay
 from shoal._core.control.garbage import GarbageCollections
 from shoal._core.control.groups.manager import GroupManager
 from shoal._core.control.jobs import JobManager, JobShutdown
@@ -115,6 +116,7 @@ class ControlService:
         self.task_events = TaskEventStore(outbox, first_number)
         self.metrics = MetricStore(outbox)
         self.garbage = GarbageCollections(outbox, clock, nodes)
+        self.debugging = DebuggingRelay(outbox, clock, nodes, questions)
         self.state_queries = StateQueryRelay(outbox, clock, nodes, questions)
 
     def join(self, router: Router) -> None:
@@ -138,6 +140,7 @@ class ControlService:
             self.task_events,
             self.metrics,
             self.state_queries,
+            self.debugging,
             self.garbage,
         )
         self.submissions.join(router)

@@ -23,6 +23,7 @@ from shoal._core.explain.findings import (
     GroupRequest,
     JobStatusText,
     Obstacle,
+    Paused,
     Started,
     Step,
     WorkerStarting,
@@ -79,7 +80,7 @@ class Explainer:
         counts: Counter[object] = Counter()
         samples: dict[object, Finding] = {}
         like_jobs: Counter[object] = Counter()
-        for subject in [*self.waiting(), *self._snapshot.waiting_commands]:
+        for subject in [*self.waiting(), *self._paused_calls(), *self._snapshot.waiting_commands]:
             finding = self.find(subject)
             if finding.reason is None:
                 continue
@@ -120,6 +121,9 @@ class Explainer:
         else:
             finding = self._task(subject)
         identity = bytes.fromhex(finding.subject.id)
+        if (pause := self._snapshot.paused.get(identity)) and finding.state == "running":
+            paused = Paused(f"{pause.frame.path}:{pause.frame.line}", pause.error)
+            return dataclasses.replace(finding, reason="breakpoint", detail=paused)
         cycle = self._deadlocks.cycle_through(identity)
         if not cycle and finding.state == "running" and not isinstance(subject, GroupRecord):
             cycle = self._deadlocks.cycle_through(subject.worker)
@@ -129,6 +133,13 @@ class Explainer:
         if identity in self._deadlocks:
             return dataclasses.replace(finding, is_behind_deadlock=True)
         return finding
+
+    def _paused_calls(self) -> list[TaskInfo]:
+        return [
+            TaskInfo(pause.task, "", TaskStage.SENT, pause.title, worker=pause.worker)
+            for key, pause in self._snapshot.paused.items()
+            if key == pause.task
+        ]
 
     def _task(self, task: TaskInfo) -> Finding:
         snapshot = self._snapshot
@@ -178,7 +189,9 @@ class Explainer:
             if call.task_id in running or (call.is_first and not running):
                 awaited = self._awaited_by(call.task_id, call.worker)
                 return _not_waiting(call, "running", CallRunning(node_key_of(call.worker), awaited))
-            return _pending(call, "actor_busy", ActorBusy(tuple(dict.fromkeys(running.values()))))
+            names = tuple(dict.fromkeys(running.values()))
+            busy = ActorBusy(names, is_paused=call.actor_id in self._snapshot.paused)
+            return _pending(call, "actor_busy", busy)
         if call.needs:
             return self._dependency(call, DependencyKind.EARLIER_CALL)
         actor = self._snapshot.actors.get(call.actor_id)

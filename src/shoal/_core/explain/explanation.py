@@ -18,6 +18,7 @@ Reason = Literal[
     "reserved",
     "cordoned",
     "deadlock",
+    "breakpoint",
 ]
 
 

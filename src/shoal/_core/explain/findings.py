@@ -148,6 +148,7 @@ class ActorBusy:
     """A call waits its turn at its actor."""
 
     running: tuple[str, ...]  # The names of the calls that the actor is running.
+    is_paused: bool = False  # At a breakpoint.
 
 
 @dataclass(frozen=True)
@@ -262,6 +263,14 @@ class CallRunning:
 
 
 @dataclass(frozen=True)
+class Paused:
+    """A task or an actor waits for a debugger."""
+
+    place: str  # A file and a line.
+    error: str  # The class of the exception, in post-mortem debugging.
+
+
+@dataclass(frozen=True)
 class ActorDead:
     """An actor has ended, for the cause that its error gives."""
 
@@ -293,6 +302,7 @@ Detail = (
     | Deadlock
     | Started
     | CallRunning
+    | Paused
     | ActorDead
     | GroupPlaced
     | JobStatusText

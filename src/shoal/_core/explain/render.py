@@ -25,6 +25,7 @@ from shoal._core.explain.findings import (
     Location,
     Momentary,
     Obstacle,
+    Paused,
     QuotaInUse,
     Reserved,
     SpillCause,
@@ -199,6 +200,14 @@ def _detail(finding: Finding) -> list[str]:
             return obstacle_lines(detail)
         case Dependency():
             return _dependency(detail)
+        case Paused():
+            cause = f"after {detail.error}" if detail.error else "at a breakpoint"
+            return [
+                f"It is paused {cause}, in {detail.place}.",
+                f"Attach with `shoal debug {finding.subject.id}`.",
+            ]
+        case ActorBusy(is_paused=True):
+            return ["Its actor is paused at a breakpoint. Attach with `shoal debug`."]
         case ActorBusy():
             return [
                 f"Its actor is running {phrases.listing(detail.running) or 'an earlier call'}.",

@@ -20,6 +20,7 @@ from shoal._core.protocol.messages import (
     LeaseRecord,
     LeaseRequestRecord,
     NodeRecord,
+    Pause,
     Stall,
     TaskInfo,
     WaitReport,
@@ -66,6 +67,7 @@ class ClusterSnapshot:
         # From the agents.
         self.leases: list[LeaseOnNode] = []
         self.lease_requests: list[LeaseRequestRecord] = []
+        self.pauses: dict[str, list[Pause]] = {}  # At breakpoints, by node id.
         # From the drivers and workers.
         self.waits: dict[str, WaitReport] = {}  # By address.
         self.tasks: dict[bytes, TaskInfo] = {}  # By id.
@@ -96,6 +98,7 @@ class ClusterSnapshot:
     def add_report(self, report: ClusterReport) -> None:
         self.silent.update(report.silent_nodes, report.silent_processes())
         for node in report.nodes:
+            self.pauses[node.node_id] = node.pauses
             if node.view is not None:
                 self.nodes[node.view.address] = node.view
                 self.leases += [LeaseOnNode(node.view, lease) for lease in node.leases]
@@ -110,6 +113,12 @@ class ClusterSnapshot:
     def members(self) -> dict[str, NodeView]:
         """The nodes that run work, by id."""
         return {node.node_id: node for node in self.nodes.values() if not node.is_guest}
+
+    @cached_property
+    def paused(self) -> dict[bytes, Pause]:
+        """By the id of each task and actor that is paused at a breakpoint."""
+        pauses = [pause for on_node in self.pauses.values() for pause in on_node]
+        return {key: pause for pause in pauses for key in (pause.task, pause.actor_id) if key}
 
     @cached_property
     def has_several_jobs(self) -> bool:

@@ -1,13 +1,29 @@
-"""A driver's or a worker's answer to a state query."""
+"""A driver's or a worker's answers to a state query, and to questions about where its code is."""
 
+import contextlib
+import linecache
 import os
+import threading
+from collections.abc import Callable
 
 import msgspec
 
 from shoal._core.protocol.addresses import CONTROL
-from shoal._core.protocol.messages import Ping, ProcessReport, QueryProcess, StatePart, StateQuery
+from shoal._core.protocol.messages import (
+    Ping,
+    ProcessReport,
+    ProcessStacks,
+    QueryProcess,
+    Question,
+    ReadSource,
+    ReplyT,
+    SampleProcess,
+    StatePart,
+    StateQuery,
+)
 from shoal._runtime.client.metrics import metric_buffer
 from shoal._runtime.client.shell import OwnerShell
+from shoal.exceptions import RayError
 
 
 class ProcessReporter:
@@ -31,6 +47,29 @@ class ProcessReporter:
                 owner.questions.ask(CONTROL, Ping(), lambda _: outbox[peer].append(answer))
                 return
         outbox[peer].append(answer)
+
+    def on_sample_process(self, peer: str, message: SampleProcess) -> None:
+        def sample() -> ProcessStacks:
+            from shoal._runtime.debugging.sampling import sample_process  # Not needed at start-up.
+
+            return sample_process(self._shell.address, self._shell.role, message.until)
+
+        self._answer_in_thread(peer, message, sample)
+
+    def on_read_source(self, peer: str, message: ReadSource) -> None:
+        self._answer_in_thread(peer, message, lambda: linecache.getlines(message.path))
+
+    def _answer_in_thread(
+        self, peer: str, question: Question[ReplyT], reply: Callable[[], ReplyT]
+    ) -> None:
+        """For lack of a thread or a descriptor there is no answer, and the program is not told."""
+
+        def answer() -> None:
+            with contextlib.suppress(OSError, RayError):
+                self._shell.tell(peer, question.answer(reply()))
+
+        with contextlib.suppress(RuntimeError):
+            threading.Thread(target=answer, name="shoal-stacks", daemon=True).start()
 
     def _report(self, query: StateQuery) -> ProcessReport:
         owner, role = self._shell.owner, self._shell.role

@@ -22,6 +22,7 @@ from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import (
     ActorSpec,
     AddMetrics,
+    BreakpointReached,
     CallExpired,
     Job,
     Message,
@@ -208,6 +209,15 @@ class OwnerShell:
 
     def on_call_expired(self, peer: str, message: CallExpired) -> None:
         self.wait_watcher.on_call_expired(peer, message)
+
+    def on_breakpoint_reached(self, peer: str, message: BreakpointReached) -> None:
+        pause = message.pause
+        cause = f"after {pause.error}" if pause.error else "at a breakpoint"
+        subject = (pause.task or pause.actor_id).hex() or pause.pid
+        self._warn(
+            f"{pause.title} is paused {cause}, in {pause.frame.path}:{pause.frame.line}. Attach "
+            f"with:\n  shoal debug {subject} --address {self.site.cluster_address}"
+        )
 
     def on_peer_lost(self, peer: str) -> None:
         if peer in (self.agent, CONTROL) and self.site.is_relayed:

@@ -88,8 +88,13 @@ def peer_pid(sock: socket.socket) -> int:
 
 def pending_signals(pid: int) -> set[int]:
     """The signals that have been sent to a process that blocks them."""
+    return signal_set(pid, b"ShdPnd")
+
+
+def signal_set(pid: int, field: bytes) -> set[int]:
+    """One of the masks in /proc/PID/status."""
     with open(f"/proc/{pid}/status", "rb") as status:
-        (mask,) = [int(line.split()[1], 16) for line in status if line.startswith(b"ShdPnd:")]
+        (mask,) = [int(line.split()[1], 16) for line in status if line.startswith(field)]
     return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
 
 

@@ -68,7 +68,7 @@ def show_list(
         elif detail:
             click.echo("\n\n".join(map(_in_detail, records)))
         else:
-            body = [[_cell(name, row.get(name)) for name in shown] for row in rows[:limit]]
+            body = [[_list_cell(name, row) for name in shown] for row in rows[:limit]]
             click.echo(columns([[name.upper() for name in shown], *body]))
         _note_limit(len(rows), limit)
 
@@ -192,6 +192,11 @@ def _note_limit(count: int, limit: int | None) -> None:
 
 def _print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def _list_cell(name: str, row: Any) -> str:
+    text = _cell(name, row.get(name))
+    return f"{text} (paused)" if name == "state" and row.get("is_debugger_paused") else text
 
 
 def _cell(name: str, value: Any) -> str:

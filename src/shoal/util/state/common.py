@@ -101,7 +101,7 @@ class TaskState(StateSchema):
     creation_time_ms: None = _detail()
     profiling_data: None = _detail()
     task_log_info: None = _detail()
-    is_debugger_paused: None = _detail()
+    is_debugger_paused: bool | None = _detail()
     call_site: None = _detail()
 
 
@@ -192,6 +192,7 @@ class WorkerState(StateSchema):
     exit_detail: str | None = _detail()
     start_time_ms: int | None = _detail()
     end_time_ms: int | None = _detail()
+    num_paused_threads: int | None = _detail()
 
 
 class JobState(StateSchema):

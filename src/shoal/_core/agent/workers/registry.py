@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from shoal._core.agent.workers.printouts import Printouts
 from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.machine import Clock
-from shoal._core.protocol.messages import Printed, WorkerExit, WorkerRecord
+from shoal._core.protocol.messages import Pause, PausesChanged, Printed, WorkerExit, WorkerRecord
 
 _ENDED_WORKERS_KEPT = 2000
 
@@ -18,11 +18,13 @@ class WorkerRegistry:
         self._clock = clock
         self._live: dict[str, WorkerRecord] = {}
         self._ended: dict[str, WorkerRecord] = {}
+        self._pauses: dict[str, list[Pause]] = {}  # By the name of the worker.
 
     def note_start(self, name: str, pid: int) -> None:
         self._live[name] = WorkerRecord(name, pid, self._clock.date())
 
     def note_end(self, name: str, exit: WorkerExit) -> None:
+        self._pauses.pop(name, None)
         if name in self._live:
             record = self._ended[name] = self._live.pop(name)
             record.ended_at = self._clock.date()
@@ -32,6 +34,12 @@ class WorkerRegistry:
 
     def on_printed(self, peer: str, message: Printed) -> None:
         self.printouts.add(self._clock.date(), name_of(peer), message)
+
+    def on_pauses_changed(self, peer: str, message: PausesChanged) -> None:
+        self._pauses[name_of(peer)] = message.pauses
+
+    def pauses(self) -> list[Pause]:
+        return [pause for pauses in self._pauses.values() for pause in pauses]
 
     def records(self) -> list[WorkerRecord]:
         records = [*self._ended.values(), *self._live.values()]

@@ -99,6 +99,24 @@ from shoal._core.protocol.messages.children import (
     ParentsJob,
     ReferenceReceived,
 )
+from shoal._core.protocol.messages.debugging import (
+    LONGEST_PROFILE_S,
+    MOST_PROFILES_AT_ONCE,
+    BreakpointReached,
+    DebugAction,
+    DebugCommand,
+    DebugOutput,
+    DebugStatus,
+    Frame,
+    Pause,
+    PausesChanged,
+    ProcessStacks,
+    ReadSource,
+    SampleOutcome,
+    SampleProcess,
+    SampleStacks,
+    Stack,
+)
 from shoal._core.protocol.messages.deposits import (
     CloseDeposits,
     Deposit,

@@ -10,6 +10,7 @@ import msgspec
 
 from shoal._core.ids import NO_ACTOR, NO_TASK, ActorId, ObjectId, TaskId
 from shoal._core.protocol.messages.base import Message, Part, Question
+from shoal._core.protocol.messages.debugging import Pause
 from shoal._core.protocol.messages.exits import WorkerExit
 from shoal._core.protocol.messages.history import TaskKind
 from shoal._core.protocol.messages.values import BlobLocation
@@ -195,6 +196,7 @@ class NodeReport(Part):
     node_id: str
     processes: dict[str, bytes] = {}  # Encoded `ProcessReport`s, by address.
     silent_processes: list[str] = []
+    pauses: list[Pause] = []  # Whatever was asked for.
     # LEASES
     view: NodeView | None = None
     leases: list[LeaseRecord] = []

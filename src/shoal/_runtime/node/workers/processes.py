@@ -11,7 +11,7 @@ import os
 import pickle
 import resource
 import signal
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Protocol
 
 import msgspec
@@ -27,6 +27,7 @@ from shoal._core.protocol.messages import (
     Job,
     Output,
     Printed,
+    SampleStacks,
     WorkerExit,
     WrittenFiles,
 )
@@ -55,7 +56,8 @@ from shoal._runtime.node.workers.fork_servers import ForkServers
 from shoal._runtime.node.workers.output_pipe import OutputPipe
 from shoal.exceptions import RuntimeEnvSetupError
 
-if TYPE_CHECKING:  # It is slow to import, and most nodes never need it.
+if TYPE_CHECKING:  # They are slow to import, and most nodes never need them.
+    from shoal._core.agent.stack_sampling import StackSampler
     from shoal._runtime.node.runtime_envs.builder import EnvironmentBuilder
 
 _MAX_OUTPUT_BACKLOG = 16 * 2**20  # Bytes waiting for a driver. Beyond it, output is not sent.
@@ -171,6 +173,10 @@ class WorkerProcesses:
     def pids(self) -> dict[int, str]:
         return {process.pid: name for name, process in self._processes.items() if process.pid}
 
+    def pid_and_gate(self, name: str) -> tuple[int, int] | None:
+        process = self._processes.get(name)
+        return (process.pid, process.gate_fd) if process and process.pid else None
+
     def prepare_to_leave(self) -> bool:
         return self._environments is None or self._environments.folders.prepare_to_leave()
 
@@ -182,6 +188,18 @@ class WorkerProcesses:
             answer([])
         else:
             self._environments.folders.describe_written(peer, answer)
+
+    def on_sample_stacks(self, peer: str, message: SampleStacks) -> None:
+        with contextlib.suppress(OSError):  # An import found no free descriptor.
+            self._stack_sampler.sample(peer, message)
+
+    @cached_property
+    def _stack_sampler(self) -> "StackSampler":
+        from shoal._core.agent.stack_sampling import StackSampler
+        from shoal._runtime.debugging.dumps import SignalDumper
+
+        dumper = SignalDumper(self._loop, self)
+        return StackSampler(self._endpoint.outbox, self._loop.clock, self._questions, dumper)
 
     def close(self) -> None:
         if self._environments is not None:

@@ -8,6 +8,7 @@ from shoal._tools.cli.commands import CommandGroup
 from shoal._tools.cli.ray.flags import PLAIN_OUTPUT, without_effect
 
 _COMMAND_MODULES = {
+    "debug": "shoal._tools.cli.ray.debugging",
     "get": "shoal._tools.cli.ray.state",
     "get-auth-token": "shoal._tools.cli.ray.auth_token",
     "health-check": "shoal._tools.cli.ray.status",
@@ -15,6 +16,7 @@ _COMMAND_MODULES = {
     "kuberay-autoscaler": "shoal._tools.cli.ray.kuberay",
     "list": "shoal._tools.cli.ray.state",
     "memory": "shoal._tools.cli.ray.state",
+    "stack": "shoal._tools.cli.ray.debugging",
     "start": "shoal._tools.cli.ray.nodes",
     "status": "shoal._tools.cli.ray.status",
     "stop": "shoal._tools.cli.ray.nodes",

@@ -1,16 +1,14 @@
-"""Ray's debugger, which Shoal lacks. Libraries ask whether to enter it when user code fails."""
+"""Ray's debugger. Libraries ask whether to enter it when user code fails."""
 
-from typing import NoReturn
+from shoal._support.variables import is_post_mortem_enabled
+from shoal.util.pdb import set_trace
 
 __all__ = ["_is_ray_debugger_post_mortem_enabled", "_post_mortem", "set_trace"]
 
-
-def _is_ray_debugger_post_mortem_enabled() -> bool:
-    return False
+_is_ray_debugger_post_mortem_enabled = is_post_mortem_enabled
 
 
-def set_trace(breakpoint_uuid: object = None) -> NoReturn:
-    raise NotImplementedError("Shoal has no debugger for remote code.")
+def _post_mortem() -> None:
+    import pdb  # Slow to import.
 
-
-_post_mortem = set_trace
+    pdb.post_mortem()

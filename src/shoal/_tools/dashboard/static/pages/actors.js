@@ -1,5 +1,6 @@
 // The list of actors, and the page of one actor.
 
+import { stackPanel } from "../stacks.js";
 import { combined, get } from "../api.js";
 import { h } from "../dom.js";
 import { filterBar, filterChips, searchBox } from "../filters.js";
@@ -60,6 +61,7 @@ export const actor = {
         Calls: h("a", { href: href("tasks", { actor: row.actor_id }) }, "See its calls"),
       }),
       death(row) && h("pre.block.bad", death(row))),
+    stackPanel(row.actor_id, row.state !== "DEAD"),
     explanation && card("Explanation", null, h("pre.prose", explanation)),
     card("Log", null, log(pieces)),
   ] : card("", null, empty("There is no such actor", "The latest 10,000 dead ones are remembered."))),

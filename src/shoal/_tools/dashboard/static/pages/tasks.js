@@ -1,5 +1,6 @@
 // The list of tasks, and the page of one task.
 
+import { stackPanel } from "../stacks.js";
 import { combined, get } from "../api.js";
 import { h } from "../dom.js";
 import { filterBar, filterChips, searchBox } from "../filters.js";
@@ -63,6 +64,7 @@ export const task = {
   load: ({ id }) => combined(get("task", { id }), get("logs", { task: id })),
   render: ({ attempts, explanation, pieces }) => [
     attempts.length ? attempts.map(attempt) : card("", null, empty("This task is not in the history", "The history keeps the latest 100,000.")),
+    stackPanel(attempts[0]?.task_id, attempts.some((each) => each.state === "RUNNING")),
     explanation && card("Explanation", null, h("pre.prose", explanation)),
     card("Log", null, log(pieces)),
   ],

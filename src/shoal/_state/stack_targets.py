@@ -1,0 +1,176 @@
+"""Finds the processes whose stacks a user means: by a task, an actor, a job or a process id."""
+
+import re
+from typing import NamedTuple
+
+from shoal._core.ids import (
+    NO_TASK,
+    OBJECT_ID_SIZE,
+    TASK_ID_SIZE,
+    TaskId,
+    worker_id_of,
+)
+from shoal._core.protocol.addresses import name_of
+from shoal._core.protocol.messages import (
+    ActorProfile,
+    JobRecord,
+    StatePart,
+    StateQuery,
+    SubmissionStatus,
+)
+from shoal._state.attempts import RUNNING, Attempt, current_worker
+from shoal._state.reader import StateReader
+
+_ID_PREFIX = re.compile("[0-9a-f]{4,}")
+# As the dashboard shows a task: the start of its owner's id, and its number.
+_SHORT_TASK_ID = re.compile(r"([0-9a-f]{6})[·.](\d+|init)")
+
+
+class Target(NamedTuple):
+    """Something whose stacks are wanted."""
+
+    title: str
+    process: str = ""  # Its address. Empty if it runs nowhere.
+    task: TaskId = NO_TASK  # If so, other calls of the process are left out.
+    why_not: str = ""  # Why it runs nowhere.
+    only_if_busy: bool = False
+
+
+def every_process(cluster: StateReader) -> list[Target]:
+    """The drivers, and the workers that have a lease."""
+    nodes, _ = cluster.query(StateQuery(StatePart.LEASES | StatePart.WORKERS))
+    targets = [_driver(job) for job in cluster.jobs_by_driver.values() if job.is_running]
+    for node in nodes:
+        for lease in node.leases:
+            if not lease.worker or lease.request.is_command:
+                continue
+            if actor := cluster.actors.get(lease.actor_id):
+                targets.append(_actor(actor)._replace(only_if_busy=bool(actor.constructed_at)))
+            else:
+                targets.append(Target("Worker", lease.worker, only_if_busy=True))
+    return list(dict.fromkeys(targets))
+
+
+def find_targets(cluster: StateReader, text: str) -> list[Target]:
+    """A name may stand for several. An id may be cut short, if it then stands for one."""
+    text = text.strip()
+    if not text:
+        raise ValueError("Name a task, an actor or a job.")
+    by_name = _named_actors(cluster, text) or _named_jobs(cluster, text)
+    if by_name:
+        return by_name
+    by_id = _processes_by_id(cluster, text) or _tasks_by_id(cluster, text)
+    if len(by_id) > 1:
+        raise ValueError(f"{text!r} could mean {len(by_id)} things. Give a whole id.")
+    if found := by_id or _named_tasks(cluster, text):
+        return found
+    doubts = "".join(f" {each}" for each in dict.fromkeys([*cluster.gaps, *cluster.notices]))
+    raise ValueError(
+        f"The cluster knows of no task, actor, job or process {text!r:.100}. "
+        f"See `shoal list tasks` and `shoal list actors`.{doubts}"
+    )
+
+
+def means_task(text: str, task: TaskId) -> bool:
+    """Whether the text is the task's id or its start, its short form, or the id of its result."""
+    hex_id = task.hex()
+    if short := _SHORT_TASK_ID.fullmatch(text):
+        number = "f" * 16 if short[2] == "init" else f"{int(short[2]):016x}"
+        return hex_id.startswith(number + short[1])
+    if len(text) == 2 * OBJECT_ID_SIZE:
+        text = text[: 2 * TASK_ID_SIZE]
+    return means_id(text, hex_id)
+
+
+def means_id(text: str, hex_id: str) -> bool:
+    return hex_id.startswith(text) and _ID_PREFIX.fullmatch(text) is not None
+
+
+def _named_actors(cluster: StateReader, text: str) -> list[Target]:
+    actors = sorted(cluster.actors.values(), key=lambda each: each.created_at)
+    named = [each for each in actors if each.info.name == text]
+    named = named or [each for each in actors if each.info.class_name == text]
+    return [_actor(each) for each in [each for each in named if not each.death] or named[-1:]]
+
+
+def _named_jobs(cluster: StateReader, text: str) -> list[Target]:
+    """The programs of a submitted job."""
+    report = next((each for each in cluster.submissions if each.spec.submission_id == text), None)
+    if report is None:
+        return []
+    title = f"Job {text}"
+    if report.status is not SubmissionStatus.RUNNING:
+        return [Target(title, why_not=f"It is not running: its status is {report.status.name}.")]
+    jobs = cluster.jobs_by_driver.values()
+    drivers = [_driver(job) for job in jobs if job.is_running and job.job_policy.job == text]
+    why_not = "Its command has no program that has called init(), and only those can be asked."
+    return drivers or [Target(title, why_not=why_not)]
+
+
+def _processes_by_id(cluster: StateReader, text: str) -> list[Target]:
+    """By a process id, or else by the id of an actor, a job or a worker."""
+    jobs = cluster.jobs_by_driver.values()
+    by_pid = [_driver(job) for job in jobs if job.is_running and str(job.pid) == text]
+    by_id = [_driver(job) for job in jobs if means_id(text, job.job_id)]
+    by_id += [_actor(each) for key, each in cluster.actors.items() if means_id(text, key.hex())]
+    if by_id and not text.isdecimal():
+        return by_id
+    nodes, _ = cluster.query(StateQuery(StatePart.LEASES | StatePart.WORKERS))
+    for node in nodes:
+        leased = {name_of(lease.worker): lease.worker for lease in node.leases}
+        for worker in node.workers:
+            target = Target("Worker", leased.get(worker.name, ""))
+            if actor := cluster.actors_by_worker.get(worker.name):
+                target = target._replace(title=_actor(actor).title)
+            if not target.process:
+                state = "has ended" if worker.exit else "is running no call"
+                target = target._replace(why_not=f"Process {worker.pid} {state}.")
+            if str(worker.pid) == text and not worker.exit:
+                by_pid.append(target)
+            elif means_id(text, worker_id_of(worker.name)):
+                by_id.append(target)
+    return by_pid or by_id
+
+
+def _tasks_by_id(cluster: StateReader, text: str) -> list[Target]:
+    if not (_ID_PREFIX.fullmatch(text) or _SHORT_TASK_ID.fullmatch(text)):
+        return []
+    latest: dict[TaskId, Attempt] = {}
+    for attempt in cluster.attempts():
+        if means_task(text, attempt.task_id):
+            latest.setdefault(attempt.task_id, attempt)
+    running = [each for each in latest.values() if each.state == RUNNING]
+    return [_task(each) for each in running or latest.values()]
+
+
+def _named_tasks(cluster: StateReader, text: str) -> list[Target]:
+    """All that run under this name. If none does, one that waits, or else the last to end."""
+    named = [each for each in cluster.attempts() if text in (each.kind.name, each.kind.function)]
+    return [_task(each) for each in [each for each in named if each.state == RUNNING] or named[:1]]
+
+
+def _task(attempt: Attempt) -> Target:
+    task_id = attempt.task_id.hex()
+    title = f"Task {attempt.kind.name} ({task_id})"
+    if attempt.state == RUNNING:
+        return Target(title, attempt.worker, NO_TASK if attempt.is_creation else attempt.task_id)
+    if attempt.has_ended:
+        return Target(title, why_not=f"It has {attempt.state.lower()}.")
+    subject = attempt.actor_id.hex() if attempt.is_creation else task_id
+    return Target(title, why_not=f"It has not started. `shoal explain {subject}` says why.")
+
+
+def _actor(actor: ActorProfile) -> Target:
+    info, actor_id = actor.info, actor.info.actor_id.hex()
+    name = f" {info.name!r}" if info.name else ""
+    title = f"Actor {info.class_name}{name} ({actor_id})"
+    if actor.death is not None:
+        return Target(title, why_not="It is dead.")
+    if worker := current_worker(actor):
+        return Target(title, worker)
+    return Target(title, why_not=f"It has no process yet. `shoal explain {actor_id}` says why.")
+
+
+def _driver(job: JobRecord) -> Target:
+    title = f"Driver of job {job.job_id}"
+    return Target(title, job.driver) if job.is_running else Target(title, why_not="It has ended.")
