@@ -30,6 +30,9 @@ LATER_KINDS = {
     "half-life",
     "past use",
     "usage period",
+    "event",
+    "dropped events",
+    "head",
 }
 
 
