@@ -91,7 +91,7 @@ def test_every_field_of_a_saved_struct_is_stored(kind):
         assert records.changes[kind, "again"] == msgspec.msgpack.encode(
             control_records._CONVERSIONS[kind].store(value)
         )
-        lost = {path for path in lost if not path.startswith(".view.")} - {".warning"}
+        lost = {path for path in lost if not path.startswith(".view.")} - {".warning", ".silent_s"}
     # These only choose a fork server. Without them an actor starts cold, which is always right.
     lost = {path for path in lost if ".imports." not in path and not path.endswith(".starts_cold")}
     # A slot belongs to one connection.

@@ -526,6 +526,37 @@ class NodeUsage(Struct):
     totals: list[Usage]
 
 
+# Events
+
+
+class Event(Struct):
+    """Something that has happened in the cluster."""
+
+    event_id: str
+    time: float
+    kind: str
+    severity: str
+    source: str
+    message: str
+    subjects: dict[str, str]
+
+
+class DroppedEvents(Struct):
+    """How many events of a kind have made room for later ones, and the time of the latest."""
+
+    kind: str
+    count: int
+    until: float
+
+
+class Head(Struct):
+    """The latest head, and when it was last known to be up."""
+
+    node_id: str
+    seen_at: float
+    is_stopped: bool
+
+
 RECORD_TYPES: dict[str, Any] = {
     "cluster": Cluster,  # Its key is empty.
     "node": Node,  # By node id.
@@ -547,6 +578,9 @@ RECORD_TYPES: dict[str, Any] = {
     "past use": PastUse,  # By account.
     "usage period": UsagePeriod,  # By "length/start".
     "node usage": NodeUsage,  # By node id.
+    "event": Event,  # By its position in the order of arrival, from 1.
+    "dropped events": DroppedEvents,  # By their kind.
+    "head": Head,  # Its key is empty.
     "key-value": bytes,  # A value of the key-value store, by "namespace/key", both in hex.
     "key-value write": int,  # How many keys a recent write added or deleted, by the write's id.
 }

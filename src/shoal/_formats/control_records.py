@@ -8,7 +8,7 @@ import msgspec
 from shoal._core.control.records import Records
 from shoal._core.protocol.addresses import CONTROL
 from shoal._formats.control_2 import RECORD_TYPES
-from shoal._formats.conversion import accounts, actors, cluster, submissions
+from shoal._formats.conversion import accounts, actors, cluster, events, submissions
 
 T = TypeVar("T")
 
@@ -45,6 +45,9 @@ _CONVERSIONS = {
     "past use": _Conversion(accounts.store_past_use, accounts.restore_past_use),
     "usage period": _Conversion(accounts.store_period, accounts.restore_period),
     "node usage": _Conversion(accounts.store_node_usage, accounts.restore_node_usage),
+    "event": _Conversion(events.store_event, events.restore_event),
+    "dropped events": _Conversion(events.store_dropped, events.restore_dropped),
+    "head": _Conversion(events.store_head, events.restore_head),
     "key-value": _Conversion(bytes, bytes),
     "key-value write": _Conversion(int, int),
 }

@@ -38,12 +38,17 @@ from shoal._core.agent.scheduler.time_slicing import TimeSlicer
 from shoal._core.agent.scheduler.worker_limit import NO_WORKER_CAP, WorkerCap, WorkerLimit
 from shoal._core.agent.stuck_work import StuckWorkDetector
 from shoal._core.agent.usage_meter import UsageMeter
+from shoal._core.agent.workers.exit_events import record_exit
 from shoal._core.agent.workers.handle import WorkerHandle
 from shoal._core.agent.workers.idle_memory import IdleMemory
 from shoal._core.agent.workers.job_exit import JobExitWaiter
 from shoal._core.agent.workers.memory_pressure import MemoryPressure
 from shoal._core.agent.workers.pool import WorkerHost, WorkerPool
 from shoal._core.agent.workers.registry import WorkerRegistry
+from shoal._core.events.kinds import EventKind, EventSource
+from shoal._core.events.recorder import EventSink, discard
+from shoal._core.events.reporter import EventReporter
+from shoal._core.ids import short_id
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.machine import Clock, Debounce, Outbox, Router
 from shoal._core.protocol.messages import (
@@ -88,6 +93,7 @@ class Agent:
         save_job_files: Callable[[], bool] = lambda: True,
         worker_cap: WorkerCap = NO_WORKER_CAP,
         is_worker_large: Callable[[str], bool] = lambda name: False,
+        log_event: EventSink = discard,
         get_utilization: GetUtilization = no_utilization,
     ) -> None:
         self._info = info
@@ -96,6 +102,10 @@ class Agent:
         self._schedule_soon = Debounce(clock, self._schedule_now)
         self._accounts: dict[str, Account] = {}  # As the control service last sent them.
         self.questions = questions
+        self.events = EventReporter(
+            EventSource.AGENT, short_id(here.node_id), clock, questions, log_event, here.node_id
+        )
+        self.recorder = self.events.recorder
         self.usage_meter = UsageMeter(outbox, clock)
         self.cluster = ClusterView(here, outbox, clock, events=self, fence=fence)
 
@@ -152,6 +162,7 @@ class Agent:
             outbox,
             clock,
             questions,
+            self.recorder,
             is_head=info.is_head,
             grace_s=info.grace_s,
             probe=probe,
@@ -165,6 +176,7 @@ class Agent:
             outbox,
             clock,
             questions,
+            self.recorder,
             save_job_files=save_job_files,
             end_node=end_node,
         )
@@ -188,8 +200,8 @@ class Agent:
         )
         self.task_leases = TaskLeases(leases, revoker, workers, outbox, clock, self._schedule_now)
         self.actor_leases = ActorLeases(leases, workers, outbox)
-        self.preemptor = Preemptor(leases, revoker, workers, self.resources_changed)
-        self.time_limits = TimeLimits(leases, revoker, clock)
+        self.preemptor = Preemptor(leases, revoker, workers, self.recorder, self.resources_changed)
+        self.time_limits = TimeLimits(leases, revoker, clock, self.recorder)
         self.endings = Endings(here.resource_pool, leases, self.time_limits, clock)
 
     def _build_scheduler(self, worker_cap: WorkerCap) -> None:
@@ -306,6 +318,11 @@ class Agent:
         self._outbox[peer].append(message.answer(None))
 
     def on_cordon_node(self, peer: str, message: CordonNode) -> None:
+        if message.user and message.is_cordoned != self.cluster.here.is_cordoned:
+            kind = EventKind.NODE_CORDONED if message.is_cordoned else EventKind.NODE_UNCORDONED
+            verb = "cordoned" if message.is_cordoned else "uncordoned"
+            text = f"Node {short_id(message.node_id)} was {verb} by {message.user}."
+            self.recorder.record(kind, text, user=message.user)
         self.cluster.set_cordon(message.is_cordoned)
         if message.is_cordoned:
             self.revoker.revoke_all_but_actors(cause="the node is cordoned")
@@ -332,6 +349,8 @@ class Agent:
         worker = self.workers.by_name.get(name)
         if worker is None:
             return
+        lease, pid = self.leases.of_worker(worker), self.worker_registry.pid_of(name)
+        record_exit(self.recorder, worker, lease, worker.known_exit or exit, pid)
         self.worker_registry.note_end(name, worker.known_exit or exit)
         # Before the pool hears of it: after several failed starts, that would fail the work.
         if limit_reached and not worker.has_connected:

@@ -31,6 +31,14 @@ class SavedCluster(Part):
     incarnation: int
 
 
+class SavedHead(Part):
+    """The latest head, and when it was last known to be up."""
+
+    node_id: str
+    seen_at: float
+    is_stopped: bool  # Whether it has ended cleanly.
+
+
 class SavedActor(Part):
     """The state of an actor that has not died for good."""
 

@@ -12,8 +12,10 @@ from shoal._core.control.accounts.usage import UsageRecorder
 from shoal._core.control.actors.manager import ActorManager
 from shoal._core.control.autoscaling import AutoscalerRelay
 from shoal._core.control.debugging import DebuggingRelay
+from shoal._core.control.events import EventStore
 from shoal._core.control.garbage import GarbageCollections
 from shoal._core.control.groups.manager import GroupManager
+from shoal._core.control.head import HeadTracker
 from shoal._core.control.jobs import JobManager, JobShutdown
 from shoal._core.control.key_value import KeyValueStore
 from shoal._core.control.metrics import MetricStore
@@ -27,6 +29,7 @@ from shoal._core.control.state_queries import StateQueryRelay
 from shoal._core.control.submissions.files import FileStore, MemoryFileStore
 from shoal._core.control.submissions.wiring import Submissions
 from shoal._core.control.task_events import TaskEventStore
+from shoal._core.events.recorder import EventSink, discard
 from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.messages import (
     AskDurability,
@@ -55,6 +58,7 @@ class ControlService:
         fence: Callable[[str], None],
         job_files: FileStore | None = None,
         has_link_to: Callable[[str], bool] = lambda ip: True,
+        log_event: EventSink = discard,
     ) -> None:
         """`fence` cuts a dead node off, by its key. For `has_link_to`, see `HeartbeatMonitor`."""
         # Each start counts from a new number, so that late answers to an earlier one match nothing.
@@ -63,15 +67,25 @@ class ControlService:
         self._is_durable = settings.is_durable
         self._outbox = outbox
         self.questions = questions = Questions(outbox, first_number)
+        self.events = EventStore(settings.head_id, outbox, clock, records, log_event)
+        recorder = self.events.recorder
+        self.head = HeadTracker(cluster, settings, clock, records, recorder)
+        self.head.started()
         self.autoscaler = AutoscalerRelay(outbox, records)
         self.nodes = nodes = NodeTable(settings.head_id, clock, records)
         self.node_manager = NodeManager(
-            settings, nodes, outbox, clock, questions, fence, has_link_to, events=self
+            settings, nodes, outbox, clock, questions, fence, has_link_to, recorder, events=self
         )
         self.actors = ActorManager(outbox, clock, nodes, questions, records, first_number)
         self.accounts = accounts = AccountTable(clock, nodes, records)
         self.account_manager = AccountManager(
-            accounts, outbox, clock, nodes, questions, account_changed=self._account_changed
+            accounts,
+            outbox,
+            clock,
+            nodes,
+            questions,
+            recorder,
+            account_changed=self._account_changed,
         )
         self.usage = UsageRecorder(
             outbox,
@@ -92,6 +106,7 @@ class ControlService:
             accounts,
             self.quotas,
             records,
+            recorder,
             update_view=self.node_manager.update_view,
             demand_changed=self.demand_changed,
         )
@@ -108,6 +123,7 @@ class ControlService:
             accounts=accounts,
             groups=self.groups.table,
             packages=self.packages,
+            recorder=self.events.job_recorder,
             files=job_files or MemoryFileStore(),
             node_warning=self.node_manager.warning_about,
             # Agents take jobs' and actors' queues for those of one holder, so the numbers differ.
@@ -142,6 +158,7 @@ class ControlService:
             self.state_queries,
             self.debugging,
             self.garbage,
+            self.events,
         )
         self.submissions.join(router)
 
@@ -181,7 +198,7 @@ class ControlService:
         self.packages.peer_lost(peer, self.submissions.packages_needed)
         self.metrics.peer_lost(peer)
 
-    # These five are the `NodeEvents`.
+    # These six are the `NodeEvents`.
 
     def node_joining(self, agent: str) -> None:
         self.account_manager.node_joining(agent)
@@ -194,6 +211,9 @@ class ControlService:
         self.quotas.node_died(node)
         self.groups.node_died(node)
         self.submissions.node_died(node)
+
+    def head_stopped(self) -> None:
+        self.head.stopped()
 
     def node_returned(self, registration: RegisterNode) -> None:
         self.actors.node_returned(registration)
@@ -222,3 +242,4 @@ class ControlService:
         self.actors.check()
         self.groups.table.check()
         self.submissions.check()
+        self.events.check()

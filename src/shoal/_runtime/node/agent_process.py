@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from shoal._core.agent.agent import Agent
 from shoal._core.agent.membership.liveness import NodeExitReason
+from shoal._core.events.kinds import EventKind
 from shoal._core.ids import NODE_ID_SIZE
 from shoal._core.protocol.addresses import AGENT, CONTROL
 from shoal._core.protocol.messages import (
@@ -53,18 +54,19 @@ from shoal._runtime.node.config import (
 )
 from shoal._runtime.node.launch import Daemon
 from shoal._runtime.node.left_files import clear_node_folder
+from shoal._runtime.node.node_log import NODE_LOG, NodeLog, carry_over, take_carried_events
 from shoal._runtime.node.wiring import RunningAgent, start_private_control_service
 from shoal.exceptions import AuthenticationError, RayError
 
 T = TypeVar("T")
 
-_LOG = "node.log"
 _LAUNCHER_CHECK_S = 0.5
 _QUICK_STOP_S = 0.5  # If a stop takes longer, other nodes are told to send no more work.
 _SENDING_TIMEOUT_S = 5.0  # At a stop. Jobs' files that take longer are left on the disk.
 _REJOIN_TIMEOUT_S = 600.0
 _MOST_SIDECAR_PORTS = 2
-_LARGEST_LOG = 16 * 2**20
+_SAVING_TIMEOUT_S = 3.0  # For the control service to save that the head was stopped.
+_LOG_CHECK_S = 10.0
 _EXPELLED = (NodeExitReason.FENCED, NodeExitReason.CUT_OFF)  # The cluster counts it as dead.
 _log = logging.getLogger("shoal")
 
@@ -90,6 +92,8 @@ def run_node(launcher: socket.socket, rejoin: str, fork_server: Daemon) -> NoRet
 
 class _Node:
     """Runs the event loop from the node's start to its end."""
+
+    _node_log: NodeLog  # Once it has a folder.
 
     def __init__(
         self, config: NodeConfig, launcher: socket.socket, sidecar_listeners: list[socket.socket]
@@ -125,7 +129,7 @@ class _Node:
             self._leave(agent, reason)
             rejoins = reason in _EXPELLED and self._is_worker_node
             if rejoins:
-                self._prepare_to_rejoin(node_file.site)
+                self._prepare_to_rejoin(node_file.site, agent, reason)
             if reason is NodeExitReason.INCOMPATIBLE:
                 self._report_mismatch(agent, node_file.site)
             elif reason is not NodeExitReason.STOPPED and self._config.started_by == "start":
@@ -149,10 +153,12 @@ class _Node:
         folder = config.folder or make_folder(config.temp_dir)
         self._cleanup.callback(clear_node_folder, folder)
         keeps_log = config.keeps_log or config.outlives_launcher
-        log_file = os.path.join(folder, _LOG) if keeps_log else ""
+        self._node_log = NodeLog(folder)
+        log_file = self._node_log.path if keeps_log else ""
         if log_file:  # Whoever reads the launcher's output must not be kept waiting by the node.
             log_to(log_file)
-            self._limit_log_size(log_file)
+            self._node_log.date_warnings()
+        self._keep_trimming_log()
 
         site = Site(folder, os.urandom(NODE_ID_SIZE).hex(), "", os.urandom(8).hex())
         site = replace(site, ports=config.ports, is_guest=config.started_by == "driver")
@@ -196,7 +202,8 @@ class _Node:
             from shoal._runtime.node.joining import create_cluster
 
             return create_cluster(config, site, self._loop, self._stop, self._cleanup)
-        self._endpoints.append(start_private_control_service(config, self._loop, site))
+        log_event = self._node_log.write_event
+        self._endpoints.append(start_private_control_service(config, self._loop, site, log_event))
         return site
 
     def _listeners(self, site: Site) -> list[socket.socket]:
@@ -214,7 +221,14 @@ class _Node:
             check = partial(check_reachable, endpoint, self._loop, self._turn_or_stop)
             self._retry_while_rejoining(check)
         agent = RunningAgent(
-            self._config, self._loop, endpoint, fork_server, log_file, self._end, self._cleanup
+            self._config,
+            self._loop,
+            endpoint,
+            fork_server,
+            log_file,
+            self._node_log.write_event,
+            self._end,
+            self._cleanup,
         ).agent
         while self._exit_reason is None and not agent.cluster.has_joined:
             self._turn()
@@ -222,6 +236,11 @@ class _Node:
             problem = endpoint.last_problem or "it closed the connection"
             address = endpoint.site.control
             raise ConnectionError(f"Could not join the cluster at {address}: {problem}")
+        if self._config.head:
+            site = endpoint.site
+            self._node_log.write_line(f"Joined the cluster at {site.control}, as node {site.key}.")
+        if self._is_rejoining:
+            agent.events.adopt(take_carried_events(endpoint.site.folder))
         return agent
 
     def _node_file(self, site: Site, agent_address: str) -> NodeFile:
@@ -282,11 +301,9 @@ class _Node:
         events = self._busy_poller.poll() if timeout_s else None
         self._loop.dispatch(events or self._loop.epoll.poll(timeout_s))
 
-    def _limit_log_size(self, path: str) -> None:
-        with contextlib.suppress(OSError):
-            if os.path.getsize(path) > _LARGEST_LOG:
-                os.truncate(path, 0)
-        self._loop.clock.after(60, self._limit_log_size, path)
+    def _keep_trimming_log(self) -> None:
+        self._node_log.trim()
+        self._loop.clock.after(_LOG_CHECK_S, self._keep_trimming_log)
 
     # Ending.
 
@@ -306,7 +323,7 @@ class _Node:
 
     def _drain(self) -> None:
         if self._agent is not None and self._is_worker_node:
-            self._agent.drain.begin(self._config.drain_deadline_s)
+            self._agent.drain.begin(self._config.drain_deadline_s, "It was sent SIGTERM.")
         else:
             self._stop()
 
@@ -322,10 +339,13 @@ class _Node:
         if reason not in _EXPELLED:
             self._end_workers(agent)
         if reason is NodeExitReason.STOPPED and (self._config.head or self._config.state_dir):
-            self._send_job_files(agent)
+            self._serve_until(agent.drain.save_job_files, _SENDING_TIMEOUT_S)
         endpoint = self._endpoints[-1]
-        endpoint.outbox[CONTROL].append(NodeLeaving(reason.value))
+        agent.events.send_now()
+        endpoint.outbox[CONTROL].append(NodeLeaving(reason.value, reason.is_intended))
         endpoint.flush()
+        if self._config.state_dir:
+            self._serve_until(lambda: not endpoint.bytes_kept_for(CONTROL), _SAVING_TIMEOUT_S)
 
     def _end_workers(self, agent: Agent) -> None:
         """Goes on serving while their exit hooks run, for which the pool has a time limit."""
@@ -337,19 +357,22 @@ class _Node:
             self._flush()
             self._poll(self._loop.idle_s())
 
-    def _send_job_files(self, agent: Agent) -> None:
-        deadline = time.monotonic() + _SENDING_TIMEOUT_S
-        while not agent.drain.save_job_files() and (left_s := deadline - time.monotonic()) > 0:
+    def _serve_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while not is_done() and (left_s := deadline - time.monotonic()) > 0:
             self._flush()
             self._poll(min(self._loop.idle_s(), left_s))
 
-    def _prepare_to_rejoin(self, site: Site) -> None:
+    def _prepare_to_rejoin(self, site: Site, agent: Agent, reason: NodeExitReason) -> None:
         """Makes the next node's folder, with a copy of the token, before this one's is removed."""
         config = self._config
         config.folder = make_folder(config.temp_dir)
         config.cluster_id = site.cluster_id
         config.token_file = os.path.join(config.folder, "token")
         write_token(config.token_file, read_token(site.token_file))
+        text = f"Node {site.key} has killed its workers, to join under a new id. {reason.value}"
+        agent.recorder.record(EventKind.NODE_REJOINING, text)
+        carry_over(site.folder, config.folder, agent.events.take_unsaved())
 
     def _report_mismatch(self, agent: Agent, site: Site) -> None:
         """The head cannot be told, and the log is about to be deleted, so a copy is left."""
@@ -361,4 +384,4 @@ class _Node:
             OWN_VERSIONS,
         )
         with contextlib.suppress(OSError):
-            os.link(os.path.join(site.folder, _LOG), f"{site.folder}.log")
+            os.link(os.path.join(site.folder, NODE_LOG), f"{site.folder}.log")

@@ -12,6 +12,7 @@ from shoal._core.agent.workers.idle_memory import LARGEST_IDLE_WORKER
 from shoal._core.control.records import Records
 from shoal._core.control.service import ControlService
 from shoal._core.control.settings import ControlSettings
+from shoal._core.events.recorder import EventSink
 from shoal._core.protocol.addresses import CONTROL, name_of, node_key_of
 from shoal._core.protocol.messages import (
     NodeInfo,
@@ -57,6 +58,7 @@ class RunningAgent:
         endpoint: Endpoint,
         fork_server: Daemon,
         log_file: str,
+        log_event: EventSink,
         end_node: Callable[[NodeExitReason], None],
         cleanup: contextlib.ExitStack,
     ) -> None:
@@ -102,6 +104,7 @@ class RunningAgent:
             save_job_files=self._processes.prepare_to_leave,
             worker_cap=max_workers_for_file_limit(),
             is_worker_large=self._is_worker_large,
+            log_event=log_event,
             get_utilization=self._get_utilization,
         )
         self._memory_monitor: MemoryMonitor | None = None
@@ -162,7 +165,9 @@ class RunningAgent:
             return False
 
 
-def start_private_control_service(config: NodeConfig, loop: EventLoop, site: Site) -> Endpoint:
+def start_private_control_service(
+    config: NodeConfig, loop: EventLoop, site: Site, log_event: EventSink
+) -> Endpoint:
     """For a plain `init()`: a control service in the agent's process, which saves nothing."""
     endpoint = Endpoint(loop, site, CONTROL)
     records = Records()
@@ -174,6 +179,7 @@ def start_private_control_service(config: NodeConfig, loop: EventLoop, site: Sit
         loop.clock,
         fence=endpoint.channels.fence,
         job_files=JobArchives(site.folder, survives_power_loss=False),
+        log_event=log_event,
     )
     control.join(endpoint.router)
     return endpoint

@@ -38,3 +38,6 @@ MEMORY = Size(SMALLEST_MEMORY)
 address_option = click.option(
     "--address", help="The head's host:port. By default, the cluster running on this machine."
 )
+state_dir_option = click.option(
+    "--state-dir", help="Read this state folder of a head, which need not be running."
+)

@@ -233,7 +233,8 @@ class Node(Process):
 
     def _end(self, reason: NodeExitReason) -> None:
         def leave() -> None:
-            self.outbox[CONTROL].append(NodeLeaving(reason.value))
+            self.agent.events.send_now()
+            self.outbox[CONTROL].append(NodeLeaving(reason.value, reason.is_intended))
             self.channels.flush()
             self.die()
             self._when_ended(self, reason)

@@ -16,6 +16,7 @@ import enum
 
 from shoal._core.agent.transitions import TransitionLog
 from shoal._core.agent.workers.handle import WorkerHandle
+from shoal._core.events.recorder import Subjects
 from shoal._core.protocol.messages import (
     ActorInfo,
     Assignment,
@@ -144,6 +145,24 @@ class Lease:
     def is_running_a_task(self) -> bool:
         """This is exact only once the worker's gate has been cut."""
         return self.last_begun > self.last_finished
+
+    def describe_work(self) -> str:
+        """For people. An agent does not know the names of tasks."""
+        job = f"job {self.job_policy.job}"
+        if self.request.is_command:
+            return f"the command of {job}"
+        if not self.is_actor:
+            return f"tasks of {job}"
+        return f"the actor {self.actor.class_name} of {job}" if self.actor else f"an actor of {job}"
+
+    def event_subjects(self) -> Subjects:
+        job = self.worker.job
+        return Subjects(
+            job_id="" if self.request.is_command else job.job_id,
+            submission_id=self.job_policy.job if job.submission or self.request.is_command else "",
+            actor_id=self.actor.actor_id.hex() if self.actor else "",
+            account=self.job_policy.account,
+        )
 
     def assignment(self) -> Assignment:
         return Assignment(self.request, self.devices, self.accelerators)

@@ -10,6 +10,8 @@ from shoal._core.agent.leases.lease import Lease, LeaseState
 from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.leases.table import LeaseTable
 from shoal._core.agent.workers.pool import WorkerPool
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.scheduling.node_view import ResourcePool
 from shoal._core.scheduling.resources import ResourceSet, Shape
 
@@ -22,11 +24,13 @@ class Preemptor:
         leases: LeaseTable,
         revoker: LeaseRevoker,
         workers: WorkerPool,
+        recorder: EventRecorder,
         resources_changed: Callable[[], None],
     ) -> None:
         self._leases = leases
         self._revoker = revoker
         self._workers = workers
+        self._recorder = recorder
         self._resources_changed = resources_changed
         # By the pool's id: what is free or about to be, less what this pass has made room for.
         self._unpromised: dict[int, ResourceSet] = {}
@@ -55,10 +59,11 @@ class Preemptor:
         unpromised.take_all(shapes)
         self._unpromised[id(pool)] = unpromised
         for lease in victims:
-            self.preempt(lease)
+            self.preempt(lease, f"Work of priority {preemption_priority} needs its resources.")
         return True
 
-    def preempt(self, lease: Lease) -> None:
+    def preempt(self, lease: Lease, cause: str) -> None:
+        """`cause` is a sentence for people."""
         grace_s = lease.request.grace_s
         if grace_s is None or lease.state is LeaseState.STOPPING:
             return
@@ -68,6 +73,12 @@ class Preemptor:
         else:
             self._revoker.revoke(lease, cause="preempted", is_preempted=True)
             self._revoker.interrupt_task(lease, grace_s, cause="preempted")
+        if lease.state is LeaseState.STOPPING:  # Otherwise nothing was running.
+            text = (
+                f"A worker that runs {lease.describe_work()}, at priority "
+                f"{lease.request.priority}, is preempted, with {grace_s:g} s of grace. {cause}"
+            )
+            self._recorder.record(EventKind.PREEMPTED, text, **lease.event_subjects())
         self._resources_changed()
 
 

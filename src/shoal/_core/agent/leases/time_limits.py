@@ -10,6 +10,8 @@ import pickle
 from shoal._core.agent.leases.lease import Lease, LeaseState
 from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.leases.table import LeaseTable
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import TaskTimeLimit
 from shoal._core.scheduling.request import TIMEOUT_GRACE_S
@@ -19,10 +21,13 @@ from shoal.exceptions import TaskTimeoutError
 class TimeLimits:
     """The deadlines of the running tasks that have one."""
 
-    def __init__(self, leases: LeaseTable, revoker: LeaseRevoker, clock: Clock) -> None:
+    def __init__(
+        self, leases: LeaseTable, revoker: LeaseRevoker, clock: Clock, recorder: EventRecorder
+    ) -> None:
         self._leases = leases
         self._revoker = revoker
         self._clock = clock
+        self._recorder = recorder
         self._deadlines: dict[Lease, tuple[float, TaskTimeLimit]] = {}
         self._timer_due_at = math.inf
 
@@ -67,6 +72,7 @@ class TimeLimits:
         self._revoker.revoke(lease, cause=cause)
         if lease.state is LeaseState.REVOKED and lease.last_begun == limit.ticket:
             text = f"The task {limit.name} was stopped after its timeout_s of {limit.limit_s:g} s."
+            self._recorder.record(EventKind.TIME_LIMIT, text, **lease.event_subjects())
             error = pickle.dumps(TaskTimeoutError(text))
             self._revoker.revoke(lease, cause=cause, error=error)
             self._revoker.interrupt_task(lease, TIMEOUT_GRACE_S, cause=cause, error=error)

@@ -13,6 +13,9 @@ from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.membership.cluster_view import ClusterView
 from shoal._core.agent.membership.liveness import NodeExitReason
 from shoal._core.agent.workers.pool import WorkerPool
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
+from shoal._core.ids import short_id
 from shoal._core.protocol.addresses import node_key_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import AdoptBlob, AwaitDrain, BlobLocation, DrainNode, Ping
@@ -39,6 +42,7 @@ class NodeDrain:
         outbox: Outbox,
         clock: Clock,
         questions: Questions,
+        recorder: EventRecorder,
         *,
         save_job_files: Callable[[], bool],
         end_node: Callable[[NodeExitReason], None],
@@ -50,6 +54,7 @@ class NodeDrain:
         self._outbox = outbox
         self._clock = clock
         self._questions = questions
+        self._recorder = recorder
         self.save_job_files = save_job_files
         self._end_node = end_node
         self._deadline = math.inf
@@ -62,20 +67,23 @@ class NodeDrain:
         self._pings: list[tuple[PendingReply[None], float]] = []  # Each with its deadline.
 
     def on_drain_node(self, peer: str, message: DrainNode) -> None:
-        self.begin(message.deadline_s)
+        self.begin(message.deadline_s, message.cause)
         self._outbox[peer].append(message.answer(None))
 
     def on_await_drain(self, peer: str, message: AwaitDrain) -> None:
         self._awaiting[peer] = message
         self._tell_deadline()
 
-    def begin(self, deadline_s: float) -> None:
+    def begin(self, deadline_s: float, cause: str = "") -> None:
         """Draining again can only bring the deadline nearer."""
         deadline = self._clock.now() + deadline_s
         if deadline >= self._deadline:
             return
         was_draining = self._cluster.here.is_draining
         self._deadline = deadline
+        node = short_id(self._cluster.here.node_id)
+        text = f"Node {node} is draining, and leaves within {deadline_s:g} s. {cause}"
+        self._recorder.record(EventKind.NODE_DRAINING, text.strip())
         self._tell_deadline()
         self._cluster.close_to_work(deadline_s)
         if not was_draining:

@@ -70,6 +70,7 @@ class IdleShutdown:
             wait_s = min(max(question.idle_s, _SHORTEST_WAIT_S), _LONGEST_WAIT_FOR_PROCESSES_S)
         else:
             if not question.is_dry_run:
-                self._drain.begin(_DRAIN_DEADLINE_S)
+                cause = f"It has been idle for {question.idle_s:g} s, so the autoscaler removes it."
+                self._drain.begin(_DRAIN_DEADLINE_S, cause)
             wait_s = 0.0
         self._outbox[peer].append(question.answer(wait_s))

@@ -11,6 +11,9 @@ from collections.abc import Callable
 from functools import partial
 
 from shoal._core.agent.membership.cluster_view import ClusterView
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
+from shoal._core.ids import short_id
 from shoal._core.protocol.addresses import CONTROL, host_port_of, node_key_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
@@ -43,6 +46,10 @@ class NodeExitReason(enum.Enum):
     DRAINED = "It was drained."
     STOPPED = "It was stopped."
 
+    @property
+    def is_intended(self) -> bool:
+        return self in (NodeExitReason.DRAINED, NodeExitReason.STOPPED)
+
 
 class Liveness:
     """Sends heartbeats, probes suspect nodes, and ends this node when it has been cut off."""
@@ -53,6 +60,7 @@ class Liveness:
         outbox: Outbox,
         clock: Clock,
         questions: Questions,
+        recorder: EventRecorder,
         *,
         is_head: bool,
         grace_s: float | None,
@@ -64,6 +72,7 @@ class Liveness:
         self._outbox = outbox
         self._clock = clock
         self._questions = questions
+        self._recorder = recorder
         self._is_head = is_head
         self._grace_s = grace_s  # Of a relayed node.
         self._probe = probe
@@ -83,6 +92,8 @@ class Liveness:
             self._beat()
 
     def on_heartbeat(self, peer: str, message: Heartbeat) -> None:
+        if self._beats_without_control > BEATS_PER_TIMEOUT:
+            self._record_silence(EventKind.HEAD_REACHABLE, "hears from the head again, after about")
         self._beats_without_control = 0
         self._beats_without_anyone = 0
         self.head_versions = None
@@ -156,6 +167,8 @@ class Liveness:
         """Counts one more heartbeat without a reply. Returns whether that is one too many."""
         self._beats_without_control += 1
         self._beats_without_anyone += 1
+        if self._beats_without_control == BEATS_PER_TIMEOUT + 1:
+            self._record_silence(EventKind.HEAD_UNREACHABLE, "has not heard from the head for")
         if self._grace_s is not None:
             beat_s = welcome.node_timeout_s / BEATS_PER_TIMEOUT
             return self._beats_without_control > silent_beats_allowed(self._grace_s, beat_s)
@@ -165,6 +178,13 @@ class Liveness:
             if self._beats_without_control % BEATS_PER_TIMEOUT == 0:
                 self._ask_neighbours(welcome)
         return self._beats_without_control > OUTAGE_TIMEOUTS * BEATS_PER_TIMEOUT
+
+    def _record_silence(self, kind: EventKind, news: str) -> None:
+        assert self._welcome is not None
+        beat_s = self._welcome.node_timeout_s / BEATS_PER_TIMEOUT
+        silent_s = (self._beats_without_control - 1) * beat_s
+        node = short_id(self._cluster.here.node_id)
+        self._recorder.record(kind, f"Node {node} {news} {round(silent_s, 1):g} s.")
 
     def _ask_neighbours(self, welcome: Welcome) -> None:
         """While most other machines still talk to this one, it is the head that is cut off."""

@@ -171,7 +171,7 @@ class QuotaClient:
         if lease is None:
             return
         if message.preempts:
-            self._preemptor.preempt(lease)
+            self._preemptor.preempt(lease, "Work of a higher priority needs its part of a quota.")
         else:
             self._reclaimed[lease.number] = lease
             self._schedule_soon()

@@ -77,6 +77,7 @@ class WorkerHandle:
         # About its exit.
         self.is_ended_actor = False  # Its actor has ended, and will not be restarted.
         self.was_interrupted = False  # It has been told to exit without waiting for anything.
+        self.was_killed = False  # By its agent.
         self.has_exit_deadline = False
         self.known_exit: WorkerExit | None = None  # Set if more is known than its status will say.
         self.exit_subscribers: list[str] = []  # Owners that have asked how it ends.

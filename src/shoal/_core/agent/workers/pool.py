@@ -167,6 +167,7 @@ class WorkerPool:
         if worker.phase is not WorkerPhase.EXITED:
             self.stop_reusing(worker, cause="killed")
             self._note_exit_reason(worker, reason, error)
+            worker.was_killed = True
             self._host.kill(worker.name)
 
     def close(self) -> None:

@@ -23,6 +23,10 @@ class WorkerRegistry:
     def note_start(self, name: str, pid: int) -> None:
         self._live[name] = WorkerRecord(name, pid, self._clock.date())
 
+    def pid_of(self, name: str) -> int:
+        """0 for a worker that has not been forked, or has ended."""
+        return self._live[name].pid if name in self._live else 0
+
     def note_end(self, name: str, exit: WorkerExit) -> None:
         self._pauses.pop(name, None)
         if name in self._live:

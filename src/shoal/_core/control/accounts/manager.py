@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from shoal._core.control.accounts.table import AccountTable
 from shoal._core.control.nodes.states import NodeTable
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.protocol.machine import Clock, Debounce, Outbox
 from shoal._core.protocol.messages import (
     Answer,
@@ -16,7 +18,9 @@ from shoal._core.protocol.messages import (
     UpdateAccounts,
 )
 from shoal._core.protocol.questions import Questions, ask_all
+from shoal._core.scheduling import phrases
 from shoal._core.scheduling.accounts import DEFAULT_ACCOUNT, Account
+from shoal._support.durations import format_duration
 from shoal._support.spelling import suggestion
 
 _AGENT_TIMEOUT_S = 10.0
@@ -33,6 +37,7 @@ class AccountManager:
         clock: Clock,
         nodes: NodeTable,
         questions: Questions,
+        recorder: EventRecorder,
         account_changed: Callable[[str], None],
     ) -> None:
         """`account_changed` is called when an account is set, and again when the agents know."""
@@ -41,6 +46,7 @@ class AccountManager:
         self._clock = clock
         self._nodes = nodes
         self._questions = questions
+        self._recorder = recorder
         self._account_changed = account_changed
         self._sent = table.accounts
         self._fade_later = self._fade_timer()
@@ -52,10 +58,12 @@ class AccountManager:
             weight=old.weight if message.weight is None else message.weight,
             quota=old.quota if message.quota is None else message.quota,
         )
+        self._record_change(message.name, new, message.user)
         self._change(message.name, new, peer, message.answer(new))
 
     def on_remove_account(self, peer: str, message: RemoveAccount) -> None:
         if message.name in self._table.settings:
+            self._record_change(message.name, DEFAULT_ACCOUNT, message.user)
             self._change(message.name, None, peer, message.answer(None))
             return
         text = f"Nothing has been set for an account named {message.name!r}."
@@ -63,6 +71,10 @@ class AccountManager:
         self._outbox[peer].append(message.answer(Refusal(RefusalReason.NO_SUCH_ACCOUNT, text)))
 
     def on_set_half_life(self, peer: str, message: SetHalfLife) -> None:
+        old, new = map(format_duration, [self._table.past_use.half_life_s, message.half_life_s])
+        if old != new:
+            text = f"{message.user or 'Someone'} changed the half-life from {old} to {new}."
+            self._recorder.record(EventKind.ACCOUNT_CHANGED, text, user=message.user)
         self._table.past_use.set_half_life(message.half_life_s, self._clock.date())
         self._fade_later = self._fade_timer()
         self.past_use_changed()
@@ -86,6 +98,20 @@ class AccountManager:
         """Use fades on an idle cluster too."""
         interval_s = max(_SHORTEST_FADE_S, self._table.past_use.half_life_s / 8)
         return Debounce(self._clock, self.past_use_changed, interval_s)
+
+    def _record_change(self, name: str, new: Account, user: str) -> None:
+        old = self._table.settings.get(name, DEFAULT_ACCOUNT)
+        changes = []
+        if old.weight != new.weight:
+            changes.append(f"its weight from {old.weight:g} to {new.weight:g}")
+        if old.quota != new.quota:
+            before, after = (
+                phrases.amounts(each.quota) if each.quota else "none" for each in (old, new)
+            )
+            changes.append(f"its quota from {before} to {after}")
+        if changes:
+            text = f"{user or 'Someone'} changed the account {name}: {', and '.join(changes)}."
+            self._recorder.record(EventKind.ACCOUNT_CHANGED, text, account=name, user=user)
 
     def _change(self, name: str, account: Account | None, asker: str, answer: Answer) -> None:
         table = self._table

@@ -11,6 +11,8 @@ from shoal._core.control.groups.states import Group, GroupTable
 from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.quotas import QuotaManager
 from shoal._core.control.records import Records
+from shoal._core.events.recorder import EventRecorder
+from shoal._core.ids import short_id
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
@@ -52,13 +54,22 @@ class GroupManager:
         accounts: AccountTable,
         quotas: QuotaManager,
         records: Records,
+        recorder: EventRecorder,
         update_view: Callable[[NodeView], None],
         demand_changed: Callable[[], None],
     ) -> None:
         """`update_view` is given a node's fresh view. `demand_changed` tells that a group waits."""
         self.table = GroupTable(outbox, records)
         self.placer = GroupPlacer(
-            self.table, outbox, clock, nodes, accounts, quotas, update_view, demand_changed
+            self.table,
+            outbox,
+            clock,
+            nodes,
+            accounts,
+            quotas,
+            recorder,
+            update_view,
+            demand_changed,
         )
         self._outbox = outbox
         self._clock = clock
@@ -140,7 +151,8 @@ class GroupManager:
             if node.node_id in group.attempted_nodes:
                 self.placer.abort(group)
             if node.node_id in group.record.bundle_nodes:
-                self.placer.lose_bundles(group, {node.node_id})
+                cause = f"Node {short_id(node.node_id)} has died or left."
+                self.placer.lose_bundles(group, {node.node_id}, cause)
             self._clock.after(_SUSPECT_AFTER_S, self._warn_if_waiting, group)
 
     def node_returned(self, registration: RegisterNode) -> None:

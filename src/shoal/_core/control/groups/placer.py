@@ -13,6 +13,8 @@ from shoal._core.control.groups.reservations import GroupReservations
 from shoal._core.control.groups.states import Group, GroupTable, PlacementAttempt
 from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.quotas import QuotaManager
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.protocol.machine import Clock, Debounce, Outbox
 from shoal._core.protocol.messages import (
     SMALL_CLUSTER,
@@ -27,8 +29,10 @@ from shoal._core.protocol.messages import (
     PrepareBundles,
 )
 from shoal._core.protocol.placement_groups import as_seen_by, missing_from
+from shoal._core.scheduling import phrases
 from shoal._core.scheduling.bundles import Bundle, BundlePlacement, could_do_better, place
 from shoal._core.scheduling.node_view import NodeView
+from shoal._support.durations import format_duration
 
 BUSY_GRACE_S = 20.0
 """How long a damaged group with work in it may keep another from being repaired."""
@@ -47,6 +51,7 @@ class GroupPlacer:
         nodes: NodeTable,
         accounts: AccountTable,
         quotas: QuotaManager,
+        recorder: EventRecorder,
         update_view: Callable[[NodeView], None],
         demand_changed: Callable[[], None],
     ) -> None:
@@ -59,6 +64,7 @@ class GroupPlacer:
         self._nodes = nodes
         self._accounts = accounts
         self._quotas = quotas
+        self._recorder = recorder
         self._update_view = update_view
         self._demand_changed = demand_changed
         self._unplaceable: set[object] = set()  # The demands that have failed since `try_again`.
@@ -97,7 +103,7 @@ class GroupPlacer:
             self._quotas.release(group.spec)
         self.try_again()
 
-    def lose_bundles(self, group: Group, node_ids: set[str]) -> None:
+    def lose_bundles(self, group: Group, node_ids: set[str], cause: str) -> None:
         """Has a group wait for new places for its bundles on these nodes."""
         record = group.record
         if group.attempt is not None:  # What is being prepared would no longer make it whole.
@@ -106,6 +112,9 @@ class GroupPlacer:
             group.waiting_since = self._clock.now()
         record.bundle_nodes = ["" if node in node_ids else node for node in record.bundle_nodes]
         self._groups.transition(group, GroupState.RESCHEDULING)
+        bundles = phrases.counted(len(record.bundle_nodes), "bundle")
+        lack = f"lacks {record.bundle_nodes.count('')} of its {bundles}"
+        self._record(EventKind.GROUP_DAMAGED, group, f"{lack}. {cause}")
         self._demand_changed()
         self.try_again()
 
@@ -229,6 +238,9 @@ class GroupPlacer:
             self._outbox[agent].append(CommitBundles(group.id))
         group.attempt = None
         self.reservations.end(group.id)
+        if group.state is GroupState.RESCHEDULING:
+            waited = format_duration(self._clock.now() - group.waiting_since)
+            self._record(EventKind.GROUP_REPAIRED, group, f"is whole again, after {waited}.")
         self._groups.transition(group, GroupState.CREATED)
         self.place_soon()
 
@@ -262,7 +274,13 @@ class GroupPlacer:
     def _evict(self, group: Group) -> None:
         for agent in self._nodes.agents_of(group.record.bundle_nodes):
             self._outbox[agent].append(EvictBundles(group.id))
-        self.lose_bundles(group, set(group.record.bundle_nodes))
+        cause = "It gave up those that it had left, which kept a damaged group from being repaired."
+        self.lose_bundles(group, set(group.record.bundle_nodes), cause)
+
+    def _record(self, kind: EventKind, group: Group, news: str) -> None:
+        if not group.spec.is_command:  # A gang's group is internal, and its job has events.
+            text = f"Placement group {group.spec.name or group.id} {news}"
+            self._recorder.record(kind, text, placement_group_id=group.id)
 
 
 def _place_on_preferred_node(

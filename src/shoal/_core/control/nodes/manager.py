@@ -6,7 +6,6 @@ control service decides this, and every other process then treats the node's pro
 """
 
 import copy
-import logging
 from collections.abc import Callable
 from typing import Protocol
 
@@ -17,6 +16,8 @@ from shoal._core.control.nodes.heartbeats import HeartbeatMonitor
 from shoal._core.control.nodes.reachability import ReachabilityChecker
 from shoal._core.control.nodes.states import NodeState, NodeTable
 from shoal._core.control.settings import ControlSettings
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.protocol.addresses import node_key_from_id, node_key_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
@@ -25,6 +26,7 @@ from shoal._core.protocol.messages import (
     Heartbeat,
     ListNodes,
     MachineEnded,
+    NodeInfo,
     NodeLeaving,
     NodeRecord,
     NodeViewReport,
@@ -40,9 +42,9 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.questions import PendingReply, Questions
 from shoal._core.protocol.versions import OWN_VERSIONS
+from shoal._core.scheduling import phrases
 from shoal._core.scheduling.node_view import NodeView
-
-_log = logging.getLogger("shoal")
+from shoal._core.scheduling.resources import CPU, GPU
 
 
 class NodeEvents(Protocol):
@@ -52,6 +54,8 @@ class NodeEvents(Protocol):
         """A node is about to be welcomed, after which it may grant leases."""
 
     def node_died(self, node: NodeView) -> None: ...
+
+    def head_stopped(self) -> None: ...
 
     def node_returned(self, registration: RegisterNode) -> None:
         """A node has registered again after a restart of the service, with all that it holds."""
@@ -75,6 +79,7 @@ class NodeManager:
         questions: Questions,
         fence: Callable[[str], None],
         has_link_to: Callable[[str], bool],
+        recorder: EventRecorder,
         events: NodeEvents,
     ) -> None:
         self._settings = settings
@@ -83,6 +88,7 @@ class NodeManager:
         self._clock = clock
         self._questions = questions
         self._fence = fence
+        self._recorder = recorder
         self._events = events
         self._broadcaster = ViewBroadcaster(nodes, outbox, clock)
         self.heartbeats = HeartbeatMonitor(settings.head_id, settings.node_timeout_s, has_link_to)
@@ -172,6 +178,8 @@ class NodeManager:
         if state is NodeState.UNKNOWN and self._nodes.was_cordoned(message.info):
             view.is_cordoned = True
             self._outbox[peer].append(CordonNode(view.node_id, is_cordoned=True))
+        if state is NodeState.UNKNOWN and not (view.is_guest or message.info.is_head):
+            self._record_joining(view, message.info)
         self._events.node_joining(peer)
         self._outbox[peer].append(welcome)
         self._broadcaster.add_node(view)
@@ -201,7 +209,7 @@ class NodeManager:
         self.heartbeats.note_ended(node_key_from_id(message.node_id))
 
     def on_node_leaving(self, peer: str, message: NodeLeaving) -> None:
-        self._declare_dead(node_key_of(peer), message.reason)
+        self._declare_dead(node_key_of(peer), message.reason, message.is_intended)
 
     def on_list_nodes(self, peer: str, message: ListNodes) -> None:
         alive = [
@@ -240,7 +248,8 @@ class NodeManager:
         if known is None or replace(known, shoal="") != versions:
             record.info.versions = versions
         self.update_view(replace(record.view, is_draining=True, version=record.view.version + 1))
-        _log.warning("Node %s at %s: %s", node_key, record.info.ip, self._mismatch_of(node_key))
+        text = f"{_title(record.view, record.info)} takes no work. {self._mismatch_of(node_key)}"
+        self._recorder.record(EventKind.NODE_INCOMPATIBLE, text, node_id=record.view.node_id)
 
     def _node_of_agent(self, peer: str) -> NodeRecord | None:
         """None if the peer is not the agent of a live node."""
@@ -286,7 +295,7 @@ class NodeManager:
             self._declare_dead(node_key, reason)
         self.reachability.tick()
 
-    def _declare_dead(self, node_key: str, reason: str) -> None:
+    def _declare_dead(self, node_key: str, reason: str, is_intended: bool = False) -> None:
         record = self._nodes.by_key.get(node_key)
         if record is None:
             return
@@ -294,8 +303,34 @@ class NodeManager:
             self._incompatible.remove(node_key)
             reason = f"{self._mismatch_of(node_key)} {reason}"
         self._nodes.declare_dead(record, reason)
+        self._record_end(record, is_intended)
         self.heartbeats.forget(node_key)
         self._fence(node_key)
         # Agents hear of the death first, so that they pass none of the restarted work on to it.
         self._broadcaster.remove_node(record.view)
         self._events.node_died(record.view)
+
+    def _record_joining(self, view: NodeView, info: NodeInfo) -> None:
+        totals = view.resource_pool.total.amounts
+        shape = tuple((name, totals[name]) for name in (CPU, GPU) if totals.get(name))
+        amounts = f", with {phrases.amounts(shape)}" if shape else ""
+        text = f"{_title(view, info)} has joined{amounts}."
+        self._recorder.record(EventKind.NODE_JOINED, text, node_id=view.node_id)
+
+    def _record_end(self, record: NodeRecord, is_intended: bool) -> None:
+        node_id, title = record.view.node_id, _title(record.view, record.info)
+        if not is_intended:
+            text = f"{title} has died. {record.death}"
+            self._recorder.record(EventKind.NODE_DIED, text, node_id=node_id)
+        elif node_id == self._settings.head_id:
+            self._events.head_stopped()
+        elif not record.view.is_guest:
+            text = f"{title} has left. {record.death}"
+            self._recorder.record(EventKind.NODE_LEFT, text, node_id=node_id)
+
+
+def _title(view: NodeView, info: NodeInfo) -> str:
+    """For example "Node 1a2b3c4d (gpu-1, 10.0.0.7)"."""
+    role = "the head" if info.is_head else "a remote driver's" if view.is_guest else ""
+    facts = dict.fromkeys(filter(None, [role, info.name, info.ip]))
+    return f"Node {node_key_from_id(view.node_id)} ({', '.join(facts)})"

@@ -11,6 +11,7 @@ from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.submissions import outcomes
 from shoal._core.control.submissions.files import FileStore
 from shoal._core.control.submissions.folders import SubmissionFolders
+from shoal._core.control.submissions.job_events import JobEvents
 from shoal._core.control.submissions.leases import CommandLeaseRequester
 from shoal._core.control.submissions.lines import FRONT_SIZE
 from shoal._core.control.submissions.logs import SubmissionLogs
@@ -51,6 +52,7 @@ class JobLifecycle:
         leases: CommandLeaseRequester,
         logs: SubmissionLogs,
         watchers: JobWatchers,
+        events: JobEvents,
     ) -> None:
         self.folders = SubmissionFolders(outbox, clock, files, nodes, self._on_folders_changed)
         self._clock = clock
@@ -59,6 +61,7 @@ class JobLifecycle:
         self._leases = leases
         self._logs = logs
         self._watchers = watchers
+        self._events = events
         self._dependents: dict[str, list[SubmittedJob]] = {}  # By the id that they wait for.
         self._newly_ended: deque[SubmittedJob] = deque()  # Their dependents have yet to hear.
         self._retry_at: dict[SubmittedJob, float] = {}  # By then, what was lost is sure to pause.
@@ -89,6 +92,7 @@ class JobLifecycle:
     def submit(self, spec: SubmissionSpec, awaited: list[SubmittedJob]) -> None:
         """`awaited` has the jobs that it comes after."""
         job = self._table.submit(spec, _yet_to_succeed(awaited))
+        self._events.submitted(job)
         self.folders.add(job)
         self._enqueue(job, awaited)
 
@@ -315,6 +319,7 @@ class JobLifecycle:
         self._table.retry(job)
         count = f"{job.progress.retries_used} of {job.spec.retries}"
         self._logs.write_line(job.id, f"[{failure.message} It is queued for retry {count}.]")
+        self._events.retried(job, failure.message, count)
         self._watchers.wake(job)
         self._requeue(job)
 
@@ -339,6 +344,7 @@ class JobLifecycle:
 
     def _end(self, job: SubmittedJob, outcome: SubmissionOutcome, ago_s: float = 0.0) -> None:
         self._table.end(job, outcome, ago_s)
+        self._events.ended(job)
         if job.progress.folders:
             for line in describe_losses(job.progress.folders):
                 self._logs.write_line(job.id, f"[{line}]")

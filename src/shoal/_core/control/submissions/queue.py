@@ -5,6 +5,7 @@ import itertools
 from shoal._core.control.packages import PackageStore
 from shoal._core.control.records import Records, SavedDeletion
 from shoal._core.control.submissions.files import LIMIT_VARIABLE, uploads_of
+from shoal._core.control.submissions.job_events import JobEvents
 from shoal._core.control.submissions.lifecycle import JobLifecycle
 from shoal._core.control.submissions.reports import JobReporter, is_of_wanted_owner
 from shoal._core.control.submissions.requests import whole_shape
@@ -57,6 +58,7 @@ class SubmissionQueue:
         lifecycle: JobLifecycle,
         reporter: JobReporter,
         watchers: JobWatchers,
+        events: JobEvents,
     ) -> None:
         self._outbox = outbox
         self._clock = clock
@@ -66,6 +68,7 @@ class SubmissionQueue:
         self._lifecycle = lifecycle
         self._reporter = reporter
         self._watchers = watchers
+        self._events = events
         # Of jobs that someone other than their user has deleted, by id.
         self._deletions = records.restore("job deletion", SavedDeletion)
 
@@ -110,6 +113,7 @@ class SubmissionQueue:
             self._outbox[peer].append(message.answer(job))
             return
         self._outbox[peer].append(message.answer(job.state is not SubmissionState.ENDED))
+        self._events.stopping([job], message.user)
         self._lifecycle.stop(job, message.user)
 
     def on_stop_matching_submissions(self, peer: str, message: StopMatchingSubmissions) -> None:
@@ -124,9 +128,11 @@ class SubmissionQueue:
             answer = job
         elif job.progress.reruns > message.reruns:
             answer = job.runs.waiting_count + len(job.runs.active) if job.runs else 1
+        elif refusal := self._refusal_to_rerun(job):
+            answer = refusal
         else:
-            refusal = self._refusal_to_rerun(job)
-            answer = refusal or self._lifecycle.rerun(job, self._awaited_by(job.spec))
+            self._events.rerun(job, message.user)
+            answer = self._lifecycle.rerun(job, self._awaited_by(job.spec))
         self._outbox[peer].append(message.answer(answer))
 
     def on_delete_submission(self, peer: str, message: DeleteSubmission) -> None:
@@ -148,6 +154,7 @@ class SubmissionQueue:
         for job in jobs:
             if refusal := _refuse_if_anothers(job, order):
                 return refusal
+        self._events.stopping(jobs, order.user)
         # The last first, or each would in turn come to the front of its line, and ask for a lease.
         for job in reversed(jobs):
             self._lifecycle.stop(job, order.user)
@@ -169,9 +176,12 @@ class SubmissionQueue:
             self._lifecycle.stop_waiting_runs(array, order.user)
         for run in active:
             self._lifecycle.stop(run, order.user)
+        if names:
+            self._events.runs_stopped(array, len(names), order.user)
         return names
 
     def _delete(self, job: SubmittedJob, user: str) -> None:
+        self._events.deleted(job, user)
         self._lifecycle.forget(job)
         unused = [each for each in uploads_of(job.spec) if each not in self._table.uploads]
         self._packages.discard(unused)

@@ -32,6 +32,7 @@ class SubmissionTable:
     def __init__(self, clock: Clock, records: Records) -> None:
         self.all: dict[str, SubmittedJob] = {}  # By id, oldest first.
         self.held: dict[str, SubmittedJob] = {}
+        self.running: dict[str, SubmittedJob] = {}  # They have begun, or are about to end.
         self.queued: list[SubmittedJob] = []  # By rank, with the arrays that have runs waiting.
         self.queued_accounts: Counter[str] = Counter()
         self.ended: OrderedDict[str, SubmittedJob] = OrderedDict()
@@ -241,6 +242,8 @@ class SubmissionTable:
             self._set_queued(job, _is_queued(job))
             if job.state is SubmissionState.HELD:
                 self.held[job.id] = job
+            elif not job.state.is_pending:
+                self.running[job.id] = job
 
     def _unindex(self, job: SubmittedJob) -> None:
         has_ended = job.state is SubmissionState.ENDED
@@ -260,6 +263,7 @@ class SubmissionTable:
             _count(self.needed_uploads, uploads_of(job.spec), -1)
             self._set_queued(job, False)
             self.held.pop(job.id, None)
+            self.running.pop(job.id, None)
 
     def _set_queued(self, job: SubmittedJob, is_queued: bool) -> None:
         if set_member(self.queued, job, is_queued) is not None:

@@ -9,14 +9,17 @@ from shoal._core.control.packages import PackageStore
 from shoal._core.control.records import Records
 from shoal._core.control.submissions.dispatcher import RunDispatcher
 from shoal._core.control.submissions.files import FileStore
+from shoal._core.control.submissions.job_events import JobEvents
 from shoal._core.control.submissions.leases import CommandLeaseRequester
 from shoal._core.control.submissions.lifecycle import JobLifecycle
 from shoal._core.control.submissions.logs import SubmissionLogs
+from shoal._core.control.submissions.pages import JobPages
 from shoal._core.control.submissions.queue import SubmissionQueue
 from shoal._core.control.submissions.reports import JobReporter
 from shoal._core.control.submissions.supervisors import SupervisorTable
 from shoal._core.control.submissions.table import SubmissionTable
 from shoal._core.control.submissions.watchers import JobWatchers
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.questions import Questions
 from shoal._core.scheduling.node_view import NodeView
@@ -36,6 +39,7 @@ class Submissions:
         accounts: AccountTable,
         groups: GroupTable,
         packages: PackageStore,
+        recorder: EventRecorder,
         files: FileStore,
         node_warning: Callable[[str], str],
         first_number: int,
@@ -51,18 +55,20 @@ class Submissions:
         )
         reporter = JobReporter(clock, nodes, accounts, table, leases, logs, node_warning)
         self._watchers = watchers = JobWatchers(outbox, clock, table, logs, reporter.report)
+        events = JobEvents(recorder)
         self._lifecycle = lifecycle = JobLifecycle(
-            outbox, clock, nodes, files, table, supervisors, leases, logs, watchers
+            outbox, clock, nodes, files, table, supervisors, leases, logs, watchers, events
         )
         self.dispatcher = RunDispatcher(outbox, clock, nodes, table, supervisors, leases, lifecycle)
         self._queue = SubmissionQueue(
-            outbox, clock, records, packages, table, lifecycle, reporter, watchers
+            outbox, clock, records, packages, table, lifecycle, reporter, watchers, events
         )
+        self._pages = JobPages(outbox, clock, table, reporter)
         self.dispatcher.restore()
         lifecycle.restore()
 
     def join(self, router: Router) -> None:
-        router.add(self._queue, self.dispatcher, self._lifecycle.folders)
+        router.add(self._queue, self._pages, self.dispatcher, self._lifecycle.folders)
 
     def packages_needed(self) -> set[str]:
         """The digests of the uploads of the jobs that have yet to end."""

@@ -125,6 +125,13 @@ from shoal._core.protocol.messages.deposits import (
     RunDeposit,
     StartDeposit,
 )
+from shoal._core.protocol.messages.events import (
+    ClusterEvent,
+    DroppedEvents,
+    EventPage,
+    ListEvents,
+    ReportEvents,
+)
 from shoal._core.protocol.messages.exits import (
     EXIT_GRACE_S,
     AskWorkerExit,
@@ -172,6 +179,7 @@ from shoal._core.protocol.messages.history import (
     TaskHistory,
     TaskKind,
 )
+from shoal._core.protocol.messages.job_pages import PageSubmissions, SubmissionPage
 from shoal._core.protocol.messages.jobs import (
     DriverFailed,
     GetPackage,

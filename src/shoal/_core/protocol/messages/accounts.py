@@ -11,18 +11,21 @@ class SetAccount(Question[Account], tag=260):
     name: str
     weight: float | None = None
     quota: Shape | None = None
+    user: str = ""
 
 
 class RemoveAccount(Question[Refusal | None], tag=261):
     """Forgets an account's weight and quota. Its work goes on, and its usage is kept."""
 
     name: str
+    user: str = ""
 
 
 class SetHalfLife(Question[None], tag=262):
     """Sets the time after which past use counts half."""
 
     half_life_s: float
+    user: str = ""
 
 
 class AccountRecord(Part):

@@ -111,6 +111,7 @@ class DrainNode(Question[Refusal | None], tag=83):
 
     node_id: str
     deadline_s: float
+    cause: str = ""  # For people: whole sentences.
 
 
 class CordonNode(Question[Refusal | None], tag=268):
@@ -118,12 +119,14 @@ class CordonNode(Question[Refusal | None], tag=268):
 
     node_id: str
     is_cordoned: bool
+    user: str = ""
 
 
 class NodeLeaving(Message, tag=84):
     """An agent's last message to the control service."""
 
     reason: str  # For people.
+    is_intended: bool = True  # It was stopped or drained.
 
 
 class NodeViewReport(Message, tag=88):

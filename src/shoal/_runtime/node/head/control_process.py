@@ -22,6 +22,7 @@ from shoal._runtime.node.config import MAX_SETUP_BYTES
 from shoal._runtime.node.head.control_supervisor import ControlSetup, ControlStartResult
 from shoal._runtime.node.head.database import Database
 from shoal._runtime.node.head.job_archives import JobArchives
+from shoal._runtime.node.node_log import NodeLog
 
 _MOST_LISTENERS = 8
 
@@ -41,6 +42,8 @@ def run_control(channel: socket.socket) -> NoReturn:
 
 
 def _serve(setup: ControlSetup, listeners: list[socket.socket], channel: socket.socket) -> NoReturn:
+    node_log = NodeLog(setup.site.folder)
+    node_log.date_warnings()
     archives = JobArchives(os.path.dirname(setup.database), setup.settings.is_durable)
     database = Database(setup.database, setup.settings.is_durable)
     records = DurableRecords(database.rows)
@@ -64,6 +67,7 @@ def _serve(setup: ControlSetup, listeners: list[socket.socket], channel: socket.
         fence=endpoint.channels.fence,
         job_files=archives,
         has_link_to=has_link_to,
+        log_event=node_log.write_event,
     )
     control.join(endpoint.router)
     endpoint.router.add(Relay(Credentials(setup.site.token_file, setup.site.tls)))

@@ -87,17 +87,22 @@ class Database:
 
 
 def read_rows(path: str) -> Rows:
-    """The file's rows, in the current format. The file is left as it is.
+    """The file's rows, in the current format. It reads a copy, so a head may be using the file.
 
     Raises a `ValueError` that says why, if the file cannot be used.
     """
-    return _read_file(path)[1]
+    return _read_file(path, is_locked=False)[1]
 
 
-def _read_file(path: str) -> tuple[int, Rows]:
+def _read_file(path: str, is_locked: bool = True) -> tuple[int, Rows]:
     """The file's format, and its rows in the current format."""
     try:
-        with contextlib.closing(databases.connect_to_read(path)) as connection:
+        opened = (
+            contextlib.closing(databases.connect_to_read(path))
+            if is_locked
+            else databases.snapshot(path)
+        )
+        with opened as connection:
             version = _check_format(connection, path)
             rows = _read_checked_rows(connection)
         return version, _upgrade(rows) if version == 1 else rows

@@ -1,0 +1,1 @@
+"""How machines record cluster events, and how those reach the control service."""
