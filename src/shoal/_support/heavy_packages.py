@@ -47,6 +47,14 @@ HEAVY_PACKAGES = {
 }
 NAMED_PACKAGE = HeavyPackage(1.0)  # One that only the setting names.
 
+# Common packages whose use is taken to change nothing that the import of those above could see.
+HARMLESS_PACKAGES = frozenset(
+    {"ray", "cloudpickle", "joblib", "threadpoolctl", "psutil", "filelock", "fsspec"}
+    | {"typing_extensions", "pydantic", "yaml", "tqdm", "click", "PIL", "matplotlib"}
+    | {"fastapi", "starlette", "requests", "httpx", "aiohttp"}
+    | {"torchvision", "xgboost", "lightgbm"}
+)
+
 # What nearly every worker that uses a module imports later.
 IMPORTED_LATER = {
     "ray.data": ("ray.data._internal.issue_detection", "ray.data.extensions"),

@@ -2,11 +2,13 @@
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, ModuleType
 
 from shoal._core.protocol.messages import DriverImporting, Message, WorkerImporting
 from shoal._runtime.client.shell import OwnerShell
+from shoal._runtime.serialization.harmless_code import CodeSurvey
 from shoal._support.heavy_packages import (
     THREAD_VARIABLES,
     package_of,
@@ -14,6 +16,7 @@ from shoal._support.heavy_packages import (
     top_level,
     variable_prefixes,
 )
+from shoal._support.module_graph import is_users_file
 
 _IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "shoal")  # Shoal has finders of its own.
 
@@ -49,7 +52,7 @@ class ImportReporter:
             return
         job = self._shell.job
         if self._running_code is not None:
-            if not self._has_set_variables_of(package_of(name)):  # Or it cannot be preloaded.
+            if not self._has_set_variables_of(package_of(name)) and self._are_callers_harmless():
                 self._tell_agent(WorkerImporting(job.driver, self._running_code(), name))
         elif package_of(name) != "numpy":  # Too quick to import for a guess to pay.
             self._tell_agent(DriverImporting(job, name))
@@ -69,6 +72,15 @@ class ImportReporter:
                 if function == "<module>" or self._running_code is None:
                     return False
         return is_import
+
+    def _are_callers_harmless(self) -> bool:
+        """Whether the code that has led to this import is fit for a warm worker."""
+        survey = CodeSurvey(self._packages)
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            survey.add_modules([str(frame.f_globals.get("__name__"))])
+            if is_users_file(frame.f_code.co_filename):
+                survey.add_code(frame.f_code, frame.f_globals)
+        return survey.is_harmless()
 
     def _has_set_variables_of(self, package: str) -> bool:
         changed = {variable for variable, _ in os.environ.items() - self._first_variables.items()}

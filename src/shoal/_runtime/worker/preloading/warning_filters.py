@@ -4,13 +4,11 @@ The newest filter wins, so it matters whether a package adds its own before or a
 """
 
 import contextlib
-import sys
-import traceback
 import warnings
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from shoal._support.heavy_packages import top_level
+from shoal._runtime.worker.preloading.package import packages_being_imported
 
 _warnings: Any = warnings  # Both public functions that add a filter call its `_add_filter`.
 
@@ -18,7 +16,7 @@ _warnings: Any = warnings  # Both public functions that add a filter call its `_
 class _Filter(NamedTuple):
     entry: tuple[Any, ...]  # As in `warnings.filters`.
     append: bool
-    importers: frozenset[str]  # The packages that were being imported when it was added.
+    importers: list[str]  # The packages that were being imported when it was added.
 
 
 class WarningFilters:
@@ -35,7 +33,7 @@ class WarningFilters:
         def noting_add(*entry: Any, append: bool) -> None:
             add_filter(*entry, append=append)
             if warnings.filters is lasting:  # `catch_warnings` puts a copy in its place.
-                self._added.append(_Filter(entry, append, _packages_being_imported()))
+                self._added.append(_Filter(entry, append, packages_being_imported()))
 
         _warnings._add_filter = noting_add
         yield
@@ -46,7 +44,7 @@ class WarningFilters:
         self._added = [
             each
             for each in self._added
-            if each.entry in warnings.filters and not each.importers.isdisjoint(hidden)
+            if each.entry in warnings.filters and any(map(hidden.__contains__, each.importers))
         ]
         for entry in {each.entry for each in self._added}.difference(self._original):
             _warnings.filters.remove(entry)
@@ -56,11 +54,3 @@ class WarningFilters:
             if package in each.importers:
                 _warnings._add_filter(*each.entry, append=each.append)
         self._added = [each for each in self._added if package not in each.importers]
-
-
-def _packages_being_imported() -> frozenset[str]:
-    return frozenset(
-        top_level(frame.f_globals.get("__name__", ""))
-        for frame, _ in traceback.walk_stack(sys._getframe())
-        if frame.f_code.co_name == "<module>"
-    )

@@ -1,0 +1,58 @@
+"""What a worker does when a preloaded package is stale: a real import of it could differ.
+
+Compiled packages cannot be imported twice in a process, so the work moves to a cold worker. That is
+free while the work is still being unpickled. After that it takes a retry or a restart.
+"""
+
+import contextlib
+import os
+import pickle
+import sys
+import traceback
+from typing import NoReturn
+
+from shoal._core.protocol.messages import ExitReason, StopPreloading, WorkerExiting
+from shoal._runtime.client.shell import OwnerShell
+from shoal._runtime.worker.arguments import load_arguments, load_function
+from shoal._runtime.worker.runner import MainRunner
+from shoal._support.heavy_packages import PRELOAD_VARIABLE
+from shoal.exceptions import ActorDiedError, RaySystemError
+
+
+class StaleImports:
+    """Gives up the work of this worker."""
+
+    def __init__(self, shell: OwnerShell, runner: MainRunner) -> None:
+        self._shell = shell
+        self._runner = runner
+        self._pid = os.getpid()
+
+    def give_up(self, package: str, change: str) -> NoReturn:
+        """`change` completes a sentence about the worker."""
+        text = (
+            f"This worker has {change} before importing {package}, but Shoal had imported that in "
+            "advance, without the change. Make the change in a worker_process_setup_hook or in the "
+            f"env_vars of a runtime_env, or set {PRELOAD_VARIABLE}=0."
+        )
+        if os.getpid() == self._pid:  # A forked child only gets the error.
+            self._move_work(text)
+        raise RaySystemError(text)
+
+    def _move_work(self, text: str) -> None:
+        shell, runner = self._shell, self._runner
+        has_begun = runner.has_constructed_actor or not _is_unpickling()
+        if has_begun:
+            with contextlib.suppress(OSError):
+                os.write(2, f"{text} If it may, the work begins again in a cold worker.\n".encode())
+        shell.tell(shell.agent, StopPreloading(shell.job.driver))
+        if (actor := runner.role.info) is None:
+            runner.abandon_task(pickle.dumps(RaySystemError(text)), has_begun)
+        else:
+            reason = ExitReason.STALE_IMPORT if has_begun else ExitReason.STALE_IMPORT_AT_START
+            error = ActorDiedError(f"Actor {actor.class_name}: {text}", actor.actor_id.hex())
+            runner.exit.leave(WorkerExiting(reason, pickle.dumps(error)))
+
+
+def _is_unpickling() -> bool:
+    loaders = load_function.__code__, load_arguments.__code__
+    return any(frame.f_code in loaders for frame, _ in traceback.walk_stack(sys._getframe()))
