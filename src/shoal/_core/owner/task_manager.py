@@ -14,7 +14,7 @@ from shoal._core.ids import make_task_id
 from shoal._core.owner.dependencies import Dependencies
 from shoal._core.owner.lineage import Lineage
 from shoal._core.owner.objects import Objects
-from shoal._core.owner.records import ObjectRecord, PackedValue, Value, failure_in, failure_of
+from shoal._core.owner.records import ObjectRecord, PackedValue, Value, failure_in, failure_of, system_failure
 from shoal._core.owner.references import References
 from shoal._core.owner.streams import Stream
 from shoal._core.owner.task_events import TaskEventBuffer
@@ -34,6 +34,7 @@ from shoal._core.protocol.messages import (
     TaskDone,
     TaskPreempted,
 )
+from shoal._core.protocol.messages.calls import TaskNeedsColdWorker
 from shoal._core.protocol.public_ids import TaskID
 from shoal.exceptions import ObjectRefStreamEndOfStreamError, TaskCancelledError
 
@@ -138,6 +139,19 @@ class TaskManager:
         task = self.pending.get(message.task)
         if task is not None and task.worker == peer:
             _take_back(task, drops_later=False)
+            self.requeue(task)
+
+    def on_task_needs_cold_worker(self, peer: str, message: TaskNeedsColdWorker) -> None:
+        task = self.pending.get(message.task)
+        if task is None or task.worker != peer:
+            return
+        connection = task.sent_to
+        assert connection is not None
+        connection.on_handed_back(task, drops_later=False)
+        task.spec = task.spec.starting_cold()
+        if message.has_begun:
+            self.retry_or_fail(task, lambda _: system_failure(message.error))
+        else:
             self.requeue(task)
 
     # Generators

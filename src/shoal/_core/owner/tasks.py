@@ -1,7 +1,10 @@
 """A task or an actor call, as its owner holds it. `task_manager.py` takes it through its life."""
 
+import copy
 from collections.abc import Callable
 from typing import Protocol, cast
+
+from msgspec.structs import replace
 
 from shoal._core.ids import NO_TASK, ActorId, TaskId
 from shoal._core.owner.records import ObjectRecord, ReleaseMessage, Value
@@ -66,6 +69,12 @@ class TaskSpec:
         self.schedule_timeout_s = 0.0
         self.is_dynamic = False  # For `num_returns="dynamic"`.
         self.labels: dict[str, str] = {}  # By these, Ray Data knows its tasks among the reruns.
+
+    def starting_cold(self) -> "TaskSpec":
+        """A copy for a task that must have a worker without preloaded packages."""
+        spec = copy.copy(self)
+        spec.request = replace(self.request, starts_cold=True)
+        return spec
 
     def make_kind(self) -> TaskKind:
         """How the history describes these calls."""

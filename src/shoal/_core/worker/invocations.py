@@ -10,6 +10,7 @@ from shoal._core.owner.records import Value, failure_of, system_failure
 from shoal._core.owner.references import InputValues
 from shoal._core.protocol.addresses import process_id_of
 from shoal._core.protocol.messages import Assignment, BlobLocation, CallOptions, InterruptTask
+from shoal._core.protocol.messages.calls import TaskNeedsColdWorker
 from shoal._core.protocol.wrapped_errors import as_interruption
 from shoal.exceptions import TaskCancelledError
 
@@ -103,7 +104,8 @@ class Invocation:
         self.consumed = 0  # How many items of its stream the caller has taken.
         self.blocked = 0  # How many of its threads are waiting on other work.
         self.lost_input: BlobLocation | None = None  # An argument that is not where it was.
-        self.stopped_by: InterruptTask | None = None  # Its preemption, or its time limit.
+        # Its preemption, its time limit, or a stale import.
+        self.stopped_by: InterruptTask | TaskNeedsColdWorker | None = None
         self.spoils_process = False  # It was interrupted where that may have left things half done.
         self.ends_actor = False  # It has called `exit_actor`, and so has no result.
         self.coroutine: weakref.ref[Any] | None = None  # Its asyncio task, in an async actor.

@@ -39,6 +39,7 @@ from shoal._core.protocol.messages import (
     WorkerExiting,
     WorkerIdle,
 )
+from shoal._core.protocol.messages.calls import TaskNeedsColdWorker
 from shoal._core.protocol.tickets import WorkerGate
 from shoal._core.worker.backpressure import Backpressure
 from shoal._core.worker.callers import Callers
@@ -176,6 +177,14 @@ class WorkerMachine:
         call = self.running.main
         if call is not None and call.ticket == message.ticket:
             call.stopped_by = message
+            self._abort_task(call)
+
+    def abandon_task(self, error: bytes, has_begun: bool) -> None:
+        """For a stale import. The running task goes back to its owner, and this worker retires."""
+        call = self.running.main
+        if call is not None and not call.cancelled:
+            call.stopped_by = TaskNeedsColdWorker(call.number, has_begun, error)
+            call.spoils_process = True
             self._abort_task(call)
 
     def on_peer_lost(self, peer: str) -> None:
@@ -319,13 +328,15 @@ class WorkerMachine:
         self.drain()
 
     def _finish_stopped(
-        self, call: Invocation, stop: InterruptTask, began: float, took_s: float
+        self, call: Invocation, stop: InterruptTask | TaskNeedsColdWorker, began: float, took_s: float
     ) -> None:
         """Whatever an interrupted task returned, that is not its result."""
         assert isinstance(call.target, DefinedFunction)
         self.running.main = None
         self._finish_task(call, call.target)
-        if stop.error:
+        if isinstance(stop, TaskNeedsColdWorker):
+            self._outbox[call.caller].append(stop)
+        elif stop.error:
             failures = self._lend(call, [system_failure(stop.error)] * call.result_count)
             self._outbox[call.caller].append(TaskDone(call.number, failures, began, took_s))
         else:

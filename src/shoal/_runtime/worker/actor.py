@@ -39,6 +39,7 @@ class ActorInstance:
         request_exit: Callable[[], None],
     ) -> None:
         self.label = ""  # Its `repr`, if the class defines one, to mark what it prints.
+        self.is_constructed = False
         self._instance: Any = None
         self._shell = shell
         self._results = results
@@ -80,6 +81,7 @@ class ActorInstance:
         if self._exit.is_requested or self._exit.was_stopped:  # The constructor has caught that.
             raise SystemExit(0)
         self._instance = instance
+        self.is_constructed = True
 
     def method(self, name: str) -> Callable[..., Any]:
         """The class's method, even if the instance has an attribute of the same name."""

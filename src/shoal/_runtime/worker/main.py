@@ -52,7 +52,7 @@ def run_worker(
     shell.tell(shell.agent, FollowMembers())
     ImportReporter(shell, runner.role.running_code).start()
     if preloaded is not None:
-        preloaded.hand_over(shell)
+        preloaded.hand_over(shell, runner)
     if job.log_format is not None:
         logs.configure_root_logger(*job.log_format)
     try:

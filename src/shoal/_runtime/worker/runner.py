@@ -83,6 +83,13 @@ class MainRunner:
                 raise
             self.exit.leave(status=1)
 
+    @property
+    def has_constructed_actor(self) -> bool:
+        return self._actor.is_constructed
+
+    def abandon_task(self, error: bytes, has_begun: bool) -> None:
+        self._shell.reactor.step(self._worker.abandon_task, error, has_begun)
+
     def start(self, call: Invocation) -> None:
         (self._coroutines or self._threads).start(call)
 

@@ -172,7 +172,9 @@ class ActorManager:
         exit = message.exit
         text = f"It {exit.describe()}."
         if exit.reason is ExitReason.PREEMPTED:
-            self._restart(actor, is_preempted=True)
+            self._restart(actor, is_counted=False, is_preempted=True)
+        elif exit.reason is ExitReason.STALE_IMPORT_AT_START:
+            self._restart(actor, is_counted=False)
         elif exit.reason.forbids_restart:
             is_intended = exit.reason.is_user_exit
             self._end(actor, DeathReason.WORKER_DIED, text, exit.error, is_intended=is_intended)
@@ -339,10 +341,10 @@ class ActorManager:
             text += f" It has no restarts left (max_restarts={actor.info.max_restarts})."
             self._end(actor, reason, text, error, on_drain=on_drain)
 
-    def _restart(self, actor: Actor, is_preempted: bool = False) -> None:
+    def _restart(self, actor: Actor, is_counted: bool = True, is_preempted: bool = False) -> None:
         self._leases.release(actor)
         actor.is_preempted = is_preempted
-        if not is_preempted:
+        if is_counted:
             actor.count_restart()
         actor.transition(ActorPhase.AWAITING_LEASE)
         self._publish(actor)

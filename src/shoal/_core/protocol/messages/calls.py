@@ -26,7 +26,7 @@ class ExpectedImports(Struct, frozen=True, array_like=True):
     name: str = ""  # Of the function or class. An agent learns what else is imported under it.
     modules: tuple[str, ...] = ()
     likely: tuple[str, ...] = ()  # Worth importing in the background, but not worth waiting for.
-    starts_cold: bool = False  # It sets variables that such packages read when they are imported.
+    starts_cold: bool = False  # Its code may change what such packages see when imported.
     may_wait: bool = True  # For a fork server to import them. Not if other work would wait too.
 
 
@@ -139,6 +139,14 @@ class TaskPreempted(Message, tag=25):
     """In place of `TaskDone`: the task was stopped for more urgent work, and is to run again."""
 
     task: int
+
+
+class TaskNeedsColdWorker(Message, tag=203):
+    """In place of `TaskDone`: it imported a package that was preloaded under other conditions."""
+
+    task: int
+    has_begun: bool  # If not, it was still being unpickled, and running it again costs no retry.
+    error: bytes  # Pickled. It fails with this if it has no retry left.
 
 
 class LastResult(Message, tag=190):

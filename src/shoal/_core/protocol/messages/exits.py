@@ -47,6 +47,10 @@ class ExitReason(enum.Enum):
     SYS_EXIT_CALLED = enum.auto()
     SETUP_RAISED = enum.auto()  # In an actor's constructor, or in `worker_process_setup_hook`.
 
+    # Its actor imported a package that had been preloaded under other conditions.
+    STALE_IMPORT = enum.auto()
+    STALE_IMPORT_AT_START = enum.auto()  # Before the constructor began, so the restart is free.
+
     # Its agent ended it.
     PREEMPTED = enum.auto()
     TASK_CANCELLED = enum.auto()
@@ -87,6 +91,8 @@ _DESCRIPTIONS = {
     ExitReason.EXIT_ACTOR_CALLED: "exited because exit_actor() is called",  # Ray's wording.
     ExitReason.SYS_EXIT_CALLED: "called sys.exit()",
     ExitReason.SETUP_RAISED: "exited because its constructor or setup hook raised an error",
+    ExitReason.STALE_IMPORT: "exited because a preloaded package had missed a change that it made",
+    ExitReason.STALE_IMPORT_AT_START: "exited to make way for a worker without preloaded packages",
     ExitReason.PREEMPTED: "was preempted",
     ExitReason.TASK_CANCELLED: "was killed to cancel its task",
     ExitReason.ACTOR_KILLED: "was killed to end its actor",

@@ -20,6 +20,6 @@ class WorkerImporting(Message, tag=201):
 
 
 class StopPreloading(Message, tag=202):
-    """A worker has changed a variable that a preloaded package had read already."""
+    """A worker has changed something that the import of a preloaded package could have seen."""
 
     driver: str

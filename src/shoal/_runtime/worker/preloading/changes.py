@@ -69,8 +69,7 @@ class ImportConditions:
         """Through `sys.modules` or `sys.path`."""
         names: set[str] = set()
         for package in packages:
-            names.update(package.uses, package.used_modules, package.inputs.modules)
-            yield from filter(sys.modules.__contains__, package.modules)
+            names.update(package.modules, package.uses, package.used_modules, package.inputs.modules)
         is_path_changed = sys.path != self._path
         for name in names.difference(["__main__", ""]):
             module = sys.modules.get(name, _ABSENT)

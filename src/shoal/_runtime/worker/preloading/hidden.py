@@ -7,7 +7,6 @@ the preloaded package is still what a real import would give.
 import copy
 import importlib
 import sys
-import threading
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
@@ -34,9 +33,9 @@ class HiddenPackages:
         filters: WarningFilters,
         stale: StaleImports,
     ) -> None:
+        self._packages = packages
         self._hidden = dict(packages)
-        self._checked: set[str] = set()  # Those that an import under way is about to reveal.
-        self._lock = threading.RLock()
+        self._checked: set[str] = set()  # Those that have been revealed, or are about to be.
         self._conditions = conditions
         self._output = output
         self._filters = filters
@@ -58,10 +57,9 @@ class HiddenPackages:
 
     def begin_import(self, package: PreloadedPackage) -> None:
         """Submodules come first, or a thread that sees the package would import one anew."""
-        with self._lock:
-            if package.name not in self._checked:
-                self._check(package)
-            self._hidden.pop(package.name, None)
+        if package.name not in self._checked:
+            self._check(package)
+        self._hidden.pop(package.name, None)
         sys.modules.update({name: each for name, each in package.modules.items() if "." in name})
 
     def finish_import(self, package: PreloadedPackage) -> None:
@@ -77,10 +75,12 @@ class HiddenPackages:
 
     def _check(self, package: PreloadedPackage) -> None:
         """Returns only if it, and the hidden packages that it uses, are as an import would be."""
-        names = [package.name]
-        for name in names:
-            names += self._hidden[name].uses.intersection(self._hidden) - self._checked - {*names}
-        packages = [self._hidden[name] for name in names]
+        unchecked = {name: each for name, each in self._packages.items() if name not in self._checked}
+        names, packages = [package.name], [package]
+        for each in packages:
+            for name in each.uses.intersection(unchecked).difference(names):
+                names.append(name)
+                packages.append(unchecked[name])
         for change in self._conditions.changes_seen_by(packages):
             self._stale.give_up(package.name, change)
         try:
