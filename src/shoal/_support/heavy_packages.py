@@ -52,7 +52,7 @@ HARMLESS_PACKAGES = frozenset(
     {"ray", "cloudpickle", "joblib", "threadpoolctl", "psutil", "filelock", "fsspec"}
     | {"typing_extensions", "pydantic", "yaml", "tqdm", "click", "PIL", "matplotlib"}
     | {"fastapi", "starlette", "requests", "httpx", "aiohttp"}
-    | {"torchvision", "xgboost", "lightgbm"}
+    | {"torchvision", "xgboost", "lightgbm", "pytest", "_pytest"}
 )
 
 # What nearly every worker that uses a module imports later.

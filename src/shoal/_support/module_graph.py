@@ -13,7 +13,9 @@ _DEFINITIONS = (type, FunctionType, BuiltinFunctionType)
 
 def is_users_file(path: str) -> bool:
     """Whether it belongs neither to Python, nor to an installed package, nor to Shoal."""
-    return not (path.startswith((PACKAGE_FOLDER, "<frozen ")) or re.search(IN_AN_INSTALLATION, path))
+    return not (
+        path.startswith((PACKAGE_FOLDER, "<frozen ")) or re.search(IN_AN_INSTALLATION, path)
+    )
 
 
 def is_python_or_shoal(top_level: str) -> bool:

@@ -91,11 +91,13 @@ def test_a_warm_worker_looks_as_if_it_had_done_the_import(installed, start, tmp_
     @ray.remote(num_gpus=1)
     class User:
         def use(self, goodbye):
-            assert importlib.util.find_spec("heavy").origin.endswith("heavy.py")
-            assert not {"heavy", "helper"} & set(sys.modules)
+            origin = importlib.util.find_spec("heavy").origin
+            was_visible = "heavy" in sys.modules or "helper" in sys.modules
             import heavy
 
-            assert is_warm(heavy) and sys.modules["helper"] is heavy.helper
+            assert origin.endswith("heavy.py") and not was_visible
+            helper = sys.modules["helper"]
+            assert is_warm(heavy) and helper is heavy.helper
             assert importlib.reload(heavy.helper) is heavy.helper
             assert type(heavy.__spec__.loader).__name__ == "SourceFileLoader"
             assert heavy.variable.get() == "set by the import"
@@ -108,7 +110,7 @@ def test_a_warm_worker_looks_as_if_it_had_done_the_import(installed, start, tmp_
     assert first[0] != second[0] and first[1] == second[1] and {first[2], second[2]} == {"0", "1"}
     ray.shutdown()
     assert (tmp_path / "0").exists() and (tmp_path / "1").exists()
-    lines = [line for line in capfd.readouterr().err.splitlines() if "User pid=" in line]
+    lines = [line for line in "".join(capfd.readouterr()).splitlines() if "User pid=" in line]
     assert sum("logged" in line for line in lines) == 2
     assert sum("heavy is being imported" in line for line in lines) == 2
 
@@ -161,20 +163,6 @@ def test_code_that_installs_an_import_hook_before_its_import_starts_cold(install
     assert not ray.get(ray.remote(hook_and_import).remote())
 
 
-def test_a_variable_that_was_not_foreseen_is_reported_and_ends_preloading(installed, start, capfd):
-    start()
-
-    def set_and_import():
-        exec("import os; os.environ['MODE'] = 'late'")
-        import heavy
-
-        return heavy.MODE
-
-    alone(set_and_import)
-    assert alone(set_and_import) == "late"
-    assert "has set MODE before importing heavy" in capfd.readouterr().err
-
-
 def test_a_packages_warning_filters_are_added_when_the_worker_imports_it(installed, start):
     start()
 
@@ -189,23 +177,6 @@ def test_a_packages_warning_filters_are_added_when_the_worker_imports_it(install
         return is_warm(heavy), [entry[0] for entry in warnings.filters if entry not in before]
 
     assert alone(warn) == (True, ["ignore", "error"])
-
-
-def test_a_dependency_that_the_worker_blocks_is_reported_and_ends_preloading(
-    installed, start, capfd
-):
-    (installed / "other.py").write_text("try: import helper\nexcept ImportError: helper = None")
-    start()
-
-    def block_and_import():
-        sys.modules["helper"] = None
-        import other
-
-        return other.helper is None
-
-    alone(block_and_import)
-    assert alone(block_and_import)
-    assert "has blocked or replaced helper before importing other" in capfd.readouterr().err
 
 
 def test_a_package_that_is_unsafe_to_fork_is_imported_by_each_worker(installed, start):

@@ -14,7 +14,14 @@ from shoal._core.ids import make_task_id
 from shoal._core.owner.dependencies import Dependencies
 from shoal._core.owner.lineage import Lineage
 from shoal._core.owner.objects import Objects
-from shoal._core.owner.records import ObjectRecord, PackedValue, Value, failure_in, failure_of, system_failure
+from shoal._core.owner.records import (
+    ObjectRecord,
+    PackedValue,
+    Value,
+    failure_in,
+    failure_of,
+    system_failure,
+)
 from shoal._core.owner.references import References
 from shoal._core.owner.streams import Stream
 from shoal._core.owner.task_events import TaskEventBuffer

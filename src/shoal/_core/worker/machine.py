@@ -328,7 +328,11 @@ class WorkerMachine:
         self.drain()
 
     def _finish_stopped(
-        self, call: Invocation, stop: InterruptTask | TaskNeedsColdWorker, began: float, took_s: float
+        self,
+        call: Invocation,
+        stop: InterruptTask | TaskNeedsColdWorker,
+        began: float,
+        took_s: float,
     ) -> None:
         """Whatever an interrupted task returned, that is not its result."""
         assert isinstance(call.target, DefinedFunction)

@@ -18,6 +18,7 @@ from shoal._support.heavy_packages import (
 )
 from shoal._support.module_graph import is_users_file
 
+_WORKERS_MAIN = "shoal._runtime.worker.main"
 _IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "shoal")  # Shoal has finders of its own.
 
 
@@ -77,7 +78,10 @@ class ImportReporter:
         """Whether the code that has led to this import is fit for a warm worker."""
         survey = CodeSurvey(self._packages)
         for frame, _ in traceback.walk_stack(sys._getframe()):
-            survey.add_modules([str(frame.f_globals.get("__name__"))])
+            if frame.f_globals.get("__name__") == _WORKERS_MAIN:
+                break
+            if frame.f_globals.get("__spec__"):  # A function that came by value has none.
+                survey.add_modules([frame.f_globals["__spec__"].name])
             if is_users_file(frame.f_code.co_filename):
                 survey.add_code(frame.f_code, frame.f_globals)
         return survey.is_harmless()

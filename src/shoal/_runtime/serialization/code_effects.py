@@ -146,7 +146,11 @@ def effects_within(code: CodeType, imported: dict[str, str], package: str) -> It
 
 def imported_names(namespace: dict[str, object]) -> dict[str, str]:
     """The full names of the modules, functions and classes in it, and of the process's state."""
-    states = {id(os.environ): "os.environ", id(sys.modules): "sys.modules", id(sys.path): "sys.path"}
+    states = {
+        id(os.environ): "os.environ",
+        id(sys.modules): "sys.modules",
+        id(sys.path): "sys.path",
+    }
     imported = {}
     for name, value in list(namespace.items()):
         if id(value) in states:

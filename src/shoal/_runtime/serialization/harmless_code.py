@@ -62,11 +62,13 @@ class CodeSurvey:
         """For a library's worker, which may be sent any function of the script as an argument."""
         self._loads_code_during_a_call = True
         self._variables_set_already.update(os.environ)  # The script has set those for itself.
+        first = len(self._calls)
         if path := _users_source("__main__"):
             self._add_calls(_effects_of_file(path, "__main__")[1:])
-            return
-        for value in list(module_globals(sys.modules.get("__main__")).values()):  # In a notebook.
-            self.add_definition(value)
+        else:  # As in a notebook.
+            for value in list(module_globals(sys.modules.get("__main__")).values()):
+                self.add_definition(value)
+        self._modules += [name for effects in self._calls[first:] for name in effects.uses]
 
     def is_harmless(self) -> bool:
         top_levels, functions, unknown_packages = self._read_modules()
@@ -89,7 +91,7 @@ class CodeSurvey:
     def _add_calls(self, calls: Iterable[Effects]) -> None:
         for effects in calls:
             self._calls.append(effects)
-            self._modules += [*effects.imports, *effects.uses]
+            self._modules += effects.imports
 
     def _read_modules(self) -> tuple[list[Effects], list[Effects], set[str]]:
         """The top levels and the functions of the user's modules, and the unknown packages."""
@@ -159,7 +161,9 @@ def _effects_of_file(path: str, module: str) -> list[Effects]:
     try:
         # A script is compiled anew, so that no bytecode file appears beside it.
         is_script = module == "__main__"
-        code = compile(loader.get_data(path), path, "exec") if is_script else loader.get_code(module)
+        code = (
+            compile(loader.get_data(path), path, "exec") if is_script else loader.get_code(module)
+        )
         return list(effects_within(code, {}, package)) if code else []
     except (OSError, SyntaxError, ImportError):
         return []

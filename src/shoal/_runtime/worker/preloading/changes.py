@@ -69,7 +69,9 @@ class ImportConditions:
         """Through `sys.modules` or `sys.path`."""
         names: set[str] = set()
         for package in packages:
-            names.update(package.modules, package.uses, package.used_modules, package.inputs.modules)
+            names.update(
+                package.modules, package.uses, package.used_modules, package.inputs.modules
+            )
         is_path_changed = sys.path != self._path
         for name in names.difference(["__main__", ""]):
             module = sys.modules.get(name, _ABSENT)

@@ -75,7 +75,9 @@ class HiddenPackages:
 
     def _check(self, package: PreloadedPackage) -> None:
         """Returns only if it, and the hidden packages that it uses, are as an import would be."""
-        unchecked = {name: each for name, each in self._packages.items() if name not in self._checked}
+        unchecked = {
+            name: each for name, each in self._packages.items() if name not in self._checked
+        }
         names, packages = [package.name], [package]
         for each in packages:
             for name in each.uses.intersection(unchecked).difference(names):

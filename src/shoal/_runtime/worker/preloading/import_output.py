@@ -53,7 +53,9 @@ class ImportOutput:
         self._loggers = {}
         for name, logger in logging.root.manager.loggerDict.items():
             if isinstance(logger, logging.Logger):
-                settings = _LoggerSettings(logger, logger.level, logger.propagate, logger.handlers[:])
+                settings = _LoggerSettings(
+                    logger, logger.level, logger.propagate, logger.handlers[:]
+                )
                 self._loggers.setdefault(top_level(name), []).append(settings)
 
     def replay_warnings(self, packages: Collection[str]) -> None:

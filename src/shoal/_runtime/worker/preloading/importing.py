@@ -20,10 +20,10 @@ from shoal._runtime.worker.preloading.hidden import HiddenPackages
 from shoal._runtime.worker.preloading.import_output import ImportOutput
 from shoal._runtime.worker.preloading.noting import InputRecorder, replacing
 from shoal._runtime.worker.preloading.package import PreloadedPackage
-from shoal._runtime.worker.preloading.stale import StaleImports
-from shoal._runtime.worker.runner import MainRunner
 from shoal._runtime.worker.preloading.safety import NotPreloadable, UsersModuleGuard, check_can_fork
+from shoal._runtime.worker.preloading.stale import StaleImports
 from shoal._runtime.worker.preloading.warning_filters import WarningFilters
+from shoal._runtime.worker.runner import MainRunner
 from shoal._support.heavy_packages import (
     HEAVY_PACKAGES,
     package_of,
@@ -115,7 +115,9 @@ class Preloaded:
             vars(sys.modules["tempfile"])["tempdir"] = None
         self._filters.hold_back(self._packages)
         stale = StaleImports(shell, runner)
-        hidden = HiddenPackages(self._packages, self._conditions, self._output, self._filters, stale)
+        hidden = HiddenPackages(
+            self._packages, self._conditions, self._output, self._filters, stale
+        )
         sys.meta_path.insert(0, hidden)
 
     def _is_heavy(self, package: str) -> bool:
@@ -132,7 +134,9 @@ class Preloaded:
                 continue
             if spec.name == name == top_level(name):
                 prefixes = variable_prefixes(name) if self._is_heavy(name) else ()
-                self._packages[name] = PreloadedPackage(spec, self._inputs.by_package[name], prefixes)
+                self._packages[name] = PreloadedPackage(
+                    spec, self._inputs.by_package[name], prefixes
+                )
         for name in new_modules:
             if package := self._packages.get(top_level(name)):
                 package.add(name, sys.modules[name])
