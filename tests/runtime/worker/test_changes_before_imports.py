@@ -217,14 +217,14 @@ def test_a_task_without_retries_runs_once_and_fails_even_if_it_catches_the_error
             except BaseException: return "without it"
         """
     )
-    with pytest.raises(RaySystemError, match="variable MODE before importing heavy.*PRELOAD=0"):
+    with pytest.raises(RaySystemError, match=r"variable MODE before importing heavy.*PRELOAD=0"):
         run(names["task"], names["change"], max_retries=0)
     assert (tmp_path / "runs").read_text() == "x"
 
 
 def test_an_actor_that_has_begun_dies_of_a_stale_import_and_the_next_starts_cold(define):
     names = define(PROGRAMS.format(CHANGES["function"]))
-    with pytest.raises(ActorDiedError, match="patched os.cpu_count before importing heavy"):
+    with pytest.raises(ActorDiedError, match=r"patched os\.cpu_count before importing heavy"):
         run_in_actor(names["Applier"], names["change"])
     assert run_in_actor(names["Applier"], names["change"])[1] == 99
 

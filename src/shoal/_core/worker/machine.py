@@ -97,6 +97,10 @@ class WorkerMachine:
         router.add(self, self.callers, self.waits, self._deadlines, self.backpressure)
 
     @property
+    def has_finished_a_task(self) -> bool:
+        return self._finished_ticket > 0
+
+    @property
     def may_exit(self) -> bool:
         """A task worker stays while others need its objects. An actor's objects die with it."""
         if self.state is ServingState.RETIRING:

@@ -84,8 +84,9 @@ class MainRunner:
             self.exit.leave(status=1)
 
     @property
-    def has_constructed_actor(self) -> bool:
-        return self._actor.is_constructed
+    def has_finished_a_call(self) -> bool:
+        """A task, or its actor's constructor."""
+        return self._actor.is_constructed or self._worker.has_finished_a_task
 
     def abandon_task(self, error: bytes, has_begun: bool) -> None:
         self._shell.reactor.step(self._worker.abandon_task, error, has_begun)

@@ -105,7 +105,8 @@ class ImportConditions:
 
 
 def _used_of_others(package: PreloadedPackage) -> list[str]:
-    return [name for name in package.used_modules | package.uses if name not in package.modules]
+    used = (package.used_modules | package.uses).difference(package.modules)
+    return [name for name in used if not is_python_or_shoal(top_level(name))]
 
 
 def _is_patch(module: ModuleType, attribute: str, old: object, new: object) -> bool:

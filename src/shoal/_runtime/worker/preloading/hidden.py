@@ -18,8 +18,8 @@ from shoal._runtime.worker.preloading.package import PreloadedPackage
 from shoal._runtime.worker.preloading.stale import StaleImports
 from shoal._runtime.worker.preloading.warning_filters import WarningFilters
 from shoal._runtime.worker.thread_pools import resize_thread_pools
-from shoal._support.heavy_packages import THREAD_VARIABLES
-from shoal._support.module_graph import module_globals
+from shoal._support.heavy_packages import THREAD_VARIABLES, top_level
+from shoal._support.module_graph import is_python_or_shoal, module_globals
 
 
 class HiddenPackages:
@@ -36,6 +36,7 @@ class HiddenPackages:
         self._packages = packages
         self._hidden = dict(packages)
         self._checked: set[str] = set()  # Those that have been revealed, or are about to be.
+        self._has_imported_others = False
         self._conditions = conditions
         self._output = output
         self._filters = filters
@@ -47,6 +48,8 @@ class HiddenPackages:
         """This may be a mere question, so the package is revealed only when the spec is loaded."""
         package = self._hidden.get(name)
         if package is None:
+            if top_level(name) not in self._packages and not is_python_or_shoal(top_level(name)):
+                self._has_imported_others = True
             return None
         on_path = PathFinder.find_spec(name)
         if on_path is not None and on_path.origin != package.spec.origin:
@@ -83,8 +86,10 @@ class HiddenPackages:
             for name in each.uses.intersection(unchecked).difference(names):
                 names.append(name)
                 packages.append(unchecked[name])
-        for change in self._conditions.changes_seen_by(packages):
-            self._stale.give_up(package.name, change)
+        # The search takes as long as the rest of a worker's start, and mostly nothing has run yet.
+        if self._has_imported_others or not self._stale.is_loading_first_code():
+            for change in self._conditions.changes_seen_by(packages):
+                self._stale.give_up(package.name, change)
         try:
             self._output.replay_warnings(names)
         except Warning as warning:

@@ -9,6 +9,7 @@ import os
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from shoal._core.protocol.messages import ExitReason, StopPreloading, WorkerExiting
@@ -27,6 +28,10 @@ class StaleImports:
         self._runner = runner
         self._pid = os.getpid()
 
+    def is_loading_first_code(self) -> bool:
+        """Whether this thread is unpickling the worker's first function, or its actor's class."""
+        return not self._runner.has_finished_a_call and _is_within(load_function)
+
     def give_up(self, package: str, change: str) -> NoReturn:
         """`change` completes a sentence about the worker."""
         text = (
@@ -40,7 +45,8 @@ class StaleImports:
 
     def _move_work(self, text: str) -> None:
         shell, runner = self._shell, self._runner
-        has_begun = runner.has_constructed_actor or not _is_unpickling()
+        has_state = runner.role.info is not None and runner.has_finished_a_call
+        has_begun = has_state or not (_is_within(load_function) or _is_within(load_arguments))
         if has_begun:
             with contextlib.suppress(OSError):
                 os.write(2, f"{text} If it may, the work begins again in a cold worker.\n".encode())
@@ -53,6 +59,6 @@ class StaleImports:
             runner.exit.leave(WorkerExiting(reason, pickle.dumps(error)))
 
 
-def _is_unpickling() -> bool:
-    loaders = load_function.__code__, load_arguments.__code__
-    return any(frame.f_code in loaders for frame, _ in traceback.walk_stack(sys._getframe()))
+def _is_within(function: Callable[..., object]) -> bool:
+    stack = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is function.__code__ for frame, _ in stack)
