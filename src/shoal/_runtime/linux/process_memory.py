@@ -20,7 +20,6 @@ _MAPPING = re.compile(
     re.MULTILINE,
 )
 _ROLLUP_FIELD = re.compile(rb"^(Pss\w*): +(\d+) kB$", re.MULTILINE)
-_LITTLE_SHARED_MEMORY = 2**20
 _SHARED_MEMORY = (b"/dev/shm/", b"/dev/zero", b"/memfd:", b"/SYSV", b"[anon_shmem:")
 _ARENA = b"/memfd:shoal-store"
 
@@ -42,7 +41,7 @@ def resident_bytes(pids: Iterable[int]) -> dict[int, int]:
 
 
 def memory_shares(pid: int) -> tuple[int, int] | None:
-    """Its `held_bytes`, to within a mebibyte, and its share of all its resident pages (PSS).
+    """Its `held_bytes`, and its share of all its resident pages (PSS).
 
     None if the process has ended, or is another user's.
     """
@@ -53,10 +52,22 @@ def memory_shares(pid: int) -> tuple[int, int] | None:
         return None
     if b"Pss" not in sizes:
         return None
-    # Only the slower list of mappings tells the object store from other shared memory.
-    is_enough = b"Pss_Anon" in sizes and sizes[b"Pss_Shmem"] < _LITTLE_SHARED_MEMORY
-    held = sizes[b"Pss_Anon"] if is_enough else held_bytes(pid)
+    # The slower way is needed only to tell the object store from other shared memory.
+    if b"Pss_Anon" not in sizes or (sizes[b"Pss_Shmem"] and _maps_other_shared_memory(pid)):
+        held = held_bytes(pid)
+    else:
+        held = sizes[b"Pss_Anon"]
     return held, max(held, sizes[b"Pss"])
+
+
+def _maps_other_shared_memory(pid: int) -> bool:
+    """Whether it maps any besides the object store."""
+    try:
+        with open(f"/proc/{pid}/maps", "rb") as file:
+            mappings = file.read().replace(_ARENA, b"")
+    except OSError:
+        return False
+    return any(name in mappings for name in _SHARED_MEMORY)
 
 
 def held_bytes(pid: int) -> int:

@@ -51,8 +51,9 @@ function level(title, amounts, format) {
   return h(
     ".gauge",
     h("span", scope ? `${title} of the ${scope}` : title),
-    h("span.soft", `${format(used)} of ${format(total)}`, own != null && ` · this node ${format(own)}`),
+    h("span.soft", `${format(used)} of ${format(total)}`),
     meter(used / total, "good"),
+    own != null && h("small.soft", `${format(own)} by this node's processes`),
   );
 }
 

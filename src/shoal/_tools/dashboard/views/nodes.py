@@ -17,8 +17,7 @@ def nodes(cluster: StateReader, query: Query) -> Row:
     details = NodeDetails.read(cluster, with_tasks=are_gpus_held)
     text = query.get("q", "").strip().lower()
     rows = [details.node_row(record) for record in _members(cluster) if _matches(record, text)]
-    page = one_page(rows, query, lambda row: row["state"], _NODE_SORT_KEYS)
-    return page | {"totals": details.totals()}
+    return one_page(rows, query, lambda row: row["state"], _NODE_SORT_KEYS)
 
 
 def node(cluster: StateReader, query: Query) -> Row:

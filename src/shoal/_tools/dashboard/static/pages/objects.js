@@ -22,10 +22,10 @@ const ALWAYS_SHOWN = ["store", "disk", "owner"];
 
 const COLUMNS = [
   { title: "Object", cell: (row) => objectLink(row.object_id) },
-  { title: "Size", cell: (row) => row.size != null && bytes(row.size), kind: "number", sortKey: "size" },
-  { title: "Made by", cell: (row) => taskLink(row.task_id, row.made_by) ?? row.made_by, sortKey: "made_by" },
+  { title: "Size", cell: sizeOf, kind: "number", sortKey: "size" },
+  { title: "Made by", cell: maker, sortKey: "made_by" },
   { title: "Copies", cell: copies, sortKey: "copies" },
-  { title: "Owner", cell: (row) => row.owner && process(row.owner, row.owner_ids), sortKey: "owner" },
+  { title: "Owner", cell: owner, sortKey: "owner" },
   { title: "Kept alive by", cell: (row) => row.holders.map(holder), kind: "wrap" },
 ];
 
@@ -72,6 +72,18 @@ function objectLink(id) {
   return h("a.mono", { href: href("objects", { q: id }), title: id }, shortTask(id));
 }
 
+function sizeOf(row) {
+  return row.size != null && bytes(row.size);
+}
+
+function maker(row) {
+  return taskLink(row.task_id, row.made_by) ?? row.made_by;
+}
+
+function owner(row) {
+  return row.owner && process(row.owner, row.owner_ids);
+}
+
 function copies(row) {
   if (!row.copies.length) {
     return h("span.soft", row.place === "owner" ? "With its owner" : PLACES[row.place]);
@@ -91,6 +103,10 @@ function process(title, { actor_id, task_id, job_id, node_id }) {
 }
 
 function holder(row) {
-  const reason = row.inside ? ["inside object ", objectLink(row.inside)] : row.reason;
-  return h("", process(row.process, row), h("span.soft", ": ", reason));
+  return h("", process(row.process, row), h("span.soft", ": ", reasonOf(row)));
+}
+
+function reasonOf({ reason, inside, argument_of }) {
+  if (inside) return ["inside object ", objectLink(inside)];
+  return argument_of ? h("a", { href: href("tasks", { q: argument_of }) }, reason) : reason;
 }
