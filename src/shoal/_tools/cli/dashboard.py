@@ -15,15 +15,18 @@ from shoal._tools.cli.flags import address_option
     "--allow-host", "names", multiple=True, help="Another host name that browsers may use."
 )
 def dashboard_command(address: str | None, host: str, port: int | None, names: list[str]) -> None:
-    """Serve a cluster's dashboard, until Ctrl-C or the cluster's end."""
+    """Serve a cluster's dashboard, until Ctrl-C or the cluster's end.
+
+    If the head has a state folder, it waits for that to be started again, as the nodes do.
+    """
     from shoal._api.lifecycle import existing_client, init
     from shoal._runtime import sidecar
-    from shoal._tools.dashboard.serving import serve
+    from shoal._tools.dashboard.serving import serve_through_restarts
 
     sidecar.require_dashboard()
     with sidecar.listen(host, port, "the dashboard") as listener:
         with init(address or "auto", _is_listed=False), contextlib.suppress(KeyboardInterrupt):
             site = existing_client().site
             click.echo(f"Dashboard: {sidecar.link_to(sidecar.host_port_of(listener), site)}")
-            serve(listener, None, sidecar.token_file_for(site), [host, *names])
+            serve_through_restarts(listener, [host, *names])
             click.echo("The cluster has ended.")

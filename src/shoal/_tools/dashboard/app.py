@@ -1,7 +1,6 @@
 """The dashboard's web server: its pages, which only read, and the job API beside them."""
 
 import contextlib
-import socket
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
@@ -70,9 +69,7 @@ _VIEWS: dict[str, View] = {
 }
 
 
-def serve_dashboard(
-    listener: socket.socket, guard: Guard, site: Site, ask: Ask, sampler: Sampler
-) -> None:
+def dashboard_server(guard: Guard, site: Site, ask: Ask, sampler: Sampler) -> uvicorn.Server:
     pages, job_api = _Pages(guard, ask, sampler).app, JobApi(guard, site)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -87,7 +84,7 @@ def serve_dashboard(
         proxy_headers=False,
         ws_ping_timeout=None,  # A client that is busy with a part of a log answers no ping.
     )
-    uvicorn.Server(config).run([listener])
+    return uvicorn.Server(config)
 
 
 class _Pages:

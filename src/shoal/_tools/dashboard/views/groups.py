@@ -13,7 +13,11 @@ _LEAST_NODES_DRAWN = 12
 def groups(cluster: StateReader, query: Query) -> Row:
     rows = group_rows(cluster)
     live = [row for row in rows if row["state"] != "REMOVED"]
-    shown = first_rows(cluster, live, "groups")[::-1]
+    text = query.get("q", "").strip().lower()
+    found = [row for row in live if text in f"{row['placement_group_id']} {row['name']}".lower()]
+    # Those that lack a bundle come first, so that they are never among those left out.
+    found.sort(key=lambda row: row["state"] == "CREATED")
+    shown = first_rows(cluster, found, "groups")
     records = {
         record.view.node_id: record
         for record in cluster.nodes.values()

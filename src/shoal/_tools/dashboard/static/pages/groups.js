@@ -2,6 +2,7 @@
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
+import { filterBar, searchBox } from "../filters.js";
 import { counted, percent, shape, short } from "../format.js";
 import { jobLink, nodeLink } from "../links.js";
 import { badge, card, empty, labels, meter } from "../parts.js";
@@ -22,8 +23,12 @@ export const groups = {
   title: "Placement groups",
   subtitle: "Each bundle on its node. A bar shows how much of a bundle is in use.",
   icon: "M2 2h5v5h-5zM9 2h5v5h-5zM2 9h5v5h-5zM9 9h5v5h-5z",
-  load: () => get("groups"),
-  render(data) {
+  load: ({ q }) => get("groups", { q }),
+  render(data, { q }) {
+    const filters = filterBar(searchBox("Filter by name or id"));
+    if (q && !data.groups.length) {
+      return [filters, card("", null, empty("No group matches", "It may have been removed."))];
+    }
     if (!data.groups.length) {
       const hint = "A group reserves resources on several nodes at once.";
       const example = 'placement_group([{"CPU": 1}] * 4, strategy="SPREAD")';
@@ -33,6 +38,7 @@ export const groups = {
     const unplaced = tilesOn("", rows);
     const removed = data.removed > 0 && h("span.soft", `${counted(data.removed, "other")} removed`);
     return [
+      filters,
       h(
         ".grid",
         unplaced.length > 0 && card("Not placed", whyLink(), h(".devices", unplaced)),
