@@ -28,8 +28,8 @@ class NodeVerdict:
     """Whether one node could take a request, and if not, why.
 
     `reason` is "fits", "busy", "reserved", "too_large", "no_matching_node", "placement_group" (it
-    has no suitable bundle), "has_bundle" (of the same STRICT_SPREAD group), "draining" or
-    "cordoned". `detail` is the resource or label in question.
+    has no suitable bundle), "has_bundle" (of the same STRICT_SPREAD group), "silent" (it did not
+    answer), "draining" or "cordoned". `detail` is the resource or label in question.
     """
 
     reason: str

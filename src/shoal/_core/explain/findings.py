@@ -86,6 +86,7 @@ class Momentary(enum.Enum):
     """Blockers that need no further detail."""
 
     ABOUT_TO_START = enum.auto()
+    NODE_IS_SILENT = enum.auto()  # The room that it needs was on a node that did not answer.
     NEEDS_NEW_NODES = enum.auto()  # No present node will do, but the autoscaler can add one.
     NO_QUOTA_FOR_NEW_NODES = enum.auto()
 

@@ -147,6 +147,8 @@ def _request_blocker(
     reasons = {verdict.reason for verdict in nodes.values()}
     if "fits" in reasons:
         return Momentary.ABOUT_TO_START
+    if "silent" in reasons:
+        return Momentary.NODE_IS_SILENT
     if "reserved" in reasons:
         return _reserved(snapshot, nodes)
     if "busy" not in reasons:
@@ -173,8 +175,11 @@ def _group_blocker(
             place(each, spec.strategy, views, spec.domain_label, survivors) for each in layouts
         )
 
-    if fits([as_seen_by(spec, node) for node in members]):
+    views = [as_seen_by(spec, node) for node in members]
+    if fits([view for view in views if view.node_id not in snapshot.silent]):
         return Momentary.ABOUT_TO_START
+    if snapshot.silent and fits(views):
+        return Momentary.NODE_IS_SILENT
     if fits([without_reservation(node) for node in members]):
         return _reserved(snapshot, nodes)
     resources = [resource for resource, _ in totals[0]]
@@ -263,6 +268,8 @@ def _verdicts(snapshot: ClusterSnapshot, requests: list[Request]) -> dict[str, N
             verdicts[node_id] = NodeVerdict("cordoned")
         elif node_id not in allowed and best.fit < Fit.TOO_LARGE:
             verdicts[node_id] = NodeVerdict("no_matching_node", "its node affinity")
+        elif node_id in snapshot.silent and best.fit is Fit.NOW:  # It did, when it last reported.
+            verdicts[node_id] = NodeVerdict("silent")
         else:
             verdicts[node_id] = NodeVerdict(_NODE_REASONS[best.fit], best.detail)
     return verdicts

@@ -52,6 +52,7 @@ _NODE_VERDICTS = {
     "placement_group": "without a bundle for it",
     "no_matching_node": "not matching on {}",
     "has_bundle": "holding one of its bundles already",
+    "silent": "not answering",
     "draining": "draining",
     "cordoned": "cordoned",
 }
@@ -153,6 +154,10 @@ def obstacle_lines(obstacle: Obstacle, is_trial: bool = False) -> list[str]:
             lines.append("It is about to be given a worker.")
         case Momentary.ABOUT_TO_START:
             lines.append("It is about to be placed.")
+        case Momentary.NODE_IS_SILENT:
+            lines.append(
+                "A node that had room for it does not answer: it may be frozen or cut off."
+            )
         case Momentary.NO_QUOTA_FOR_NEW_NODES:
             lines.append("The autoscaler launches nothing for work beyond its quota.")
     if obstacle.forecast is not None:

@@ -77,6 +77,8 @@ def _verdict_on(obstacle: Obstacle) -> str:
     """Its reason, unless that would suggest a fault in the work where there is none."""
     if obstacle.blocker is Momentary.NEEDS_NEW_NODES:
         return "needs_new_nodes"
+    if obstacle.blocker is Momentary.NODE_IS_SILENT:
+        return "node_is_silent"
     if obstacle.is_hopeless and obstacle.lost_nodes:
         return "node_lost"
     if isinstance(obstacle.blocker, GroupTooLarge) and obstacle.blocker.strategy == "STRICT_SPREAD":
