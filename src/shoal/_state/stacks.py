@@ -18,6 +18,7 @@ from shoal._core.protocol.messages import (
     StatePart,
     StateQuery,
 )
+from shoal._core.scheduling import phrases
 from shoal._state.attempts import RUNNING
 from shoal._state.reader import Row, StateReader
 from shoal._state.stack_targets import Target
@@ -25,8 +26,9 @@ from shoal._state.stack_targets import Target
 SAMPLING_TIMEOUT_S = 30.0  # For the control service's answer, on top of a profile's duration.
 
 _MOST_FILES_FETCHED = 5
+_CANNOT_NAME_ITS_CALLS = (SampleOutcome.DUMPED, SampleOutcome.SILENT, SampleOutcome.STOPPED)
 _NOTES = {
-    SampleOutcome.DUMPED: "It is in a call that holds the GIL.",
+    SampleOutcome.DUMPED: "It does not answer, as happens in a call that holds the GIL.",
     SampleOutcome.SILENT: (
         "It did not answer, perhaps because a call holds the GIL. Try again, or use py-spy."
     ),
@@ -68,23 +70,30 @@ def _sample(
         is_idle = process.outcome is SampleOutcome.ANSWERED and not any(s.task for s in stacks)
         if target.only_if_busy and (is_idle or process.outcome is SampleOutcome.ENDED):
             continue
-        notes = [_NOTES.get(process.outcome, "")]
-        if process.outcome is SampleOutcome.DUMPED:
-            if duration_s:
-                notes.append("That lasted beyond the profile, so this is a single sample.")
+        notes = _notes(target, process, stacks, is_profile=bool(duration_s))
+        if process.outcome in _CANNOT_NAME_ITS_CALLS and not target.task:
             running = [a for a in attempts() if a.state == RUNNING and a.worker == target.process]
-            if len(running) == len(stacks) == 1:  # Otherwise it is not known which runs where.
-                stacks[0].task, stacks[0].title = running[0].task_id, running[0].kind.name
-            for stack in stacks:
-                stack.seconds = 1.0
-        elif is_idle and target.task:
-            notes.append("It is no longer running.")
-        elif is_idle and not stacks:
-            notes.append("It is idle: none of the program's code is running.")
+            if running:
+                calls = [f"{each.kind.name} ({each.task_id.hex()})" for each in running]
+                notes.append(f"It is running {phrases.listing(calls)}.")
         if target.process in pauses:
             notes.append("It is paused at a breakpoint. Attach with `shoal debug`.")
         has_answered = process.outcome in (SampleOutcome.ANSWERED, SampleOutcome.DUMPED)
-        yield _row(cluster, target, " ".join(filter(None, notes)), has_answered), stacks
+        yield _row(cluster, target, " ".join(notes), has_answered), stacks
+
+
+def _notes(
+    target: Target, process: ProcessStacks, stacks: list[Stack], is_profile: bool
+) -> list[str]:
+    if process.outcome is SampleOutcome.DUMPED and is_profile:
+        return [_NOTES[process.outcome], "So this profile is a single sample."]
+    if process.outcome is not SampleOutcome.ANSWERED:
+        return [_NOTES[process.outcome]]
+    if stacks:
+        return []
+    return [
+        "It is no longer running." if target.task else "It is idle: none of its code is running."
+    ]
 
 
 def _row(cluster: StateReader, target: Target, note: str, has_answered: bool) -> Row:
@@ -169,7 +178,9 @@ def _children(node: Row) -> list[Row]:
 def _title(stack: Stack) -> str:
     if stack.title:
         return f"{stack.title}, awaiting" if stack.is_awaiting else stack.title
-    return "A coroutine, awaiting" if stack.is_awaiting else f"Thread {stack.thread}".strip()
+    if stack.is_awaiting:
+        return "A coroutine, awaiting"
+    return f"Thread {stack.thread}" if stack.thread else "A thread"
 
 
 def _frame(frame: Frame) -> Row:

@@ -19,6 +19,7 @@ from shoal._core.protocol.messages import (
 from shoal._core.protocol.questions import PendingReply, Questions, ask_all
 
 _PING_INTERVAL_S = 0.2
+_PROFILE_GRACE_S = 3.0  # For a call to let go of the GIL, since a dump would cost the profile.
 _LONGEST_DELAY_S = 5.0  # For a process that answers pings, but has not sent its stacks.
 _SHORTEST_PING_TIMEOUT_S = 1.0
 _LONGEST_PING_TIMEOUT_S = 10.0
@@ -83,7 +84,7 @@ class StackSampler:
                 clock.after(_PING_INTERVAL_S, ping)
 
         asked = questions.ask(process, SampleProcess(until if duration_s else 0.0), hear)
-        clock.after(duration_s + _PING_INTERVAL_S, ping)
+        clock.after(duration_s + _PROFILE_GRACE_S if duration_s else _PING_INTERVAL_S, ping)
 
     def _ping_timeout_s(self, process: str) -> float:
         for_threads_s = _PING_TIMEOUT_PER_THREAD_S * self._dumper.thread_count(process)

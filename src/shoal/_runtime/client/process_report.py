@@ -23,7 +23,6 @@ from shoal._core.protocol.messages import (
 )
 from shoal._runtime.client.metrics import metric_buffer
 from shoal._runtime.client.shell import OwnerShell
-from shoal.exceptions import RayError
 
 
 class ProcessReporter:
@@ -57,15 +56,19 @@ class ProcessReporter:
         self._answer_in_thread(peer, message, sample)
 
     def on_read_source(self, peer: str, message: ReadSource) -> None:
-        self._answer_in_thread(peer, message, lambda: linecache.getlines(message.path))
+        def read() -> list[str]:
+            lines = linecache.getlines(message.path)
+            return [line.encode(errors="replace").decode() for line in lines]
+
+        self._answer_in_thread(peer, message, read)
 
     def _answer_in_thread(
         self, peer: str, question: Question[ReplyT], reply: Callable[[], ReplyT]
     ) -> None:
-        """For lack of a thread or a descriptor there is no answer, and the program is not told."""
+        """If that fails, for lack of a thread, say, the program must not notice."""
 
         def answer() -> None:
-            with contextlib.suppress(OSError, RayError):
+            with contextlib.suppress(Exception):
                 self._shell.tell(peer, question.answer(reply()))
 
         with contextlib.suppress(RuntimeError):

@@ -16,7 +16,7 @@ from typing import Protocol
 from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.messages import ProcessStacks, SampleOutcome, Stack
 from shoal._runtime.debugging.frames import program_positions
-from shoal._runtime.debugging.sampling import describe_place
+from shoal._runtime.debugging.sampling import SAMPLE_INTERVAL_S, describe_place
 from shoal._runtime.linux.threads import (
     ThreadState,
     caught_signals,
@@ -97,7 +97,8 @@ def parse_dump(text: str) -> list[Stack]:
             for path, line, function in reversed(_FRAME.findall(block))
         ]
         if positions := program_positions([path for path, _, _ in places]):
-            stacks.append(Stack([describe_place(*places[each]) for each in positions]))
+            frames = [describe_place(*places[each]) for each in positions]
+            stacks.append(Stack(frames, seconds=SAMPLE_INTERVAL_S))
     return stacks
 
 

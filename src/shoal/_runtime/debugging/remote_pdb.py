@@ -187,6 +187,10 @@ class RemotePdb(pdb.Pdb):
 
     do_restart = do_run
 
+    def do_interact(self, arg: str) -> None:
+        """It is not available in a worker. Type statements at this prompt."""
+        self.error("`interact` is not available in a worker. Type statements at this prompt.")
+
     def _belongs_to_call(self, frame: FrameType) -> bool:
         """Not if the runtime has called it, which may hold its lock, or is running another call."""
         for caller in outwards(frame):

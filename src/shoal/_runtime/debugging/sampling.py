@@ -18,14 +18,14 @@ from shoal._core.protocol.messages import Frame, ProcessStacks, SampleOutcome, S
 from shoal._runtime.client.context import RunningCall, WorkerContext
 from shoal._runtime.debugging.frames import is_runtime, outwards, program_positions
 
-_INTERVAL_S = 0.01
+SAMPLE_INTERVAL_S = 0.01
+
 _REST_PER_WORK = 20  # Where a sample takes long, they get rarer, to leave the program its speed.
 _MOST_STACKS = 5000
 _MOST_FRAMES = 200
 _RUNTIME_FRAMES_SHOWN = 4  # Of a call that is in none of the program's code.
 _LONGEST_LINE = 300
 _CALL_RUNNERS = ("ThreadRunner.run", "CoroutineRunner._run")  # Each has the variable `call`.
-_EVENT_LOOP = "BaseEventLoop.run_forever"
 _FRAME_AND_AWAITED = (
     ("cr_frame", "cr_await"),
     ("ag_frame", "ag_await"),
@@ -48,7 +48,7 @@ class _Sample(NamedTuple):
 def sample_process(address: str, worker: WorkerContext | None, until: float) -> ProcessStacks:
     """Samples until a time of the monotonic clock, and at least once."""
     seconds: defaultdict[_Sample, float] = defaultdict(float)
-    previous = time.monotonic()
+    previous = time.monotonic() - SAMPLE_INTERVAL_S
     while True:
         cpu_before = time.thread_time()
         samples = list(_sample_all(worker))
@@ -59,7 +59,7 @@ def sample_process(address: str, worker: WorkerContext | None, until: float) -> 
         previous = now
         if now >= until:
             break
-        rest_s = max(_INTERVAL_S, _REST_PER_WORK * (time.thread_time() - cpu_before))
+        rest_s = max(SAMPLE_INTERVAL_S, _REST_PER_WORK * (time.thread_time() - cpu_before))
         time.sleep(min(rest_s, until - now))
     longest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MOST_STACKS]
     stacks = [_to_stack(sample, seconds[sample]) for sample in longest]
@@ -126,7 +126,8 @@ def _variable_of(frames: list[FrameType], functions: tuple[str, ...], name: str)
 
 def _suspended_coroutines(running: list[FrameType]) -> Iterator[list[FrameType]]:
     """The frames of each asyncio task that waits in the event loop that a thread is running."""
-    loop = _variable_of(running, (_EVENT_LOOP,), "self")
+    loop = _variable_of(running, ("BaseEventLoop.run_forever",), "self")
+    loop = loop or _variable_of(running, ("CoroutineRunner._run_loop",), "loop")  # As with uvloop.
     if loop is not None:
         for task in sys.modules["asyncio"].all_tasks(loop):
             frames = list(_awaited_frames(task.get_coro()))

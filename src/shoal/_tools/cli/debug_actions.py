@@ -39,9 +39,10 @@ _ENDINGS = {
 
 
 def show_pauses(address: str | None, subject: str | None, as_json: bool) -> None:
-    pauses = _find_pauses(connect(address), subject)
+    cluster = StateReader(connect(address))
+    pauses = _find_pauses(cluster, subject)
     if as_json:
-        click.echo(json.dumps(list(map(_record, pauses)), indent=2))
+        click.echo(json.dumps([_record(cluster, pause) for pause in pauses], indent=2))
     else:
         click.echo(_table(pauses) if pauses else _NOTHING_PAUSED)
 
@@ -121,7 +122,7 @@ def _read_line(prompt: str) -> str:
 
 
 def _choose(ask: Ask, subject: str | None) -> Pause | None:
-    pauses = _find_pauses(ask, subject)
+    pauses = _find_pauses(StateReader(ask), subject)
     if not pauses and subject is not None:
         raise ValueError(f"{subject!r:.100} is not paused. `shoal debug --list` shows what is.")
     if len(pauses) == 1 and subject is not None:
@@ -141,12 +142,11 @@ def _choose(ask: Ask, subject: str | None) -> Pause | None:
             return pauses[int(choice)]
         if choice:
             click.echo(f"{choice!r:.40} is not an index of this list.")
-        pauses = _find_pauses(ask, subject)
+        pauses = _find_pauses(StateReader(ask), subject)
 
 
-def _find_pauses(ask: Ask, subject: str | None) -> list[Pause]:
+def _find_pauses(cluster: StateReader, subject: str | None) -> list[Pause]:
     """The oldest first."""
-    cluster = StateReader(ask)
     cluster.query(StateQuery(StatePart.WORKERS))
     for gap in cluster.gaps:
         click.echo(gap, err=True)
@@ -194,12 +194,12 @@ def _table(pauses: list[Pause]) -> str:
     return columns(rows)
 
 
-def _record(pause: Pause) -> dict[str, object]:
+def _record(cluster: StateReader, pause: Pause) -> dict[str, object]:
     return {
         "name": pause.title,
         "task_id": pause.task.hex() or None,
         "actor_id": pause.actor_id.hex() or None,
-        "node_id": node_key_of(pause.worker),
+        "node_id": cluster.node_id_of(pause.worker),
         "pid": pause.pid,
         "path": pause.frame.path,
         "line": pause.frame.line,

@@ -129,7 +129,7 @@ def _stack_lines(stacks: list["Row"]) -> Iterator[str]:
 
 def _profile_lines(tree: list["Row"]) -> Iterator[str]:
     for root in tree:
-        yield f"  {root['title']}, {root['seconds']:.1f} s:"
+        yield f"  {root['title']}, {root['seconds']:.2f} s:"
         yield from _share_lines(root["children"], root["seconds"], depth=0)
 
 
