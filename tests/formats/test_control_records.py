@@ -33,6 +33,12 @@ LATER_KINDS = {
     "event",
     "dropped events",
     "head",
+    "dropped actors",
+    "dropped jobs",
+    "history start",
+    "task failure",
+    "task totals",
+    "task owner",
 }
 
 

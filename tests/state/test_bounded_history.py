@@ -2,36 +2,15 @@
 
 import os
 import signal
-from collections import defaultdict
 
 import pytest
 from support import eventually
 
 import shoal
 from shoal._core.agent.workers import printouts
-from shoal._core.owner import task_events as history
-from shoal._core.protocol.addresses import CONTROL
-from shoal._core.protocol.machine import Clock
-from shoal._core.protocol.messages import Answer, LogQuery, Printed, TaskKind
-from shoal._core.protocol.questions import Questions
+from shoal._core.protocol.messages import LogQuery, Printed
 from shoal.util import state
 from shoal.util.state.exception import RayStateApiException
-
-
-def test_an_owner_counts_what_it_drops_while_the_service_is_away(monkeypatch):
-    monkeypatch.setattr(history, "MOST_UNCONFIRMED_BYTES", 1)
-    outbox = defaultdict(list)
-    questions = Questions(outbox)
-    task_events = history.TaskEventBuffer(questions, Clock(lambda: 0.0))
-    for number in range(4):
-        task_events.add((number, TaskKind("f", "f", None), "worker", 1.0, 0.1, b""))
-        task_events.ship()
-    (first,) = outbox[CONTROL]
-    questions.on_answer(CONTROL, Answer(first.number))
-    assert [(len(sent.counts_by_name), sent.dropped) for sent in outbox[CONTROL]] == [
-        (1, 0),
-        (0, 3),
-    ]
 
 
 def test_a_chatty_worker_loses_its_own_oldest_lines_and_a_full_node_its_stalest(monkeypatch):

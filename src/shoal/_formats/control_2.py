@@ -111,6 +111,7 @@ class ActorIdentity(Struct):
     max_restarts: int
     interface: bytes  # Its methods, encoded as in a handle. Only for a named actor.
     is_library_helper: bool = False
+    is_internal: bool = False
 
 
 class ActorPhase(enum.Enum):
@@ -147,6 +148,7 @@ class Actor(Struct):
     lease: ActorLease | None
     kills: list[KillRequest] = field(default_factory=list)
     is_preempted: bool = False
+    life: "ActorLife | None" = None
 
 
 class ActorDeath(Struct):
@@ -155,6 +157,7 @@ class ActorDeath(Struct):
     restarts: int
     error: bytes  # Pickled.
     is_intended: bool = False
+    life: "ActorLife | None" = None
 
 
 class LogFormat(Struct):
@@ -293,6 +296,99 @@ class ActorPlacement(Struct):
     constructor: Constructor
     agent: str  # The one to ask first.
     is_anchored: bool
+
+
+# History
+
+
+class ErrorText(Struct):
+    """An error, as the lists show it."""
+
+    kind: str
+    text: str
+    exception: str
+    headline: str
+    raised_by_constructor: bool
+
+
+class ActorLife(Struct):
+    """An actor, as the lists show it. A time that is not known is 0."""
+
+    identity: ActorIdentity  # Without its interface.
+    creator: str
+    state: ActorPhase
+    restarts: int
+    requirements: Requirements | None
+    workers: list[str]
+    has_worker: bool
+    is_constructed: bool
+    created_at: float
+    started_at: float
+    constructed_at: float
+    ended_at: float
+    death: ErrorText | None
+    death_reason: str
+    has_failed: bool
+
+
+class TaskFunction(Struct):
+    """What the calls of one function or method have in common."""
+
+    name: str
+    function: str
+    requirements: Requirements | None  # None for a method.
+    is_internal: bool
+
+
+class TaskAttempt(Struct):
+    """An attempt that did not finish, or was a retry."""
+
+    serial: int
+    batch: int
+    owner_id: bytes
+    number: int
+    function: TaskFunction
+    actor_id: bytes
+    worker: str
+    began_at: float  # If `took_s` is negative, it never ran, and this is when it ended.
+    took_s: float
+    is_estimate: bool
+    outcome: str  # FINISHED, FAILED, CANCELLED, LOST, RETRIED or PREEMPTED.
+    attempt: int
+    parent_id: bytes
+    error: ErrorText | None
+
+
+class TaskCount(Struct):
+    """How many attempts of one name have had one outcome."""
+
+    name: str
+    is_actor_call: bool
+    is_internal: bool
+    outcome: str
+    count: int
+
+
+class UnfinishedTask(Struct):
+    """A task that its owner had not seen end."""
+
+    number: int
+    function: int  # A position in `TaskOwner.functions`.
+    actor_id: bytes
+    worker: str
+    attempt: int
+    parent_id: bytes
+    began_at: float
+
+
+class TaskOwner(Struct):
+    """How many of a live process's batches have been counted, and what it had yet to finish."""
+
+    next_batch: int
+    reported_at: float
+    functions: list[TaskFunction]
+    unfinished_counts: list[int]  # For each of the functions.
+    unfinished: list[UnfinishedTask]  # The oldest ones.
 
 
 # Placement groups
@@ -564,6 +660,12 @@ RECORD_TYPES: dict[str, Any] = {
     "actor": Actor,  # By actor id, in hex.
     "order": ActorPlacement,  # By actor id, in hex.
     "death": ActorDeath,  # By actor id, in hex.
+    "dropped actors": int,  # How many dead actors have been forgotten. Its key is empty.
+    "dropped jobs": int,  # How many ended drivers have been forgotten. Its key is empty.
+    "history start": float,  # When tasks began to be counted, or 0 for always. Its key is empty.
+    "task failure": TaskAttempt,  # By serial number.
+    "task totals": list[TaskCount],  # By job id. The key of the cluster's is empty.
+    "task owner": TaskOwner,  # By the process's address.
     "group": Group,  # By group id.
     "floor": list[RequestedBundles],  # Its key is empty.
     "package": bytes,  # An uploaded zip file, by its digest.

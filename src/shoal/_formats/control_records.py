@@ -8,7 +8,7 @@ import msgspec
 from shoal._core.control.records import Records
 from shoal._core.protocol.addresses import CONTROL
 from shoal._formats.control_2 import RECORD_TYPES
-from shoal._formats.conversion import accounts, actors, cluster, events, submissions
+from shoal._formats.conversion import accounts, actors, cluster, events, history, submissions
 
 T = TypeVar("T")
 
@@ -31,6 +31,12 @@ _CONVERSIONS = {
     "actor": _Conversion(actors.store_actor, actors.restore_actor),
     "order": _Conversion(actors.store_placement, actors.restore_placement),
     "death": _Conversion(actors.store_death, actors.restore_death),
+    "dropped actors": _Conversion(int, int),
+    "dropped jobs": _Conversion(int, int),
+    "history start": _Conversion(float, float),
+    "task failure": _Conversion(history.store_failure, history.restore_failure),
+    "task totals": _Conversion(history.store_totals, history.restore_totals),
+    "task owner": _Conversion(history.store_owner, history.restore_owner),
     "group": _Conversion(cluster.store_group, cluster.restore_group),
     "floor": _Conversion(cluster.store_floor, cluster.restore_floor),
     "package": _Conversion(bytes, bytes),

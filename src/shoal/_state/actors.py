@@ -4,10 +4,12 @@ from shoal._core.ids import ActorId, job_of
 from shoal._core.protocol.messages import (
     ActorProfile,
     ActorState,
+    ErrorSummary,
     ProfileActors,
     StatePart,
     StateQuery,
 )
+from shoal._state import history_notices
 from shoal._state.attempts import current_worker
 from shoal._state.fields import milliseconds, request_fields
 from shoal._state.reader import Row, StateReader
@@ -18,6 +20,7 @@ def actor_rows(cluster: StateReader) -> list[Row]:
     """The live ones first, and then the newest first."""
     actors = sorted(cluster.actors.values(), key=lambda each: (bool(each.death), -each.created_at))
     cluster.query(StateQuery(StatePart.WORKERS))  # For the pids.
+    cluster.notices += history_notices.about_actors(cluster.history_gaps)
     return [_actor_row(cluster, actor) for actor in actors]
 
 
@@ -60,8 +63,12 @@ def _actor_row(cluster: StateReader, actor: ActorProfile) -> Row:
         "num_restarts": actor.restarts,
         "start_time_ms": milliseconds(actor.created_at),
         "end_time_ms": milliseconds(actor.ended_at),
+        "is_internal": info.is_internal,
+        "has_failed": actor.has_failed,
         **request_fields(actor.request),
     }
+    if actor.request is None:
+        row["required_resources"] = None  # It is not known, which differs from asking for nothing.
     if actor.death is not None:
         environment = actor.request.environment if actor.request else ""
         context = {
@@ -70,5 +77,13 @@ def _actor_row(cluster: StateReader, actor: ActorProfile) -> Row:
             "reason": actor.death_reason,
             **{key: row[key] for key in ("actor_id", "class_name", "name", "pid")},
         }
+        row["death_summary"] = redact_error(_death_summary(actor, actor.death), environment)
         row["death_cause"] = {"actor_died_error_context": context}
     return row
+
+
+def _death_summary(actor: ActorProfile, death: ErrorSummary) -> str:
+    """Why it died, in one line, and without the words that only name the actor."""
+    info = actor.info
+    name = f"Actor {info.class_name} ({info.name or info.actor_id.hex()})"
+    return death.headline.removeprefix(f"{death.kind}: {name}: ")

@@ -20,15 +20,17 @@ from shoal._core.ids import (
 )
 from shoal._core.protocol.addresses import process_id_of
 from shoal._core.protocol.messages import (
+    NO_DURATION,
     ActorProfile,
     ActorState,
     ErrorSummary,
+    KeptAttempt,
     PendingTask,
     ProcessReport,
-    TaskCounts,
     TaskEventBatch,
     TaskHistory,
     TaskKind,
+    TaskOutcome,
     pending_state,
 )
 
@@ -46,11 +48,13 @@ class Attempt(NamedTuple):
     actor_id: ActorId
     worker: str
     began: float  # If `took_s` is negative, this is when it ended.
-    took_s: float  # Negative if it never ran, or its worker was lost.
+    took_s: float  # Negative if it is not known to have run.
     state: str
     attempt: int = 0
     parent: TaskId = NO_TASK
     error: ErrorSummary | None = None
+    outcome: TaskOutcome | None = None  # Once it has ended.
+    is_estimate: bool = False  # Its worker never answered, so its times are its owner's estimate.
 
     @property
     def task_id(self) -> TaskId:
@@ -69,8 +73,18 @@ class Attempt(NamedTuple):
         return self.state in (FINISHED, FAILED)
 
     @property
+    def is_failure(self) -> bool:
+        """Whether a program's task has failed for good."""
+        return self.outcome is TaskOutcome.FAILED and not self.kind.is_internal
+
+    @property
     def start_time(self) -> float | None:
         return self.began if self.began and self.took_s >= 0 else None
+
+    @property
+    def duration_s(self) -> float | None:
+        """Of an attempt that has ended, and is known to have run."""
+        return self.took_s if self.has_ended and self.start_time else None
 
     @property
     def end_time(self) -> float | None:
@@ -82,8 +96,8 @@ class TaskEventCache:
 
     def __init__(self) -> None:
         self.next_serial = 0
-        self.dropped = 0
-        self.counts_by_name: dict[str, TaskCounts] = {}
+        self.next_older_serial = 0
+        self._older: dict[int, Attempt] = {}  # What is left of dropped batches, by serial number.
         self._batches: deque[tuple[int, list[Attempt]]] = deque()  # With their serial numbers.
 
     def update(self, history: TaskHistory) -> None:
@@ -92,11 +106,37 @@ class TaskEventCache:
         for serial, (owner, encoded) in enumerate(history.batches, history.first):
             self._batches.append((serial, _decode_batch(owner, encoded)))
         self.next_serial = history.first + len(history.batches)
-        self.dropped = history.dropped
-        self.counts_by_name = history.counts_by_name
+        older = self._older | {each.serial: _from_kept(each) for each in history.older}
+        self._older = {serial: older[serial] for serial in history.older_serials}
+        if history.older:
+            self.next_older_serial = history.older[-1].serial + 1
 
     def newest_first(self) -> list[Attempt]:
-        return [attempt for _, batch in reversed(self._batches) for attempt in reversed(batch)]
+        recent = [attempt for _, batch in reversed(self._batches) for attempt in reversed(batch)]
+        return [*recent, *reversed(self._older.values())]
+
+
+def state_after(outcome: TaskOutcome) -> str:
+    """Ray's state of an attempt that has ended."""
+    return FINISHED if outcome is TaskOutcome.FINISHED else FAILED
+
+
+def _from_kept(kept: KeptAttempt) -> Attempt:
+    return Attempt(
+        owner=kept.owner,
+        number=kept.number,
+        kind=kept.kind,
+        actor_id=kept.actor_id,
+        worker=kept.worker,
+        began=kept.began,
+        took_s=kept.took_s,
+        state=state_after(kept.outcome),
+        attempt=kept.attempt,
+        parent=kept.parent,
+        error=kept.error,
+        outcome=kept.outcome,
+        is_estimate=kept.is_estimate,
+    )
 
 
 def _decode_batch(owner: str, encoded: bytes) -> list[Attempt]:
@@ -115,16 +155,20 @@ def _decode_batch(owner: str, encoded: bytes) -> list[Attempt]:
         repeat(0),
         repeat(NO_TASK),
         repeat(None),
+        repeat(TaskOutcome.FINISHED),
+        repeat(False),
         strict=False,
     )
     attempts: list[Attempt] = list(map(tuple.__new__, repeat(Attempt), rows))
     for detail in batch.details:
-        has_failed = detail.error_summary >= 0
+        has_error = detail.error_summary >= 0
         attempts[detail.position] = attempts[detail.position]._replace(
-            state=FAILED if has_failed else FINISHED,
+            state=state_after(detail.outcome),
             attempt=detail.attempt,
             parent=detail.parent,
-            error=batch.error_summaries[detail.error_summary] if has_failed else None,
+            error=batch.error_summaries[detail.error_summary] if has_error else None,
+            outcome=detail.outcome,
+            is_estimate=detail.is_estimate,
         )
     return attempts
 
@@ -171,13 +215,16 @@ def creation_of(actor: ActorProfile) -> Attempt:
     function = f"{info.class_name}.__init__"
     worker = current_worker(actor)
     began, took_s = actor.housed_at, 0.0
-    if actor.constructed_at:
-        state = FINISHED
-        took_s = actor.constructed_at - began
+    outcome = None
+    if actor.is_constructed:
+        state, outcome = FINISHED, TaskOutcome.FINISHED
+        took_s = actor.constructed_at - began if began else NO_DURATION
+        began = began or actor.constructed_at
     elif actor.state is ActorState.DEAD:
         state = FAILED
+        outcome = TaskOutcome.FAILED if actor.has_failed else TaskOutcome.CANCELLED
+        took_s = actor.ended_at - began if began else NO_DURATION
         began = began or actor.ended_at
-        took_s = actor.ended_at - began if worker else -1.0
     elif worker:
         state = RUNNING
     else:
@@ -186,7 +233,10 @@ def creation_of(actor: ActorProfile) -> Attempt:
         owner=ProcessId(info.actor_id),
         number=task_number_of(creation_task_id(info.actor_id)),
         kind=TaskKind(
-            f"{info.name}:{function}" if info.name else function, function, actor.request
+            name=f"{info.name}:{function}" if info.name else function,
+            function=function,
+            request=actor.request,
+            is_internal=info.is_internal,
         ),
         actor_id=info.actor_id,
         worker=worker,
@@ -195,9 +245,10 @@ def creation_of(actor: ActorProfile) -> Attempt:
         state=state,
         attempt=actor.restarts,
         error=actor.death if state == FAILED else None,
+        outcome=outcome,
     )
 
 
 def current_worker(actor: ActorProfile) -> str:
     """The address of the worker that the actor has, or died in. Empty while it waits for one."""
-    return actor.workers[-1] if actor.housed_at and actor.workers else ""
+    return actor.workers[-1] if actor.has_worker else ""

@@ -119,7 +119,12 @@ def memory_rows(cluster: StateReader) -> list[Row]:
         )
         task_id = task_of(info.object_id).hex() if made_by else None
         copies = [_copy_row(cluster, node_id, blob) for node_id, blob in each.copies.items()]
-        if not made_by and info.owner and info.size > 0 and not cluster.history.dropped:
+        if (
+            not made_by
+            and info.owner
+            and info.size > 0
+            and not cluster.history_gaps.unlisted_attempts
+        ):
             made_by = "put"  # The history is complete, and no task in it made the object.
         rows.append(
             {

@@ -18,11 +18,12 @@ from shoal._core.protocol.messages import (
     ProcessReport,
     StatePart,
     StateQuery,
+    TaskOutcome,
 )
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.resources import STORE, UNIT
 from shoal._state.actors import state_of
-from shoal._state.attempts import FAILED, FINISHED, unfinished
+from shoal._state.attempts import FAILED, FINISHED, state_after, unfinished
 from shoal._state.node_details import NODE_PARTS, NodeDetails
 from shoal._state.reader import StateReader
 from shoal._state.utilization_metrics import utilization_metrics
@@ -75,18 +76,29 @@ class _ClusterCollector(Collector):
 
 
 def _work_metrics(cluster: StateReader, processes: dict[str, ProcessReport]) -> Iterator[Metric]:
-    ended, dropped = cluster.task_counts()
     tasks = Counter((attempt.kind.name, attempt.state) for attempt in unfinished(processes))
-    for name, counts in ended.items():
-        tasks[name, FINISHED] = counts.finished
-        tasks[name, FAILED] = counts.failed
+    outcomes: Counter[tuple[str, str]] = Counter()
+    for key, count in cluster.task_counts():
+        outcomes[key.name, key.outcome.value] += count
+        tasks.update({(key.name, FINISHED): 0, (key.name, FAILED): 0})  # Both series always exist.
+        if key.outcome is not TaskOutcome.PREEMPTED:
+            tasks[key.name, state_after(key.outcome)] += count
     about = "Attempts at tasks and actor calls. Ended ones are counted since the start."
     yield _gauge("ray_tasks", about, ["Name", "State"], tasks)
+    about = "Ended attempts. FAILED counts only those that were not retried."
+    family = CounterMetricFamily("shoal_task_attempts_total", about, labels=["Name", "Outcome"])
+    for labels, count in outcomes.items():
+        family.add_metric(labels, count)
+    yield family
     actors = Counter((actor.info.class_name, state_of(actor)) for actor in cluster.actors.values())
     yield _gauge("ray_actors", "Actors.", ["Name", "State"], actors)
     groups = Counter((group.state.value,) for group in cluster.groups)
     yield _gauge("ray_placement_groups", "Placement groups.", ["State"], groups)
+    gaps = cluster.history_gaps
+    about = "Dead actors that are no longer listed, nor counted in ray_actors."
+    yield CounterMetricFamily("shoal_history_dropped_actors_total", about, gaps.forgotten_actors)
     about = "Ended tasks that the history no longer has."
+    dropped = sum(gaps.unlisted_attempts.values())
     yield CounterMetricFamily("shoal_history_dropped_tasks_total", about, value=dropped)
 
 

@@ -8,7 +8,10 @@ from shoal._core.protocol.addresses import name_of, node_key_from_id, node_key_o
 from shoal._core.protocol.messages import (
     HISTORY_LIMIT,
     ActorProfile,
+    GetHistoryGaps,
+    GetTaskTotals,
     GroupRecord,
+    HistoryGaps,
     JobRecord,
     ListGroups,
     ListJobs,
@@ -27,6 +30,7 @@ from shoal._core.protocol.messages import (
     StateQuery,
     SubmissionReport,
     TaskCounts,
+    TaskOutcome,
 )
 from shoal._core.protocol.questions import Ask
 from shoal._core.scheduling import phrases
@@ -34,11 +38,10 @@ from shoal._core.scheduling.node_view import NodeView
 from shoal._runtime.client import current
 from shoal._runtime.client.site_lookup import find_site
 from shoal._runtime.net.client import ask_control
+from shoal._state import history_notices
 from shoal._state.attempts import Attempt, TaskEventCache, creation_of, unfinished
 
 Row = dict[str, Any]
-
-_BEYOND_ALL_BATCHES = 2**62  # A serial number that no batch of task events has.
 
 
 def connect(address: str | None, timeout_s: float = 30) -> Ask:
@@ -130,13 +133,17 @@ class StateReader:
     @cached_property
     def history(self) -> TaskEventCache:
         """It is up to date if a query that asks every process came first."""
-        self._history.update(self.ask(ListTaskEvents(self._history.next_serial)))
-        return self._history
+        cache = self._history
+        cache.update(self.ask(ListTaskEvents(cache.next_serial, cache.next_older_serial)))
+        return cache
 
-    def task_counts(self) -> tuple[dict[str, TaskCounts], int]:
-        """Ended attempts by name since the start, and how many the history has dropped."""
-        history = self.ask(ListTaskEvents(_BEYOND_ALL_BATCHES))
-        return history.counts_by_name, history.dropped
+    @cached_property
+    def history_gaps(self) -> HistoryGaps:
+        return self.ask(GetHistoryGaps())
+
+    def task_counts(self) -> TaskCounts:
+        """The attempts that have ended since the cluster's first start, listed or not."""
+        return self.ask(GetTaskTotals()).of_cluster
 
     def live_nodes(self) -> list[NodeView]:
         """The nodes that are alive and run work."""
@@ -146,43 +153,44 @@ class StateReader:
     def ended_attempts(self) -> list[Attempt]:
         """The newest first."""
         self.query(StateQuery(StatePart.ACTIVITY))
-        self._note_dropped_history()
-        return self.history.newest_first()
+        attempts = self.history.newest_first()
+        self.notices += history_notices.about_attempts(self.history_gaps)
+        return attempts
 
-    def attempts(self, only: TaskId = NO_TASK) -> list[Attempt]:
+    def attempts(self, only: TaskId = NO_TASK, with_preempted: bool = False) -> list[Attempt]:
         """Those that run, then those that wait, then the ended ones from the newest.
 
-        `only` narrows them to the attempts of one task.
+        `only` narrows them to the attempts of one task. A run that was preempted is left out unless
+        it is asked for, since it has the same attempt number as the run after it.
         """
         _, processes = self.query(StateQuery(StatePart.TASKS | StatePart.WORKERS, task=only))
         live = list(unfinished(processes))
-        ended = self.history.newest_first()
+        history = self.history.newest_first()
+        preempted = TaskOutcome.PREEMPTED
+        ended = [attempt for attempt in history if attempt.outcome is not preempted]
         if live:  # Some may have ended since their owner answered.
             numbers = {attempt.number for attempt in live}
             known = {(a.owner, a.number, a.attempt) for a in ended if a.number in numbers}
             live = [a for a in live if (a.owner, a.number, a.attempt) not in known]
+        if with_preempted:
+            ended = history
         creations = [creation_of(actor) for actor in self.actors.values()]
         live += [attempt for attempt in creations if not attempt.has_ended]
         ended += [attempt for attempt in creations if attempt.has_ended]
         live.sort(key=lambda attempt: attempt.state != "RUNNING")
         ended.sort(key=lambda attempt: attempt.began + max(0.0, attempt.took_s), reverse=True)
-        self._note_dropped_history()
         if omitted := sum(each.omitted_tasks for each in processes.values()):
             self.gaps.append(
                 f"A process lists its first {HISTORY_LIMIT:,} unfinished tasks, and there are "
                 f"{omitted:,} more."
             )
+        attempts = live + ended
         if only:
             number, owner = task_number_of(only), owner_of(only)
-            return [a for a in (*live, *ended) if a.number == number and a.owner == owner]
-        return live + ended
-
-    def _note_dropped_history(self) -> None:
-        if dropped := self.history.dropped:
-            self.notices.append(
-                f"The history keeps the latest {HISTORY_LIMIT:,} tasks, and {dropped:,} older ones "
-                "have been dropped."
-            )
+            attempts = [a for a in attempts if a.number == number and a.owner == owner]
+        if not (only and _has_every_attempt(attempts)):
+            self.notices += history_notices.about_attempts(self.history_gaps)
+        return attempts
 
     def node_of(self, address: str) -> NodeRecord | None:
         return self.nodes.get(node_key_of(address))
@@ -210,3 +218,8 @@ class StateReader:
         if actor := self.actors_by_worker.get(name):
             role = f"actor {actor.info.class_name}"
         return f"{role} (pid {pid})" if pid else role
+
+
+def _has_every_attempt(of_one_task: list[Attempt]) -> bool:
+    numbers = {attempt.attempt for attempt in of_one_task}
+    return bool(numbers) and len(numbers) > max(numbers)

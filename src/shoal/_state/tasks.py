@@ -1,5 +1,6 @@
 """Attempts at tasks as rows, under the names of Ray's fields."""
 
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,50 +42,50 @@ class TaskRow:
     Each field is worked out only when it is read, since a filter reads one field of many rows.
     """
 
-    __slots__ = ("_attempt", "_cluster")
+    __slots__ = ("attempt", "_cluster")
 
     language = "PYTHON"
 
     def __init__(self, attempt: Attempt, cluster: StateReader) -> None:
-        self._attempt = attempt
+        self.attempt = attempt
         self._cluster = cluster
 
     def get(self, field: str) -> Any:
         if hasattr(TaskRow, field):
             return getattr(self, field)
-        return request_fields(self._attempt.kind.request).get(field)
+        return request_fields(self.attempt.kind.request).get(field)
 
     @property
     def task_id(self) -> str:
-        return self._attempt.task_id.hex()
+        return self.attempt.task_id.hex()
 
     @property
     def attempt_number(self) -> int:
-        return self._attempt.attempt
+        return self.attempt.attempt
 
     @property
     def name(self) -> str:
-        return self._attempt.kind.name
+        return self.attempt.kind.name
 
     @property
     def state(self) -> str:
-        return self._attempt.state
+        return self.attempt.state
 
     @property
     def job_id(self) -> str:
-        return self._attempt.job_id
+        return self.attempt.job_id
 
     @property
     def actor_id(self) -> str | None:
-        return self._attempt.actor_id.hex() or None
+        return self.attempt.actor_id.hex() or None
 
     @property
     def type(self) -> str:
-        return type_of(self._attempt)
+        return type_of(self.attempt)
 
     @property
     def func_or_class_name(self) -> str:
-        attempt = self._attempt
+        attempt = self.attempt
         if not attempt.actor_id or attempt.is_creation:
             return attempt.kind.function
         actor = self._cluster.actors.get(attempt.actor_id)
@@ -93,7 +94,7 @@ class TaskRow:
     @property
     def parent_task_id(self) -> str:
         """As in Ray, the parent of a task that a driver submitted has an id made from the job."""
-        attempt, cluster = self._attempt, self._cluster
+        attempt, cluster = self.attempt, self._cluster
         owner = attempt.owner.hex()
         if attempt.is_creation:
             owner = name_of(cluster.actors[attempt.actor_id].creator)
@@ -106,37 +107,48 @@ class TaskRow:
 
     @property
     def node_id(self) -> str | None:
-        return self._cluster.node_id_of(self._attempt.worker)
+        return self._cluster.node_id_of(self.attempt.worker)
 
     @property
     def worker_id(self) -> str | None:
-        return worker_id(self._attempt.worker)
+        return worker_id(self.attempt.worker)
 
     @property
     def worker_pid(self) -> int | None:
-        return self._cluster.pid_of(self._attempt.worker)
+        return self._cluster.pid_of(self.attempt.worker)
 
     @property
     def error_type(self) -> str | None:
-        attempt = self._attempt
-        if attempt.error is None:
-            return None
-        if attempt.is_creation and attempt.error.raised_by_constructor:
-            return "TASK_EXECUTION_EXCEPTION"
-        return _ERROR_TYPES.get(attempt.error.kind, "SYSTEM_ERROR")
+        return error_type_of(self.attempt)
 
     @property
     def error_message(self) -> str | None:
-        attempt = self._attempt
-        if attempt.error is None:
-            return None
-        actor = self._cluster.actors.get(attempt.actor_id)
-        request = attempt.kind.request or (actor.request if actor else None)
-        return redact_error(attempt.error.text, request.environment if request else "")
+        return self._redact(self.attempt.error.text) if self.attempt.error else None
+
+    @property
+    def error_summary(self) -> str | None:
+        return self._redact(self.attempt.error.headline) if self.attempt.error else None
+
+    @property
+    def exception_type(self) -> str | None:
+        return self.attempt.error.exception if self.attempt.error else None
+
+    @property
+    def outcome(self) -> str | None:
+        return self.attempt.outcome.value if self.attempt.outcome else None
+
+    @property
+    def is_internal(self) -> bool:
+        return self.attempt.kind.is_internal
+
+    @property
+    def duration_s(self) -> float | None:
+        """So far, for one that is running."""
+        return elapsed_s(self.attempt, time.time())
 
     @property
     def is_debugger_paused(self) -> bool:
-        attempt, pauses = self._attempt, self._cluster.pauses
+        attempt, pauses = self.attempt, self._cluster.pauses
         task = NO_TASK if attempt.is_creation else attempt.task_id
         is_there = any((each.worker, each.task) == (attempt.worker, task) for each in pauses)
         return is_there and not attempt.has_ended
@@ -147,16 +159,37 @@ class TaskRow:
 
     @property
     def start_time_ms(self) -> int | None:
-        return milliseconds(self._attempt.start_time)
+        return milliseconds(self.attempt.start_time)
 
     @property
     def end_time_ms(self) -> int | None:
-        return milliseconds(self._attempt.end_time)
+        return milliseconds(self.attempt.end_time)
 
     @property
     def events(self) -> list[Row]:
         times = [("RUNNING", self.start_time_ms), (self.state, self.end_time_ms)]
-        return [{"state": state, "created_ms": time} for state, time in times if time]
+        return [{"state": state, "created_ms": ms} for state, ms in times if ms]
+
+    def _redact(self, text: str) -> str:
+        request = self.attempt.kind.request
+        if request is None and (actor := self._cluster.actors.get(self.attempt.actor_id)):
+            request = actor.request
+        return redact_error(text, request.environment if request else "")
+
+
+def elapsed_s(attempt: Attempt, now: float) -> float | None:
+    """How long it ran, or has been running. None if that is not known."""
+    if attempt.has_ended:
+        return attempt.duration_s
+    return max(0.0, now - attempt.began) if attempt.began else None
+
+
+def error_type_of(attempt: Attempt) -> str | None:
+    if attempt.error is None:
+        return None
+    if attempt.is_creation and attempt.error.raised_by_constructor:
+        return "TASK_EXECUTION_EXCEPTION"
+    return _ERROR_TYPES.get(attempt.error.kind, "SYSTEM_ERROR")
 
 
 def type_of(attempt: Attempt) -> str:

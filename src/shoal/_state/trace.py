@@ -49,5 +49,10 @@ def _event(attempt: Attempt, process: str, thread: str) -> dict[str, Any]:
         "tid": thread,
         "ts": attempt.began * 1e6,
         "dur": attempt.took_s * 1e6,
-        "args": {"task_id": attempt.task_id.hex(), "succeeded": attempt.state == FINISHED},
+        "args": {
+            "task_id": attempt.task_id.hex(),
+            "succeeded": attempt.state == FINISHED,
+            "outcome": attempt.outcome,
+            "is_estimate": attempt.is_estimate,
+        },
     }

@@ -27,6 +27,7 @@ def redact_environment(description: str) -> str:
 def redact_values(text: str, variables: Mapping[str, str]) -> str:
     """Puts ${NAME} in place of each variable's value, and hides credentials in URLs."""
     names = {value: name for name, value in variables.items() if len(value) >= _SHORTEST_SECRET}
+    names.pop(HIDDEN, None)  # The variables have been redacted already.
     # Errors often show a value as `repr` does, with its special characters escaped.
     names |= {repr(value)[1:-1]: name for value, name in names.items()}
     if names:

@@ -41,6 +41,27 @@ _OPTIONS_OF_ALL_METHODS = (
     "enable_task_events",
     "_actor_generator_backpressure_num_objects",
 )
+# The libraries' actors that only keep books. One that runs a user's code is never internal.
+_INTERNAL_CLASSES = {
+    # Shoal's
+    "Mailbox",
+    "_QueueActor",
+    # Ray Data's
+    "_StatsActor",
+    "_StatsSummaryActor",
+    "_MemActor",
+    "_BlockPretcher",
+    "_AutoscalingCoordinatorActor",
+    "AutoscalingRequester",
+    "ActorLocationTracker",
+    # Ray Train's
+    "TrainStateActor",
+    "SynchronizationActor",
+    "PlacementGroupCleaner",
+    # Ray Serve's
+    "ServeController",
+    "ProxyActor",
+}
 _BUILT_IN_METHODS = {
     "__ray_ready__": MethodSpec([]),
     "__ray_terminate__": MethodSpec([]),
@@ -321,6 +342,7 @@ class ActorClass(Generic[T_co]):
             max_pending_calls=option(options, "max_pending_calls", -1),
             defaults={key: options.get(key) for key in _OPTIONS_OF_ALL_METHODS},
             cluster_id=client.site.cluster_id,
+            is_internal=_is_internal(definition.cls),
         )
 
     def _make_info(self, client: Client, interface: bytes) -> ActorInfo:
@@ -337,4 +359,9 @@ class ActorClass(Generic[T_co]):
             interface=interface if name else b"",  # Only `get_actor` needs it from there.
             is_library_helper=lifetime == "detached"
             and self._definition.cls.__module__.startswith(("ray.data.", "ray.train.")),
+            is_internal=_is_internal(self._definition.cls),
         )
+
+
+def _is_internal(cls: type) -> bool:
+    return cls.__name__ in _INTERNAL_CLASSES and cls.__module__.startswith(("shoal.", "ray."))

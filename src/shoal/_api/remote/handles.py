@@ -56,6 +56,7 @@ class ActorInterface(msgspec.Struct, array_like=True, dict=True):
     max_pending_calls: int
     defaults: dict[str, Any]  # Options of all its methods.
     cluster_id: str
+    is_internal: bool = False
 
     @functools.cached_property
     def prepared(self) -> dict[str, tuple[Signature, TaskSpec]]:
@@ -74,6 +75,7 @@ class ActorInterface(msgspec.Struct, array_like=True, dict=True):
         retries = option(options, "max_task_retries", 0)
         spec = make_task_spec(f"{self.class_name}.{name}", options, method.is_generator, retries)
         spec.method = name
+        spec.is_internal = self.is_internal
         spec.labels = option(self.defaults, "_labels", {}) | spec.labels  # A call adds to them.
         return spec
 

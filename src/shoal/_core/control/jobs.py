@@ -33,6 +33,7 @@ class JobManager:
         saved = records.restore("job", JobRecord).values()
         self._running = {job.driver: job for job in saved if job.is_running}
         self._ended = {job.driver: job for job in saved if not job.is_running}
+        self.forgotten = records.restore("dropped jobs", int).get("", 0)
         for driver in self._running:
             outbox[driver].append(Ping())  # If it has ended meanwhile, this finds out.
 
@@ -57,7 +58,17 @@ class JobManager:
             job.ended_at = self._clock.date()
             self._records.save("job", peer, job)
         if len(self._ended) > _ENDED_KEPT:
-            self._records.erase("job", self._ended.pop(next(iter(self._ended))).driver)
+            self._forget_one()
+
+    def _forget_one(self) -> None:
+        """The oldest of those that failed, or of the others, whichever are more."""
+        failed = [job for job in self._ended.values() if job.uncaught]
+        others = [job for job in self._ended.values() if not job.uncaught]
+        driver = max(others, failed, key=len)[0].driver
+        del self._ended[driver]
+        self.forgotten += 1
+        self._records.erase("job", driver)
+        self._records.save("dropped jobs", "", self.forgotten)
 
 
 class JobShutdown:

@@ -11,11 +11,14 @@ import msgspec
 
 from shoal._core.protocol.messages import (
     ActorInfo,
+    ActorProfile,
     ActorSpec,
     ActorState,
     Job,
     Part,
     RunAssignment,
+    TaskCounts,
+    UnfinishedTasks,
     Usage,
 )
 from shoal._core.scheduling.request import Request
@@ -49,6 +52,7 @@ class SavedActor(Part):
     lease: tuple[str, int, str] | None  # Agent, number and worker.
     kills: list[tuple[str, int]] = msgspec.field(default_factory=list)  # Asker and question.
     is_preempted: bool = False  # Why it is restarting.
+    profile: ActorProfile | None = None  # An earlier version saved none.
 
 
 class SavedPlacement(Part):
@@ -67,6 +71,21 @@ class SavedDeath(Part):
     restarts: int
     error: bytes
     is_intended: bool = False
+    profile: ActorProfile | None = None  # An earlier version saved none.
+
+
+class SavedTaskTotals(Part):
+    """The ended attempts of the cluster, or of one job."""
+
+    counts: TaskCounts
+
+
+class SavedTaskOwner(Part):
+    """A live process that has sent task events."""
+
+    next_batch: int = 0
+    reported_at: float = 0.0
+    unfinished: UnfinishedTasks | None = None
 
 
 class SavedAccount(Part):

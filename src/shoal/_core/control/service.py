@@ -16,6 +16,7 @@ from shoal._core.control.events import EventStore
 from shoal._core.control.garbage import GarbageCollections
 from shoal._core.control.groups.manager import GroupManager
 from shoal._core.control.head import HeadTracker
+from shoal._core.control.history.store import TaskEventStore
 from shoal._core.control.jobs import JobManager, JobShutdown
 from shoal._core.control.key_value import KeyValueStore
 from shoal._core.control.metrics import MetricStore
@@ -28,12 +29,13 @@ from shoal._core.control.settings import ControlSettings
 from shoal._core.control.state_queries import StateQueryRelay
 from shoal._core.control.submissions.files import FileStore, MemoryFileStore
 from shoal._core.control.submissions.wiring import Submissions
-from shoal._core.control.task_events import TaskEventStore
 from shoal._core.events.recorder import EventSink, discard
 from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.messages import (
     AskDurability,
     GetClusterId,
+    GetHistoryGaps,
+    HistoryGaps,
     LeaseGranted,
     LeaseRefused,
     RegisterNode,
@@ -129,7 +131,9 @@ class ControlService:
             # Agents take jobs' and actors' queues for those of one holder, so the numbers differ.
             first_number=first_number + _NUMBERS_PER_INCARNATION // 2,
         )
-        self.task_events = TaskEventStore(outbox, first_number)
+        self.task_events = TaskEventStore(
+            outbox, clock, questions, records, first_number, is_restart=cluster.incarnation > 1
+        )
         self.metrics = MetricStore(outbox)
         self.garbage = GarbageCollections(outbox, clock, nodes)
         self.debugging = DebuggingRelay(outbox, clock, nodes, questions)
@@ -168,6 +172,16 @@ class ControlService:
     def on_ask_durability(self, peer: str, message: AskDurability) -> None:
         self._outbox[peer].append(message.answer(self._is_durable))
 
+    def on_get_history_gaps(self, peer: str, message: GetHistoryGaps) -> None:
+        gaps = HistoryGaps(
+            unlisted_attempts=self.task_events.unlisted(),
+            forgotten_actors=self.actors.dead.forgotten,
+            forgotten_programs=self.jobs.forgotten,
+            restarted_at=self.task_events.restarted_at,
+            counted_since=self.task_events.counted_since,
+        )
+        self._outbox[peer].append(message.answer(gaps))
+
     # The service holds leases for actors and for submitted jobs. Each ignores those of the other.
 
     def on_lease_granted(self, peer: str, message: LeaseGranted) -> None:
@@ -197,6 +211,7 @@ class ControlService:
         self.submissions.peer_lost(peer)
         self.packages.peer_lost(peer, self.submissions.packages_needed)
         self.metrics.peer_lost(peer)
+        self.task_events.peer_lost(peer)
 
     # These six are the `NodeEvents`.
 
@@ -243,3 +258,4 @@ class ControlService:
         self.groups.table.check()
         self.submissions.check()
         self.events.check()
+        self.task_events.check()

@@ -61,6 +61,7 @@ class ActorConnection:
         self.runs_on = ""
         self.waiting: OrderedDict[int, Task] = OrderedDict()  # By number, in order.
         self.in_flight: dict[int, Task] = {}
+        self.busy_since = 0.0
         self.exit_calls: set[int] = set()  # Those in flight that have called `exit_actor`.
         self._outbox = outbox
         self._clock = clock
@@ -203,14 +204,15 @@ class ActorConnection:
             return
         if self.state is not ConnectionState.WAITING:
             self.transition(ConnectionState.WAITING)
-        self.worker = ""
+        self._tasks.note_interruption(self)
         unanswered = list(self.in_flight.values())
         self.in_flight = {}
         update = self.update
         if update.state is ActorState.DEAD:
             self._fail_all(unanswered)
-            return
-        self._send_again(unanswered)
+        else:
+            self._send_again(unanswered)
+        self.worker = ""  # Only now, so that the history says where those calls were.
         if update.state is ActorState.ALIVE:
             self.worker = update.worker
             self.runs_on = update.agent
@@ -230,9 +232,9 @@ class ActorConnection:
         was_preempted, self._was_preempted = self._was_preempted, False
         for task in unanswered:
             if was_preempted:
-                self._tasks.requeue(task)
+                self._tasks.requeue_preempted(task)
             else:
-                self._tasks.retry_or_fail(task, lambda _: self._unavailable("its process was lost"))
+                self._tasks.retry_or_fail(task, self._process_lost)
         self.waiting = OrderedDict(sorted(self.waiting.items()))
 
     def _stop_waiting_for_restart(self, update: ActorUpdate) -> None:
@@ -261,6 +263,8 @@ class ActorConnection:
         if task.is_rerun and self.is_ordered:
             self._lift_backpressure()
         task.sent_to = self
+        if not self.in_flight:
+            self.busy_since = self._clock.date()
         self.in_flight[task.number] = task
         self._outbox[worker].append(
             RunActorCall(
@@ -275,6 +279,14 @@ class ActorConnection:
             due = self._deadlines.due.get(task.number, 0.0)
             left_s = max(0.0, due - self._clock.now())
             self._outbox[worker].append(BeginWithin(task.number, left_s))
+
+    def _process_lost(self, task: Task) -> PackedValue:
+        if not task.may_retry:
+            return self._unavailable("its process was lost")
+        text = (
+            f"its process was lost. That was attempt {task.attempts + 1}, and the call is retried."
+        )
+        return failure_of(ActorUnavailableError(text, self.actor_id))
 
     def _unavailable(self, why: str) -> PackedValue:
         advice = "Set max_task_retries to have calls wait for it and run again."

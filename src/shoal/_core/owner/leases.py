@@ -76,6 +76,7 @@ class Leases:
         questions: Questions,
     ) -> None:
         self._outbox = outbox
+        self._date = clock.date
         self._references = references
         self._tasks = tasks
         self._functions = functions
@@ -190,6 +191,8 @@ class Leases:
         task.sent_to = lease
         task.ticket = lease.next_ticket
         lease.next_ticket += 1
+        if not lease.in_flight:
+            lease.busy_since = self._date()
         lease.in_flight[task.number] = task
         self._deposits.lend_references(task, lease.worker)
         self._outbox[lease.worker].append(Ping())  # A connection is how its death is noticed.
@@ -225,6 +228,7 @@ class Leases:
         if message.is_preempted:
             lease.preempted_ticket = message.begun
         if message.error:
+            self._tasks.note_interruption(lease)
             for task in [task for task in lease.in_flight.values() if task.ticket == message.begun]:
                 del lease.in_flight[task.number]
                 self._tasks.fail(task, system_failure(message.error))
@@ -338,6 +342,8 @@ class Leases:
         task.sent_to = lease
         task.ticket = ticket = lease.next_ticket
         lease.next_ticket = ticket + 1
+        if not lease.in_flight:
+            lease.busy_since = self._date()
         lease.in_flight[task.number] = task
         arguments = task.arguments
         self._outbox[worker].append(
@@ -384,10 +390,11 @@ class Leases:
     def _lose(self, lease: HeldLease, exit: WorkerExit) -> None:
         """Ends a lease whose worker has died, and retries or fails its tasks."""
         self._end(lease)
+        self._tasks.note_interruption(lease)
         while lease.in_flight:
             _, task = lease.in_flight.popitem()
             if task.ticket == lease.preempted_ticket:
-                self._tasks.requeue(task)
+                self._tasks.requeue_preempted(task)
             else:
                 self._tasks.retry_or_fail(task, partial(_crash_failure, exit))
         self._requester.request_enough(lease.queue)
@@ -407,10 +414,15 @@ def _crash_failure(exit: WorkerExit, task: Task) -> PackedValue:
     """The error of a task whose worker has died."""
     if exit.error:
         return system_failure(exit.error)
-    attempts = f"all {task.attempts + 1} attempts" if task.attempts else "its only attempt"
+    if task.may_retry:
+        sequel = f"That was attempt {task.attempts + 1}, and the task is retried"
+    elif task.attempts:
+        sequel = f"The task has used all {task.attempts + 1} attempts"
+    else:
+        sequel = "The task has used its only attempt"
     text = (
         f"It was running {task.spec.name}, and {exit.describe()}. "
-        f"The task has used {attempts} (max_retries={task.spec.max_retries})."
+        f"{sequel} (max_retries={task.spec.max_retries})."
     )
     node_died = exit.reason is ExitReason.NODE_DIED
     return failure_of(WorkerLostWithNodeError(text) if node_died else WorkerCrashedError(text))

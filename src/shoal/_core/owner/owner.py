@@ -100,7 +100,8 @@ class Owner:
         self.release_queue = ReleaseQueue(hooks.wake)
         self.questions = Questions(outbox)
         self.members = ClusterMembers(agent, outbox)
-        self.task_events = TaskEventBuffer(self.questions, clock, hooks.on_task_event)
+        pending: dict[int, Task] = {}
+        self.task_events = TaskEventBuffer(self.questions, clock, pending, hooks.on_task_event)
 
         self.blobs = Blobs(outbox, clock, self.release_queue, self.questions)
         self._shared_inputs = SharedInputs(outbox, clock)
@@ -117,6 +118,7 @@ class Owner:
         # Without other nodes, an object lasts for as long as its owner, and needs no lineage.
         self.lineage = Lineage(is_enabled=bool(host_port_of(address)))
         self.tasks = TaskManager(
+            pending=pending,
             outbox=outbox,
             references=references,
             objects=self.objects,

@@ -146,6 +146,8 @@ class HeldLease:
         "queue",
         "state",
         "in_flight",
+        "is_ordered",
+        "busy_since",
         "functions",
         "next_ticket",
         "reviewed_ticket",
@@ -173,6 +175,8 @@ class HeldLease:
         self.queue = queue
         self.state = HeldLeaseState.ACTIVE
         self.in_flight: dict[int, Task] = {}  # By number, in the order sent.
+        self.is_ordered = True
+        self.busy_since = 0.0
         self.functions = functions  # The numbers of those that its worker holds.
         self.next_ticket = grant.ticket
         self.reviewed_ticket = 0  # What `next_ticket` was at the last review.

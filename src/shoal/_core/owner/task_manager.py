@@ -25,7 +25,7 @@ from shoal._core.owner.records import (
 from shoal._core.owner.references import References
 from shoal._core.owner.streams import Stream
 from shoal._core.owner.task_events import TaskEventBuffer
-from shoal._core.owner.tasks import Task, pending_task_of
+from shoal._core.owner.tasks import Task, WorkerConnection, pending_task_of
 from shoal._core.protocol.machine import Outbox
 from shoal._core.protocol.messages import (
     ALL_ITEMS,
@@ -54,6 +54,7 @@ class TaskManager:
 
     def __init__(
         self,
+        pending: dict[int, Task],
         outbox: Outbox,
         references: References,
         objects: Objects,
@@ -62,7 +63,7 @@ class TaskManager:
         on_item_repeated: Callable[[ObjectRecord], None],
         on_stream_ended: Callable[[Task], None],
     ) -> None:
-        self.pending: dict[int, Task] = {}  # By number.
+        self.pending = pending  # By number.
         self._outbox = outbox
         self._references = references
         self._objects = objects
@@ -76,6 +77,8 @@ class TaskManager:
 
     def submit(self, task: Task) -> None:
         self.pending[task.number] = task
+        if not self._task_events.has_timer and task.spec.is_recorded:
+            self._task_events.start_timer()
         for record in task.returns:
             record.task = task
         if task.inputs is None:
@@ -114,9 +117,10 @@ class TaskManager:
             self._task_events.add_unanswered(task, error)
         elif spec.is_recorded:
             if error or task.attempts or task.parent is not None:
-                self._task_events.annotate_next(task, error)
+                self._task_events.annotate_next(task, error, message.retriable and task.may_retry)
             kind = spec.kind or spec.make_kind()
             self._task_events.add((task.number, kind, peer, began, took_s, task.route.actor_id))
+        connection.busy_since = began + took_s or connection.busy_since
         connection.on_answered(task, took_s)
         if message.retriable and task.may_retry:
             _mark_seen(values)
@@ -144,7 +148,9 @@ class TaskManager:
 
     def on_task_preempted(self, peer: str, message: TaskPreempted) -> None:
         task = self.pending.get(message.task)
-        if task is not None and task.worker == peer:
+        if task is not None and task.sent_to is not None and task.worker == peer:
+            self.note_interruption(task.sent_to)
+            self._task_events.add_preempted(task)
             _take_back(task, drops_later=False)
             self.requeue(task)
 
@@ -246,10 +252,18 @@ class TaskManager:
 
     # Attempts that get no answer
 
+    def note_interruption(self, connection: WorkerConnection) -> None:
+        """Call this before taking a worker's running tasks from it, so that they get a duration."""
+        self._task_events.note_interruption(connection)
+
+    def requeue_preempted(self, task: Task) -> None:
+        self._task_events.add_preempted(task)
+        self.requeue(task)
+
     def retry_or_fail(self, task: Task, error: Callable[[Task], PackedValue]) -> None:
         """For an attempt that began and will never answer."""
         if task.may_retry:
-            self._task_events.add_unanswered(task, _error_in(error(task)))
+            self._task_events.add_unanswered(task, _error_in(error(task)), is_retried=True)
             task.sent_to = None
             task.attempts += 1
             _send_again(task)
@@ -280,7 +294,7 @@ class TaskManager:
             error = _error_in(failure_of(TaskCancelledError(error_message=text)))
             for task in tasks[:_MOST_RECORDED_AT_EXIT]:
                 self._task_events.add_unanswered(task, error)
-        self._task_events.close(dropped=max(0, len(tasks) - _MOST_RECORDED_AT_EXIT))
+        self._task_events.close(cancelled=tasks[_MOST_RECORDED_AT_EXIT:])
 
     def close(self, failure: PackedValue) -> None:
         while self.pending:

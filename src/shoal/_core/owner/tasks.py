@@ -45,6 +45,7 @@ class TaskSpec:
         "call_options",
         "max_retries",
         "is_recorded",
+        "is_internal",
         "kind",
         "schedule_timeout_s",
         "is_dynamic",
@@ -65,6 +66,7 @@ class TaskSpec:
         self.call_options = call_options  # None if all have their defaults.
         self.max_retries = max_retries  # -1 for no limit.
         self.is_recorded = is_recorded  # Whether its attempts go into the history.
+        self.is_internal = False  # It is a method of an internal actor.
         self.kind: TaskKind | None = None  # Made when it is first needed.
         self.schedule_timeout_s = 0.0
         self.is_dynamic = False  # For `num_returns="dynamic"`.
@@ -81,7 +83,7 @@ class TaskSpec:
         if hasattr(self, "function"):
             self.kind = TaskKind(self.name, self.function.name, self.request)
         else:
-            self.kind = TaskKind(self.name, self.method, None)
+            self.kind = TaskKind(self.name, self.method, None, self.is_internal)
         return self.kind
 
 
@@ -109,6 +111,8 @@ class WorkerConnection(Protocol):
 
     worker: str
     in_flight: "dict[int, Task]"
+    is_ordered: bool  # Whether the worker runs them one at a time, in order.
+    busy_since: float  # The Unix time of its last answer, or of a later task that found it idle.
 
     @property
     def runs_on(self) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 import sys
 from typing import Any
 
@@ -11,6 +12,8 @@ from shoal._support.pickle_names import ENTRY_POINTS
 from shoal.exceptions import ActorDiedError, RayError, RayTaskError, _revive
 
 LONGEST_TEXT = 4096
+_LONGEST_HEADLINE = 1000
+_DESCRIPTION = re.compile(r"^([\w.<>]*\.)?(?P<exception>\w+)(:|$)(?P<message>.*)", re.M | re.S)
 
 
 def summarize_error(pickled: bytes) -> ErrorSummary:
@@ -18,22 +21,50 @@ def summarize_error(pickled: bytes) -> ErrorSummary:
     try:
         error = _load(pickled)
         text = str(error)
+        exception, message = _root_cause(error)
     except Exception:
-        return ErrorSummary(RayError.__name__, "The error could not be read.")
+        text = "The error could not be read."
+        return ErrorSummary(RayError.__name__, text, RayError.__name__, text)
     if len(text) > LONGEST_TEXT:
         text = f"{text[: LONGEST_TEXT // 4]}\n[...]\n{text[-LONGEST_TEXT * 3 // 4 :]}"
+    first_line = message.strip().partition("\n")[0].rstrip()
+    headline = f"{exception}: {first_line}" if first_line else exception
     return ErrorSummary(
         kind=type(error).__name__,
-        text=text.encode(errors="replace").decode(),
+        text=_encodable(text),
+        exception=_encodable(exception[:_LONGEST_HEADLINE]),
+        headline=_encodable(headline[:_LONGEST_HEADLINE]),
         raised_by_constructor=isinstance(error, ActorDiedError) and error.actor_init_failed,
     )
+
+
+def _root_cause(error: Any) -> tuple[str, str]:
+    """The class and the message of what was raised, beneath the runtime's wrappers."""
+    while isinstance(error, RayTaskError | ActorDiedError) and error.cause is not None:
+        error = error.cause
+    if isinstance(error, _Placeholder) and len(error.args) == 2:
+        # User code's exception, which travels as its pickle and its text in a traceback. That of
+        # a `SyntaxError` begins with indented lines of source.
+        if found := _DESCRIPTION.search(str(error.args[1])):
+            return found["exception"], found["message"]
+    if isinstance(error, _Placeholder):
+        return RayTaskError.__name__, ""
+    if isinstance(error, ActorDiedError) and error.detail:
+        return type(error).__name__, error.detail
+    return type(error).__name__, str(error)
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()
 
 
 class _Placeholder:
     """Stands in for every class and function that is not the runtime's."""
 
+    args: tuple[Any, ...] = ()
+
     def __init__(self, *args: object) -> None:
-        pass
+        self.args = args
 
     def __setstate__(self, state: object) -> None:
         pass

@@ -34,7 +34,9 @@ _AGENT_MARGIN_S = 1.5  # An agent gets this much longer than its processes.
 MEASURING_TIMEOUT_S = _PROCESS_TIMEOUT_S + _AGENT_MARGIN_S - 0.5
 """How long after a query has come an agent may wait for its own measurement."""
 
-_FROM_EVERY_PROCESS = StatePart.ACTIVITY | StatePart.TASKS | StatePart.OBJECTS
+_FROM_EVERY_PROCESS = (
+    StatePart.ACTIVITY | StatePart.TASKS | StatePart.TASK_COUNTS | StatePart.OBJECTS
+)
 
 
 def query_nodes(

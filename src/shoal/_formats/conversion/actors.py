@@ -2,8 +2,16 @@
 
 from shoal._core.control.records import SavedActor, SavedDeath, SavedPlacement
 from shoal._core.ids import ActorId, JobId
-from shoal._core.protocol.messages import ActorInfo, ActorSpec, ActorState, Job, Submission
+from shoal._core.protocol.messages import (
+    ActorInfo,
+    ActorProfile,
+    ActorSpec,
+    ActorState,
+    Job,
+    Submission,
+)
 from shoal._formats import control_2
+from shoal._formats.conversion.history import restore_error, store_error
 from shoal._formats.conversion.scheduling import (
     restore_policy,
     restore_request,
@@ -14,57 +22,116 @@ from shoal._formats.conversion.values import restore_value, store_value
 
 
 def store_actor(actor: SavedActor) -> control_2.Actor:
-    identity = control_2.ActorIdentity(
-        actor_id=actor.info.actor_id,
-        class_name=actor.info.class_name,
-        name=actor.info.name,
-        namespace=actor.info.namespace,
-        detached=actor.info.detached,
-        max_restarts=actor.info.max_restarts,
-        interface=actor.info.interface,
-        is_library_helper=actor.info.is_library_helper,
-    )
     return control_2.Actor(
-        identity=identity,
+        identity=_store_identity(actor.info),
         creator=actor.creator,
         state=control_2.ActorPhase[actor.state.name],
         restarts=actor.restarts,
         lease=control_2.ActorLease(*actor.lease) if actor.lease else None,
         kills=[control_2.KillRequest(sender, number) for sender, number in actor.kills],
         is_preempted=actor.is_preempted,
+        life=_store_profile(actor.profile) if actor.profile else None,
     )
 
 
 def restore_actor(stored: control_2.Actor) -> SavedActor:
-    identity, lease = stored.identity, stored.lease
+    lease = stored.lease
     return SavedActor(
-        info=ActorInfo(
-            actor_id=ActorId(identity.actor_id),
-            class_name=identity.class_name,
-            name=identity.name,
-            namespace=identity.namespace,
-            detached=identity.detached,
-            max_restarts=identity.max_restarts,
-            interface=identity.interface,
-            is_library_helper=identity.is_library_helper,
-        ),
+        info=_restore_identity(stored.identity),
         creator=stored.creator,
         state=ActorState[stored.state.name],
         restarts=stored.restarts,
         lease=(lease.agent, lease.number, lease.worker) if lease else None,
         kills=[(kill.sender, kill.number) for kill in stored.kills],
         is_preempted=stored.is_preempted,
+        profile=_restore_profile(stored.life) if stored.life else None,
     )
 
 
 def store_death(death: SavedDeath) -> control_2.ActorDeath:
     return control_2.ActorDeath(
-        restarts=death.restarts, error=death.error, is_intended=death.is_intended
+        restarts=death.restarts,
+        error=death.error,
+        is_intended=death.is_intended,
+        life=_store_profile(death.profile) if death.profile else None,
     )
 
 
 def restore_death(stored: control_2.ActorDeath) -> SavedDeath:
-    return SavedDeath(restarts=stored.restarts, error=stored.error, is_intended=stored.is_intended)
+    return SavedDeath(
+        restarts=stored.restarts,
+        error=stored.error,
+        is_intended=stored.is_intended,
+        profile=_restore_profile(stored.life) if stored.life else None,
+    )
+
+
+def _store_identity(info: ActorInfo) -> control_2.ActorIdentity:
+    return control_2.ActorIdentity(
+        actor_id=info.actor_id,
+        class_name=info.class_name,
+        name=info.name,
+        namespace=info.namespace,
+        detached=info.detached,
+        max_restarts=info.max_restarts,
+        interface=info.interface,
+        is_library_helper=info.is_library_helper,
+        is_internal=info.is_internal,
+    )
+
+
+def _restore_identity(stored: control_2.ActorIdentity) -> ActorInfo:
+    return ActorInfo(
+        actor_id=ActorId(stored.actor_id),
+        class_name=stored.class_name,
+        name=stored.name,
+        namespace=stored.namespace,
+        detached=stored.detached,
+        max_restarts=stored.max_restarts,
+        interface=stored.interface,
+        is_library_helper=stored.is_library_helper,
+        is_internal=stored.is_internal,
+    )
+
+
+def _store_profile(profile: ActorProfile) -> control_2.ActorLife:
+    return control_2.ActorLife(
+        identity=_store_identity(profile.info),
+        creator=profile.creator,
+        state=control_2.ActorPhase[profile.state.name],
+        restarts=profile.restarts,
+        requirements=store_request(profile.request) if profile.request else None,
+        workers=profile.workers,
+        has_worker=profile.has_worker,
+        is_constructed=profile.is_constructed,
+        created_at=profile.created_at,
+        started_at=profile.housed_at,
+        constructed_at=profile.constructed_at,
+        ended_at=profile.ended_at,
+        death=store_error(profile.death) if profile.death else None,
+        death_reason=profile.death_reason,
+        has_failed=profile.has_failed,
+    )
+
+
+def _restore_profile(stored: control_2.ActorLife) -> ActorProfile:
+    return ActorProfile(
+        info=_restore_identity(stored.identity),
+        creator=stored.creator,
+        state=ActorState[stored.state.name],
+        restarts=stored.restarts,
+        request=restore_request(stored.requirements) if stored.requirements else None,
+        workers=stored.workers,
+        has_worker=stored.has_worker,
+        is_constructed=stored.is_constructed,
+        created_at=stored.created_at,
+        housed_at=stored.started_at,
+        constructed_at=stored.constructed_at,
+        ended_at=stored.ended_at,
+        death=restore_error(stored.death) if stored.death else None,
+        death_reason=stored.death_reason,
+        has_failed=stored.has_failed,
+    )
 
 
 def store_placement(placement: SavedPlacement) -> control_2.ActorPlacement:

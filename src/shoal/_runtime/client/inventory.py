@@ -7,7 +7,9 @@ finds them instead, because each instance refers to its class.
 import gc
 import itertools
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 from shoal._core.ids import NIL_OBJECT, NO_ACTOR, TaskId, owner_of, task_number_of
@@ -49,6 +51,25 @@ def add_tasks(report: ProcessReport, owner: Owner, only: TaskId) -> None:
             kind = kinds.setdefault(task.spec.kind or task.spec.make_kind(), len(kinds))
             report.pending.append(_describe_task(task, kind))
     report.kinds = list(kinds)
+
+
+def add_task_counts(report: ProcessReport, owner: Owner) -> None:
+    """Counts the pending tasks by kind, and lists only those that a worker may have begun."""
+    counts: Counter[TaskKind] = Counter()
+    for spec, count in Counter(map(attrgetter("spec"), owner.tasks.pending.values())).items():
+        if spec.is_recorded:
+            counts[spec.kind or spec.make_kind()] += count
+    positions = {kind: position for position, kind in enumerate(counts)}
+    sent = owner.leases.running()
+    for connection in owner.actor_connections.by_actor.values():
+        most = 1 if connection.is_ordered else HISTORY_LIMIT
+        sent += itertools.islice(connection.in_flight.values(), most)
+    report.kinds, report.pending_by_kind = list(counts), list(counts.values())
+    report.pending = [
+        _describe_task(task, positions[task.spec.kind])
+        for task in sent
+        if task.spec.is_recorded and task.spec.kind in positions
+    ]
 
 
 def _describe_task(task: Task, kind: int) -> PendingTask:

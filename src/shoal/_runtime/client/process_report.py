@@ -81,11 +81,13 @@ class ProcessReporter:
             report.running = role.calls_under_way()
         if (waits := query.waits.get(owner.references.address)) is not None:
             report.waits = (role or owner.wait_reporter).describe_waits(waits)
-        if query.parts & (StatePart.TASKS | StatePart.OBJECTS):
+        if query.parts & (StatePart.TASKS | StatePart.TASK_COUNTS | StatePart.OBJECTS):
             from shoal._runtime.client import inventory  # Not needed at start-up.
 
             if StatePart.TASKS in query.parts:
                 inventory.add_tasks(report, owner, query.task)
+            if StatePart.TASK_COUNTS in query.parts:
+                inventory.add_task_counts(report, owner)
             if StatePart.OBJECTS in query.parts:
                 inventory.add_objects(report, owner)
         return report

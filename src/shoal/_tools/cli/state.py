@@ -13,6 +13,12 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.
 _limit_option = click.option(
     "--limit", type=click.IntRange(0), default=100, show_default=True, help="The most rows to show."
 )
+_internal_option = click.option(
+    "--internal",
+    "with_internal",
+    is_flag=True,
+    help="Include the libraries' own helper actors, and their calls.",
+)
 
 
 class Kind(click.Choice):  # type: ignore[type-arg]
@@ -36,6 +42,14 @@ class Kind(click.Choice):  # type: ignore[type-arg]
     metavar="KEY=VALUE",
     help="Show only rows that match. Also KEY!=VALUE. May be repeated.",
 )
+@click.option("--search", metavar="TEXT", help="Find tasks or actors by name, id or error.")
+@click.option(
+    "--sort",
+    "order",
+    metavar="[-]KEY",
+    help="Sort by a field. With a minus the largest is first, as in --sort=-duration_s.",
+)
+@_internal_option
 @_limit_option
 @click.option("--detail", is_flag=True, help="Show every field, errors among them.")
 @_json_option
@@ -49,6 +63,7 @@ def list_command(**flags: Any) -> None:
 @click.command("summary")
 @address_option
 @click.argument("kind", type=Kind(("tasks", "actors", "objects")), required=False)
+@_internal_option
 @_json_option
 def summary_command(**flags: Any) -> None:
     """Count tasks, actors and objects by state."""

@@ -15,6 +15,7 @@ from shoal._state.logs import FOLLOW_INTERVAL_S, LogFilter, LogReader
 from shoal._state.objects import memory_rows
 from shoal._state.reader import Row, StateReader, connect
 from shoal._state.trace import trace_events
+from shoal._tools.cli import list_options
 from shoal._tools.cli.columns import columns, escape_controls
 from shoal._tools.cli.memory_text import memory_entry, memory_total
 from shoal.util.state import _query
@@ -23,7 +24,17 @@ from shoal.util.state import _query
 _TABLES: dict[str, tuple[_query.Table[Any], tuple[str, ...]]] = {
     "tasks": (
         _query.TASKS,
-        ("task_id", "attempt_number", "name", "state", "node_id", "worker_pid", "error_type"),
+        (
+            "task_id",
+            "attempt_number",
+            "name",
+            "state",
+            "node_id",
+            "worker_pid",
+            "duration_s",
+            "error_type",
+            "error_summary",
+        ),
     ),
     "actors": (
         _query.ACTORS,
@@ -52,19 +63,35 @@ _TIMEOUT_S = 30.0
 
 
 def show_list(
-    address: str | None, kind: str, filters: list[str], limit: int, detail: bool, as_json: bool
+    address: str | None,
+    kind: str,
+    filters: list[str],
+    search: str | None,
+    order: str | None,
+    with_internal: bool,
+    limit: int,
+    detail: bool,
+    as_json: bool,
 ) -> None:
     table, shown = _TABLES[kind]
     conditions = list(map(_parse_filter, filters))
     with _read_cluster(address) as cluster:
         rows = table.select(cluster, conditions)
+        if search is not None:
+            rows = list_options.matching(cluster, kind, rows, search)
+        if not with_internal:
+            rows = list_options.without_internal(cluster, kind, rows, conditions)
+        if order is not None:
+            rows = list_options.in_order(table, rows, order)
+        if kind == "tasks" and filters:
+            list_options.note_outcomes(cluster, rows, conditions)
         names = table.schema.list_columns(detail)
         records = [table.record(row, detail).asdict() for row in rows[:limit]]
         if as_json:
             _print_json([{name: record[name] for name in names} for record in records])
         elif not rows:
             plural = kind.replace("-", " ")
-            click.echo(f"No {plural} match." if filters else f"No {plural}.")
+            click.echo(f"No {plural} match." if filters or search else f"No {plural}.")
         elif detail:
             click.echo("\n\n".join(map(_in_detail, records)))
         else:
@@ -93,12 +120,16 @@ def read_records(
 
 
 def show_summary(
-    address: str | None, kind: str | None, as_json: bool, timeout_s: float = _TIMEOUT_S
+    address: str | None,
+    kind: str | None,
+    as_json: bool,
+    with_internal: bool = True,
+    timeout_s: float = _TIMEOUT_S,
 ) -> None:
     with _read_cluster(address, timeout_s) as cluster:
         summaries = {
-            name: summarize(cluster)
-            for name, summarize in _query.SUMMARIES.items()
+            name: _query.summarize(cluster, name, with_internal)
+            for name in ("tasks", "actors", "objects")
             if kind in (None, name)
         }
         if as_json:
@@ -195,8 +226,15 @@ def _print_json(value: object) -> None:
 
 
 def _list_cell(name: str, row: Any) -> str:
-    text = _cell(name, row.get(name))
-    return f"{text} (paused)" if name == "state" and row.get("is_debugger_paused") else text
+    """A task's state comes with its outcome, so that a retry does not look like a failure."""
+    value = row.get(name)
+    if name == "state" and row.get("is_debugger_paused"):
+        value = f"{value} (paused)"
+    elif name == "state" and row.get("outcome") not in (None, value):
+        value = f"{value} ({row.get('outcome').lower()})"
+    elif name == "duration_s" and value is not None:
+        value = f"{value:.3f}"
+    return _cell(name, value)
 
 
 def _cell(name: str, value: Any) -> str:
@@ -225,11 +263,14 @@ def _summary_text(kind: str, summary: Row) -> str:
         (entry,) = entries.values()
         counts = [[name, f"{count:,}"] for name, count in entry["ref_type_counts"].items()]
         return columns([["OBJECTS", "REFERENCES"], *counts])
-    states = sorted({state for entry in entries.values() for state in entry["state_counts"]})
-    ranked = sorted(entries.items(), key=lambda each: -sum(each[1]["state_counts"].values()))
+    by_name = {name: dict(entry["state_counts"]) for name, entry in entries.items()}
+    for name, outcomes in summary.get("failed_outcomes", {}).items():
+        by_name[name] |= {"FAILED": 0, **outcomes}
+    states = sorted({state for each in by_name.values() for state in each})
+    ranked = sorted(by_name.items(), key=lambda each: -sum(each[1].values()))
     body = [
-        [_cell("name", name), *(f"{entry['state_counts'].get(state, 0):,}" for state in states)]
-        for name, entry in ranked
+        [_cell("name", name), *(f"{each.get(state, 0):,}" for state in states)]
+        for name, each in ranked
     ]
     return columns([[kind.upper(), *states], *body])
 

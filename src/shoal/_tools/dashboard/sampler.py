@@ -8,6 +8,7 @@ from shoal._core.protocol.messages import StatePart, StateQuery
 from shoal._core.protocol.questions import Ask
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.resources import STORE, UNIT
+from shoal._state.progress import ended_totals
 from shoal._state.reader import Row, StateReader
 from shoal.exceptions import RayError
 
@@ -33,7 +34,7 @@ class Sampler:
 def measure(cluster: StateReader) -> Row:
     """One sample. What it costs a process does not grow with the number of its tasks."""
     _, processes = cluster.query(StateQuery(StatePart.ACTIVITY))
-    counts_by_name, _ = cluster.task_counts()
+    ended = ended_totals(cluster)
     running = sum(len(each.running) for each in processes.values())
     views = cluster.live_nodes()
     used: Counter[str] = Counter()
@@ -48,8 +49,8 @@ def measure(cluster: StateReader) -> Row:
         "actors": sum(view.actors for view in views),
         "running": running,
         "waiting": max(0, sum(each.pending_count for each in processes.values()) - running),
-        "finished": sum(counts.finished for counts in counts_by_name.values()),
-        "failed": sum(counts.failed for counts in counts_by_name.values()),
+        "finished": ended["finished"],
+        "failed": ended["failed"],
         "resources": {name: {"used": used[name], "total": total[name]} for name in total},
     }
 

@@ -4,6 +4,7 @@ import dataclasses
 
 from shoal._core.protocol.messages import JobRecord
 from shoal._core.scheduling.resources import to_floats
+from shoal._state import history_notices
 from shoal._state.fields import milliseconds
 from shoal._state.reader import Row, StateReader
 from shoal.job_submission import DriverInfo, JobStatus, JobType
@@ -23,6 +24,7 @@ def job_rows(cluster: StateReader) -> list[Row]:
     for job in cluster.jobs_by_driver.values():
         if job.job_id not in job_ids and job.job_policy.job not in submission_ids:
             rows.append(_driver_row(cluster, job))
+    cluster.notices += history_notices.about_programs(cluster.history_gaps)
     return sorted(rows, key=lambda row: -(row["start_time"] or 0))
 
 

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
+from shoal._core.ids import short_id
 from shoal._state import summaries
 from shoal._state.actors import actor_rows
 from shoal._state.groups import group_rows
@@ -71,6 +72,8 @@ class Table(Generic[S]):
         column = column.lower()
         wanted = str(value).lower()
         is_equality = predicate == "="
+        if column == "node_id" and wanted == short_id(wanted):  # As the commands show it.
+            return lambda row: (short_id(str(row.get(column)).lower()) == wanted) == is_equality
         return lambda row: (str(row.get(column)).lower() == wanted) == is_equality
 
 
@@ -82,11 +85,20 @@ JOBS = Table(common.JobState, job_rows)
 WORKERS = Table(common.WorkerState, worker_rows)
 OBJECTS = Table(common.ObjectState, reference_rows)
 
-SUMMARIES: dict[str, Callable[[StateReader], Row]] = {
-    "tasks": lambda cluster: summaries.of_tasks(cluster.attempts()),
-    "actors": lambda cluster: summaries.of_actors(actor_rows(cluster)),
-    "objects": lambda cluster: summaries.of_objects(reference_rows(cluster)),
-}
+
+def summarize(cluster: StateReader, kind: str, with_internal: bool = True) -> Row:
+    """The summary of "tasks", "actors" or "objects"."""
+    if kind == "objects":
+        return summaries.of_objects(reference_rows(cluster))
+    if kind == "actors":
+        rows = actor_rows(cluster)
+        return summaries.of_actors([row for row in rows if with_internal or not row["is_internal"]])
+    attempts = cluster.attempts()
+    ended = cluster.task_counts() if cluster.history_gaps.unlisted_attempts else []
+    if not with_internal:
+        attempts = [attempt for attempt in attempts if not attempt.kind.is_internal]
+        ended = [(key, count) for key, count in ended if not key.is_internal]
+    return summaries.of_tasks(attempts, ended)
 
 
 def _checked(filters: Any) -> list[tuple[str, str, object]]:

@@ -215,7 +215,7 @@ def summarize_tasks(
 ) -> dict[str, Any]:
     """Counts of attempts by name and state, under the key "cluster"."""
     with read_cluster(address, timeout, raise_on_missing_output) as cluster:
-        return {"cluster": _query.SUMMARIES["tasks"](cluster)}
+        return {"cluster": _query.summarize(cluster, "tasks")}
 
 
 def summarize_actors(
@@ -225,7 +225,7 @@ def summarize_actors(
 ) -> dict[str, Any]:
     """Counts of actors by class and state, under the key "cluster"."""
     with read_cluster(address, timeout, raise_on_missing_output) as cluster:
-        return {"cluster": _query.SUMMARIES["actors"](cluster)}
+        return {"cluster": _query.summarize(cluster, "actors")}
 
 
 def summarize_objects(
@@ -235,7 +235,7 @@ def summarize_objects(
 ) -> dict[str, Any]:
     """Counts and sizes of objects, under the key "cluster"."""
     with read_cluster(address, timeout, raise_on_missing_output) as cluster:
-        return {"cluster": _query.SUMMARIES["objects"](cluster)}
+        return {"cluster": _query.summarize(cluster, "objects")}
 
 
 def _hex(id: object) -> str:

@@ -97,6 +97,12 @@ class TaskState(StateSchema):
     error_message: str | None = _detail()
     label_selector: dict[str, str] | None = _detail()
     fallback_strategy: dict[str, Any] | None = _detail()
+    # Ray lacks these fields.
+    outcome: str | None = _detail(filterable=True)  # It tells a retried attempt from a failure.
+    exception_type: str | None = _detail(filterable=True)
+    error_summary: str | None = _detail()
+    duration_s: float | None = _detail()
+    is_internal: bool | None = _detail(filterable=True)
     # Ray has these fields too. Here they are always None.
     creation_time_ms: None = _detail()
     profiling_data: None = _detail()
@@ -126,6 +132,9 @@ class ActorState(StateSchema):
     fallback_strategy: dict[str, Any] | None = _detail()
     start_time_ms: int | None = _detail()
     end_time_ms: int | None = _detail()
+    # Ray lacks these fields.
+    death_summary: str | None = _detail()
+    is_internal: bool | None = _detail(filterable=True)
     # Ray has these fields too. Here they are always None.
     repr_name: None = _detail()
     call_site: None = _detail()

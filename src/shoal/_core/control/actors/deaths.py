@@ -2,6 +2,7 @@
 
 import enum
 import pickle
+from collections import deque
 from collections.abc import Iterator
 
 from shoal._core.control.records import Records, SavedDeath
@@ -25,29 +26,58 @@ class DeathReason(enum.StrEnum):
 
 
 class DeadActors:
-    """The actors that died most recently."""
+    """The actors that died most recently.
+
+    When there are too many, the class with the most deaths of one sort (failures, or others) loses
+    its oldest. So actors that end as they should never push out the only one that failed.
+    """
 
     def __init__(self, records: Records) -> None:
-        self.profiles: dict[ActorId, ActorProfile] = {}  # These are not saved.
+        self.profiles: dict[ActorId, ActorProfile] = {}
         self._records = records
-        saved = records.restore("death", SavedDeath)
-        self._deaths = {ActorId(bytes.fromhex(key)): death for key, death in saved.items()}
+        self._deaths: dict[ActorId, SavedDeath] = {}
+        self._by_class: dict[tuple[str, bool], deque[ActorId]] = {}  # And by `has_failed`.
+        self._dropped = records.restore("dropped actors", int).get("", 0)
+        for key, death in records.restore("death", SavedDeath).items():
+            self._index(ActorId(bytes.fromhex(key)), death)
 
     def __contains__(self, actor_id: ActorId) -> bool:
         return actor_id in self._deaths
+
+    @property
+    def forgotten(self) -> int:
+        """How many dead actors have no profile: those dropped, and those of an earlier version."""
+        return self._dropped + len(self._deaths) - len(self.profiles)
 
     def add(self, profile: ActorProfile, reason: DeathReason, death: SavedDeath) -> None:
         actor_id = profile.info.actor_id
         profile.death = summarize_error(death.error)
         profile.death_reason = reason.value
-        self.profiles[actor_id] = profile
-        self._deaths[actor_id] = death
+        profile.has_failed = not death.is_intended and reason is not DeathReason.OWNER_DIED
+        death.profile = profile
+        if len(self._deaths) >= _DEAD_KEPT:
+            self._drop_one()
+        self._index(actor_id, death)
         self._records.save("death", actor_id.hex(), death)
-        if len(self._deaths) > _DEAD_KEPT:
-            oldest = next(iter(self._deaths))
-            del self._deaths[oldest]
-            self.profiles.pop(oldest, None)
-            self._records.erase("death", oldest.hex())
+
+    def _index(self, actor_id: ActorId, death: SavedDeath) -> None:
+        self._deaths[actor_id] = death
+        key = ("", False)
+        if (profile := death.profile) is not None:
+            self.profiles[actor_id] = profile
+            key = (profile.info.class_name, profile.has_failed)
+        self._by_class.setdefault(key, deque()).append(actor_id)
+
+    def _drop_one(self) -> None:
+        key, largest = max(self._by_class.items(), key=lambda item: len(item[1]))
+        oldest = largest.popleft()
+        if not largest:
+            del self._by_class[key]
+        del self._deaths[oldest]
+        self.profiles.pop(oldest, None)
+        self._dropped += 1
+        self._records.erase("death", oldest.hex())
+        self._records.save("dropped actors", "", self._dropped)
 
     def update_for(self, actor_id: ActorId) -> ActorUpdate:
         """What a caller is told of an actor that is dead, or not known at all."""

@@ -91,9 +91,8 @@ class Actor:
         actor = cls(saved.info, saved.creator, clock)
         actor.placing = placing
         actor.kills = saved.kills
-        actor.restarts = actor.profile.restarts = saved.restarts
+        actor.restarts = saved.restarts
         actor.is_preempted = saved.is_preempted
-        actor.profile.request = placing.request if placing else None
         actor._has_restarted = saved.state is ActorState.RESTARTING
         if placing is not None or saved.lease is not None:
             actor.transition(ActorPhase.AWAITING_LEASE)
@@ -102,6 +101,12 @@ class Actor:
             actor.transition(ActorPhase.CONSTRUCTING)
         if saved.state is ActorState.ALIVE:
             actor.transition(ActorPhase.RUNNING)
+        # The transitions above have noted the present time, which is not when they happened.
+        unknown_times = {"created_at": 0.0, "housed_at": 0.0, "constructed_at": 0.0}
+        actor.profile = saved.profile or replace(actor.profile, **unknown_times)
+        actor.profile.restarts = saved.restarts
+        if placing is not None:
+            actor.profile.request = placing.request
         return actor
 
     @property
@@ -124,13 +129,16 @@ class Actor:
         if phase is ActorPhase.AWAITING_LEASE and old is not ActorPhase.AWAITING_ARGUMENTS:
             self._has_restarted = True
             profile.housed_at = profile.constructed_at = 0.0
+            profile.has_worker = profile.is_constructed = False
         elif phase is ActorPhase.CONSTRUCTING:
             assert self.lease is not None
             profile.workers = [*profile.workers, self.lease.worker][-_WORKERS_KEPT:]
             profile.housed_at = self._clock.date()
+            profile.has_worker = True
         elif phase is ActorPhase.RUNNING:
             self.is_preempted = False
             profile.constructed_at = self._clock.date()
+            profile.is_constructed = True
         elif phase is ActorPhase.DEAD:
             profile.ended_at = self._clock.date()
         profile.state = self.state
@@ -156,6 +164,7 @@ class Actor:
             lease=self.lease,
             kills=self.kills,
             is_preempted=self.is_preempted,
+            profile=self.profile,
         )
 
     def as_record(self) -> ActorRecord:

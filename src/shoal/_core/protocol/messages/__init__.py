@@ -163,11 +163,18 @@ from shoal._core.protocol.messages.groups import (
 )
 from shoal._core.protocol.messages.history import (
     HISTORY_LIMIT,
+    NO_DURATION,
+    OTHER_NAMES,
     ActorProfile,
     AddMetrics,
     AddTaskEvents,
     AttemptDetail,
+    CountKey,
     ErrorSummary,
+    GetHistoryGaps,
+    GetTaskTotals,
+    HistoryGaps,
+    KeptAttempt,
     ListMetrics,
     ListTaskEvents,
     MetricReadings,
@@ -178,6 +185,10 @@ from shoal._core.protocol.messages.history import (
     TaskEventBatch,
     TaskHistory,
     TaskKind,
+    TaskOutcome,
+    TaskTotals,
+    UnfinishedTask,
+    UnfinishedTasks,
 )
 from shoal._core.protocol.messages.job_pages import PageSubmissions, SubmissionPage
 from shoal._core.protocol.messages.jobs import (

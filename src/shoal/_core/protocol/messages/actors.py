@@ -23,6 +23,7 @@ class ActorInfo(Part):
     max_restarts: int
     interface: bytes  # Only for a named actor: what `get_actor` needs.
     is_library_helper: bool = False  # One that Ray Data or Train detaches. It runs no user's code.
+    is_internal: bool = False  # Pages and commands show it only when they are asked to.
 
 
 class ActorSpec(Part):

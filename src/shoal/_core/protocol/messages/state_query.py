@@ -30,6 +30,7 @@ class StatePart(enum.Flag):
     # Every driver and worker answers these, once its ended tasks have reached the history.
     ACTIVITY = enum.auto()  # Only how many tasks are pending, and which are running.
     TASKS = enum.auto()
+    TASK_COUNTS = enum.auto()  # The pending tasks by kind, and a list of those that may be running.
     OBJECTS = enum.auto()
     # Only the processes named in `StateQuery.waits` answer this.
     WAITS = enum.auto()
@@ -109,6 +110,7 @@ class ProcessReport(Part):
     running: list[tuple[TaskId, float]] = []  # The calls that this worker has begun, and when.
     kinds: list[TaskKind] = []
     pending: list[PendingTask] = []
+    pending_by_kind: list[int] = []  # For TASK_COUNTS: how many there are of each of `kinds`.
     omitted_tasks: int = 0
     objects: list[ObjectInfo] = []
     omitted_objects: int = 0

@@ -2,13 +2,13 @@
 // "good", "busy", "warn", "bad", "violet" or "idle".
 
 import { h } from "./dom.js";
-import { amount, dateTime, number, resourceName, words } from "./format.js";
+import { amount, counted, dateTime, number, resourceName, words } from "./format.js";
 
 const TONES = {
   good: ["FINISHED", "ALIVE", "CREATED", "SUCCEEDED", "fits"],
   busy: ["RUNNING", "needs_new_nodes"],
-  bad: ["FAILED", "too_large", "too_few_nodes", "node_lost", "no_matching_node", "deadlock"],
-  idle: ["DEAD", "REMOVED", "STOPPED", "ENDED"],
+  bad: ["FAILED", "LOST", "too_large", "too_few_nodes", "node_lost", "no_matching_node", "deadlock"],
+  idle: ["DEAD", "REMOVED", "STOPPED", "ENDED", "CANCELLED"],
 };
 const WORDING = {
   PENDING_ARGS_AVAIL: "Needs arguments",
@@ -57,20 +57,27 @@ export function meter(share, tone = "accent", mark) {
   return h(`.meter.${tone}`, filled, marker);
 }
 
-/** A bar of counts, with the counts in words beside it. */
-export function progress({ finished = 0, failed = 0, running = 0, waiting = 0 }) {
+/** A bar of tasks' counts, with the counts in words beside it. Reruns take no room in the bar. */
+export function progress(counts) {
+  const { finished = 0, failed = 0, lost = 0, cancelled = 0, running = 0, waiting = 0 } = counts;
+  const ended = finished + failed + lost + cancelled;
   const parts = [
     { count: finished, word: "finished", tone: "good" },
     { count: failed, word: "failed", tone: "bad" },
+    { count: lost, word: "lost", tone: "bad" },
+    { count: cancelled, word: "cancelled", tone: "warn" },
     { count: running, word: "running", tone: "busy" },
     { count: waiting, word: "waiting", tone: "idle" },
   ].filter(({ count }) => count > 0);
-  const text = parts.map(({ count, word }) => `${number(count)} ${word}`).join(", ");
+  const reruns = ["retried", "preempted"]
+    .filter((word) => counts[word])
+    .map((word) => `${counted(counts[word], "attempt")} ${word}`);
+  const text = [...parts.map(({ count, word }) => `${number(count)} ${word}`), ...reruns].join(", ");
   const attributes = {
     role: "progressbar",
     "aria-label": text,
-    "aria-valuenow": finished + failed,
-    "aria-valuemax": finished + failed + running + waiting,
+    "aria-valuenow": ended,
+    "aria-valuemax": ended + running + waiting,
   };
   const segments = parts.map(({ count, tone }) => h(`i.${tone}`, { style: { flexGrow: count } }));
   return h(".progress", h(".segments", attributes, segments), h("span.soft", text));

@@ -10,7 +10,24 @@ const ROW = 24;
 const TALLEST = 8000; // With very many workers, rows get thinner.
 const NARROWEST_SPAN = 50;
 const COLOURS = ["#1b9aa5", "#7f62d9", "#3f7fe0", "#c98a1b", "#3aa165", "#b85fb0", "#6f8496", "#8a9a22"];
-const FAILED = "#e0485a";
+export const OUTCOME_COLOURS = { "Failed or lost": "#e0485a", "Retried or preempted": "#f0852d" };
+const [FAILED, RERUN] = Object.values(OUTCOME_COLOURS);
+
+// By the letter that the server gives each attempt. Those with a colour are never painted over.
+const OUTCOMES = {
+  d: { words: "took" },
+  r: { words: "running for" },
+  c: { words: "cancelled after" },
+  f: { words: "failed after", colour: FAILED },
+  l: { words: "lost with its owner after", colour: FAILED },
+  a: { words: "failed and was retried after", colour: RERUN },
+  p: { words: "preempted after", colour: RERUN },
+};
+
+/** The letter is a capital if the attempt's times are estimates. */
+function outcomeOf(letter) {
+  return OUTCOMES[letter] ?? OUTCOMES[letter.toLowerCase()];
+}
 
 /** The first index whose value is above the target. */
 function bisect(values, target) {
@@ -26,7 +43,7 @@ function bisect(values, target) {
 export class Tracks {
   canvas = h("canvas", { role: "img", "aria-label": "Tasks over time, by worker" });
   tip = h(".tip", { hidden: true });
-  onchange = () => {};
+  #onDrawn;
   #colours = new Map();
   #data;
   #end = 1;
@@ -34,7 +51,9 @@ export class Tracks {
   #drag = null;
   #width = 1; // Kept, because reading it from the canvas for every task is slow.
 
-  constructor() {
+  /** `onDrawn(count, span)` hears how many tasks are in view, and over how long. */
+  constructor(onDrawn) {
+    this.#onDrawn = onDrawn;
     const { canvas } = this;
     canvas.addEventListener("wheel", (event) => {
       if (event.offsetX < GUTTER) return;
@@ -66,7 +85,6 @@ export class Tracks {
   }
 
   colourOf(name) {
-    if (name === null) return FAILED;
     if (!this.#colours.has(name)) this.#colours.set(name, COLOURS[this.#colours.size % COLOURS.length]);
     return this.#colours.get(name);
   }
@@ -110,7 +128,8 @@ export class Tracks {
     this.tip.hidden = !track;
     this.canvas.style.cursor = track ? "pointer" : "";
     if (!track) return;
-    const outcome = { d: "took", f: "failed after", r: "running for" }[track.states[i]];
+    const letter = track.states[i];
+    const outcome = outcomeOf(letter).words + (letter in OUTCOMES ? "" : " about");
     const began = dateTime(this.#data.origin * 1000 + track.starts[i] / 1000);
     this.tip.textContent = `${this.#data.names[track.names[i]]}\n${began}, ${outcome} ${duration(track.lengths[i] / 1e6)}`;
     Object.assign(this.tip.style, { left: `${Math.min(event.clientX + 12, innerWidth - 240)}px`, top: `${event.clientY + 14}px` });
@@ -154,7 +173,7 @@ export class Tracks {
       if (this.#rowHeight >= 12) faint(0.7, () => pen.fillText(`${nodeName(track.node).slice(0, 14)}  ${track.title}`, 0, top + this.#rowHeight / 2, GUTTER - 12));
       count += this.#drawTrack(pen, track, top, x);
     });
-    this.onchange(count, duration((to - from) / 1e6));
+    this.#onDrawn(count, duration((to - from) / 1e6));
   }
 
   /** Paints each pixel once, however many tasks fall on it, but never hides a failure. */
@@ -167,11 +186,12 @@ export class Tracks {
     for (let i = first; i < last; i++) {
       const left = Math.max(GUTTER, x(starts[i]));
       const right = Math.min(GUTTER + this.#width, x(starts[i] + lengths[i]));
-      if (right <= painted && states[i] !== "f") continue;
+      const { colour } = outcomeOf(states[i]);
+      if (right <= painted && !colour) continue;
       const [name, width] = [this.#data.names[names[i]], right - left];
-      const start = width < 1 ? Math.max(painted - (states[i] === "f"), Math.floor(left)) : left;
+      const start = width < 1 ? Math.max(painted - (colour ? 1 : 0), Math.floor(left)) : left;
       const drawn = width > 4 ? width - 1 : Math.max(1, width);
-      pen.fillStyle = this.colourOf(states[i] === "f" ? null : name);
+      pen.fillStyle = colour ?? this.colourOf(name);
       pen.fillRect(start, top + height * 0.14, drawn, height * 0.76);
       painted = start + drawn;
       if (height >= 12 && width > 30 && pen.measureText(name).width < width - 10) {

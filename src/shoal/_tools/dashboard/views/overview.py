@@ -3,8 +3,7 @@
 import itertools
 from collections.abc import Iterable
 
-from msgspec.structs import asdict
-
+from shoal._state.progress import function_progress
 from shoal._state.reader import Row, StateReader
 from shoal._tools.dashboard.sampler import measure
 from shoal._tools.dashboard.views.tasks import task_record
@@ -17,12 +16,8 @@ _MOST_FAILURES = 5
 def overview(cluster: StateReader, samples: Iterable[Row]) -> Row:
     _, waiting = find_waiting(cluster)
     now = measure(cluster)  # This also brings the history up to date.
-    history = cluster.history
-    failures = (attempt for attempt in history.newest_first() if attempt.error)
-    functions = [
-        {"name": name, **asdict(counts)} for name, counts in history.counts_by_name.items()
-    ]
-    functions.sort(key=lambda row: -(row["finished"] + row["failed"]))
+    failures = (attempt for attempt in cluster.history.newest_first() if attempt.is_failure)
+    functions = function_progress(cluster)
     return {
         "now": now,
         "samples": list(samples),

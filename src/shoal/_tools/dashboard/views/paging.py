@@ -1,17 +1,14 @@
 """Sorts a list as a table's headings ask, and cuts it into pages. `static/table.js` shows them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from shoal._state.reader import Row, StateReader
-from shoal._support.spelling import unknown
+from shoal._state.sorting import SortKeys, sorted_rows
 from shoal._tools.dashboard.views.base import Query
 
 T = TypeVar("T")
-
-# By a column's `sortKey`: a row's value in that column, or None if it has none.
-SortKeys = Mapping[str, Callable[[T], Any]]
 
 PAGE_SIZE = 50
 MOST_ROWS = 200
@@ -32,7 +29,7 @@ def one_page(
     if chosen := query.get(f"{prefix}state"):
         rows = [row for row, tab in zip(rows, tabs, strict=True) if tab == chosen]
     if order := query.get(f"{prefix}sort"):
-        rows = _sorted(rows, order, sort_keys or {})
+        rows = sorted_rows(rows, order, sort_keys or {})
     number = query.get(f"{prefix}page", "0")
     if not (number.isascii() and number.isdecimal()):
         raise ValueError(f"page is a number, not {number!r:.100}")
@@ -52,15 +49,3 @@ def first_rows(cluster: StateReader, rows: list[Row], what: str) -> list[Row]:
     if len(rows) > MOST_ROWS:
         cluster.notices.append(f"These are the first {MOST_ROWS} of {len(rows):,} {what}.")
     return rows[:MOST_ROWS]
-
-
-def _sorted(rows: Sequence[T], order: str, sort_keys: SortKeys[T]) -> list[T]:
-    """`order` is a key, with "-" before it for descending. Rows without a value come last."""
-    name = order.removeprefix("-")
-    if name not in sort_keys:
-        raise ValueError(unknown("column to sort by", name[:100], list(sort_keys)))
-    values = [sort_keys[name](row) for row in rows]
-    positions = [position for position, value in enumerate(values) if value is not None]
-    positions.sort(key=values.__getitem__, reverse=order.startswith("-"))
-    positions += [position for position, value in enumerate(values) if value is None]
-    return [rows[position] for position in positions]

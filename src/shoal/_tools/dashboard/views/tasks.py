@@ -1,49 +1,71 @@
 """The JSON behind the list of tasks, and the page of one task."""
 
-from shoal._core.ids import TASK_ID_SIZE
-from shoal._state.attempts import FAILED, FINISHED, RUNNING, Attempt
+import time
+from functools import partial
+
+from shoal._core.protocol.addresses import node_key_of
+from shoal._core.protocol.messages import TaskOutcome
+from shoal._state.attempts import RUNNING, Attempt
 from shoal._state.logs import parse_task_id
+from shoal._state.progress import function_progress
 from shoal._state.reader import Row, StateReader
-from shoal._state.tasks import TaskRow
+from shoal._state.search import task_search
+from shoal._state.sorting import SortKeys
+from shoal._state.tasks import TaskRow, elapsed_s
 from shoal._tools.dashboard.views.base import Query, View, explanation_of
 from shoal._tools.dashboard.views.paging import one_page
+from shoal._tools.dashboard.views.scope import Scope
 from shoal.util.state import _query
 
-_SHORTEST_ID_SEARCH = 6  # A shorter text is only looked for in names.
+_MOST_FUNCTIONS = 100
 
 
 def task_record(attempt: Attempt, cluster: StateReader) -> Row:
     record = _query.TASKS.record(TaskRow(attempt, cluster)).asdict()
-    return record | {"took_s": attempt.took_s if attempt.has_ended and attempt.start_time else None}
+    return record | {"took_s": attempt.duration_s, "is_estimate": attempt.is_estimate}
 
 
 def tasks(cluster: StateReader, query: Query) -> Row:
-    attempts = cluster.attempts()
+    scope = Scope.of(cluster, query)
+    attempts = scope.narrow(cluster.attempts(with_preempted=True))
     if actor_id := query.get("actor"):
         attempts = [each for each in attempts if each.actor_id and each.actor_id.hex() == actor_id]
-    if job_id := query.get("job"):
-        attempts = [each for each in attempts if each.job_id == job_id]
-    if text := query.get("q", "").strip().lower():
-        attempts = _search(attempts, text)
-    page = one_page(attempts, query, _task_tab)
-    return page | {"rows": [task_record(each, cluster) for each in page["rows"]]}
+    if name := query.get("name"):
+        attempts = [each for each in attempts if each.kind.name == name]
+    if text := query.get("q", "").strip():
+        attempts = list(filter(task_search(cluster, text), attempts))
+    shown = attempts if actor_id else scope.without_internal(attempts)
+    page = one_page(shown, query, _tab_of, _sort_keys(cluster))
+    functions = function_progress(cluster, scope.job_id, scope.with_internal)
+    return page | {
+        "rows": [task_record(each, cluster) for each in page["rows"]],
+        "hidden": len(attempts) - len(shown),
+        "functions": functions[:_MOST_FUNCTIONS],
+        "function_count": len(functions),
+    }
 
 
-def _search(attempts: list[Attempt], text: str) -> list[Attempt]:
-    """By name or, failing that, by the id of the task or of an object that it makes."""
-    names = {name for name in {each.kind.name for each in attempts} if text in name.lower()}
-    if names or len(text) < _SHORTEST_ID_SEARCH:
-        return [each for each in attempts if each.kind.name in names]
-    digits = text[: 2 * TASK_ID_SIZE]
-    return [each for each in attempts if digits in each.task_id.hex()]
+def _tab_of(attempt: Attempt) -> str:
+    if attempt.outcome is TaskOutcome.PREEMPTED:
+        return TaskOutcome.RETRIED
+    return attempt.outcome or (RUNNING if attempt.state == RUNNING else "WAITING")
 
 
-def _task_tab(attempt: Attempt) -> str:
-    return attempt.state if attempt.state in (RUNNING, FINISHED, FAILED) else "WAITING"
+def _sort_keys(cluster: StateReader) -> SortKeys[Attempt]:
+    node_names = {key: record.info.name for key, record in cluster.nodes.items()}
+    return {
+        "name": lambda each: each.kind.name.lower(),
+        "state": _tab_of,
+        "job": lambda each: each.job_id,
+        "node": lambda each: node_names.get(node_key_of(each.worker)),
+        "began": lambda each: each.start_time,
+        "took": partial(elapsed_s, now=time.time()),
+        "error": lambda each: each.error.exception if each.error else None,
+    }
 
 
 def task(cluster: StateReader, query: Query) -> Row:
-    attempts = cluster.attempts(parse_task_id(query.get("id", "")))
+    attempts = cluster.attempts(parse_task_id(query.get("id", "")), with_preempted=True)
     attempts.sort(key=lambda each: -each.attempt)
     explanation = None
     if attempts and not attempts[0].has_ended:

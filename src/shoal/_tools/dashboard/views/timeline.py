@@ -6,22 +6,35 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from shoal._core.protocol.addresses import node_key_of
-from shoal._state.attempts import FAILED, FINISHED, RUNNING
+from shoal._core.protocol.messages import TaskOutcome
+from shoal._state.attempts import Attempt
 from shoal._state.reader import Row, StateReader
 from shoal._state.trace import into_tracks, trace_events
 from shoal._tools.dashboard.views.base import Query, View
+from shoal._tools.dashboard.views.scope import Scope
 
 T = TypeVar("T")
 
-_STATE_LETTERS = {FINISHED: "d", FAILED: "f", RUNNING: "r"}
+# As `tracks.js` reads them. A capital means that the attempt's times are estimates.
+_STATE_LETTERS = {
+    None: "r",
+    TaskOutcome.FINISHED: "d",
+    TaskOutcome.FAILED: "f",
+    TaskOutcome.CANCELLED: "c",
+    TaskOutcome.LOST: "l",
+    TaskOutcome.RETRIED: "a",
+    TaskOutcome.PREEMPTED: "p",
+}
 
 
 def timeline(cluster: StateReader, query: Query) -> Row:
     """By column, and in whole microseconds, so that the page can hold and zoom all of it."""
+    scope = Scope.of(cluster, query)
+    in_scope = scope.without_internal(scope.narrow(cluster.attempts(with_preempted=True)))
     now = time.time()
     attempts = [
         each if each.has_ended else each._replace(took_s=max(0.0, now - each.began))
-        for each in cluster.attempts()
+        for each in in_scope
         if each.began
     ]
     tracks = [(worker, track) for (worker, _), track in into_tracks(attempts).items()]
@@ -41,7 +54,7 @@ def timeline(cluster: StateReader, query: Query) -> Row:
                 "starts": [int((each.began - origin) * 1e6) for each in track],
                 "lengths": [int(each.took_s * 1e6) for each in track],
                 "names": [names[each.kind.name] for each in track],
-                "states": "".join(_STATE_LETTERS[each.state] for each in track),
+                "states": "".join(map(_letter_of, track)),
                 "owners": [owners[each.owner] for each in track],
                 "numbers": [-1 if each.is_creation else each.number for each in track],
             }
@@ -50,13 +63,19 @@ def timeline(cluster: StateReader, query: Query) -> Row:
     }
 
 
+def _letter_of(attempt: Attempt) -> str:
+    letter = _STATE_LETTERS[attempt.outcome]
+    return letter.upper() if attempt.is_estimate else letter
+
+
 def _positions(values: Iterable[T]) -> dict[T, int]:
     """Numbers the distinct values in order."""
     return {value: position for position, value in enumerate(dict.fromkeys(values))}
 
 
 def trace(cluster: StateReader, query: Query) -> list[Row]:
-    return trace_events(cluster.ended_attempts())
+    scope = Scope.of(cluster, query)
+    return trace_events(scope.without_internal(scope.narrow(cluster.ended_attempts())))
 
 
 VIEWS: dict[str, View] = {"timeline": timeline}

@@ -1,0 +1,1 @@
+"""The history of ended tasks: `store.py` takes the owners' batches, and uses the other modules."""
