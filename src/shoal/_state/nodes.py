@@ -23,12 +23,13 @@ def node_row(record: NodeRecord) -> Row:
     view, info = record.view, record.info
     cordoned = "Cordoned" if view.is_cordoned else None
     closed = "Draining" if view.is_draining else cordoned
+    silence = f"Not heard from for {record.silent_s:.0f} s" if record.silent_s else None
     return {
         "node_id": view.node_id,
         "node_ip": info.ip,
         "is_head_node": info.is_head,
         "state": "ALIVE" if record.is_alive else "DEAD",
-        "state_message": record.death or record.warning or closed,
+        "state_message": record.death or record.warning or silence or closed,
         "version": str(info.versions) if info.versions else None,
         "node_name": info.name,
         "resources_total": to_floats(view.resource_pool.total.amounts),

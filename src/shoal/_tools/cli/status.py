@@ -30,7 +30,7 @@ def show_status(address: str | None, verbose: bool, as_json: bool) -> None:
 
 def _read_status(cluster: StateReader) -> Row:
     details = NodeDetails.read(cluster, with_tasks=True)
-    nodes = [
+    nodes: list[Row] = [
         details.node_row(record) | {"processes": details.process_rows(record.view.node_id)}
         for record in cluster.nodes.values()
         if not record.view.is_guest
