@@ -273,7 +273,10 @@ def _node_verdicts(nodes: dict[str, NodeVerdict], what: str) -> str:
         f"{count} {_NODE_VERDICTS[verdict.reason].format(phrases.resource_name(verdict.detail))}"
         for verdict, count in refusals.most_common()
     ]
-    return f"{sentence}: {', '.join(parts)}." if parts else f"{sentence}."
+    if not parts:
+        return f"{sentence}."
+    lead = ". The rest: " if with_room else ": "
+    return f"{sentence}{lead}{', '.join(parts)}."
 
 
 def _busy(busy: Busy) -> list[str]:

@@ -58,3 +58,50 @@ def test_the_theme_is_remembered(page, incident):
     page.get_by_role("button", name="Dark").click()
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(13, 19, 24)")
+
+
+def test_open_details_and_a_log_that_is_scrolled_up_survive_an_update(page, incident):
+    open_page(page, incident.dashboard, "autoscaler")
+    observed = page.evaluate(
+        """async () => {
+          const { h, update } = await import("/static/dom.js");
+          const parent = document.body.appendChild(h(""));
+          const draw = (lines) => update(parent, [
+            lines > 200 && h("p", "Something new, above the rest"),
+            h("details", h("summary", `${lines} lines`)),
+            h("pre.block", { "data-follow": true }, "line\\n".repeat(lines)),
+          ]);
+          draw(100);
+          const [details, log] = parent.children;
+          details.open = true;
+          const before = log.scrollTop;
+          draw(200);
+          const hasFollowed = log.scrollTop > before;
+          log.scrollTop = 40;
+          draw(300);
+          return [hasFollowed, log.scrollTop, parent.querySelector("[open]").textContent];
+        }"""
+    )
+    assert observed == [True, 40, "300 lines"]
+
+
+def test_a_selection_pauses_the_page_and_that_is_said(page, incident):
+    open_page(page, incident.dashboard, "overview")
+    page.get_by_role("heading", name="Object store").select_text()
+    expect(page.locator("#live")).to_contain_text("Paused at 20")
+    page.evaluate("getSelection().removeAllRanges()")
+    expect(page.locator("#live")).to_have_text("Live")
+
+
+def test_the_keyboard_sorts_a_table_and_a_reload_keeps_the_order(page, incident):
+    open_page(page, incident.dashboard, "waiting?resources=CPU%3D0&asked=1")
+    names = page.locator("#verdict tbody td:first-child")
+    page.get_by_role("button", name="Node").press("Enter")
+    expect(page.locator("[aria-sort=ascending]")).to_have_text("Node")
+    expect(names).to_have_text(["gpus", f"head {MARKUP}"])
+    page.keyboard.press("Enter")
+    expect(names).to_have_text([f"head {MARKUP}", "gpus"])
+    page.reload()
+    expect(names).to_have_text([f"head {MARKUP}", "gpus"])
+    names.last.get_by_role("link").press("Enter")
+    expect(page.locator("h1")).to_be_focused()

@@ -15,6 +15,7 @@ const SLOW_MS = 6000; // An answer that takes longer is called late.
 const REST_FACTOR = 8; // How much longer than a refresh took the next one waits.
 
 const body = document.querySelector("#page");
+const heading = document.querySelector("h1");
 const liveButton = document.querySelector("#live");
 
 let visit; // {name, page, params} of the URL. It is replaced whenever the URL changes.
@@ -34,9 +35,11 @@ function route() {
 function openPage() {
   const { name, page } = visit;
   document.title = `${page.title} · Shoal`;
-  document.querySelector("h1").textContent = page.title;
+  heading.textContent = page.title;
   document.querySelector("#subtitle").textContent = page.subtitle ?? "";
   update(document.querySelector("nav"), menu(page.parent ?? name));
+  document.querySelector("nav [aria-current]")?.scrollIntoView({ block: "nearest" });
+  if (body.contains(document.activeElement)) heading.focus(); // The link that led here is removed.
   body.replaceChildren(h("p.loading.soft", "Loading…"));
   scrollTo(0, 0);
   shown = null;
@@ -136,6 +139,7 @@ liveButton.onclick = () => {
   isPaused = !isPaused;
   showStatus();
 };
+document.querySelector("#skip").onclick = () => heading.focus();
 document.addEventListener("selectionchange", showStatus);
 addEventListener("hashchange", route);
 history.replaceState(null, "", location.pathname + location.hash); // The token is in a cookie now.
