@@ -7,30 +7,8 @@ import pytest
 from support import eventually
 
 import shoal
-from shoal._core.agent.workers import printouts
-from shoal._core.protocol.messages import LogQuery, Printed
 from shoal.util import state
 from shoal.util.state.exception import RayStateApiException
-
-
-def test_a_chatty_worker_loses_its_own_oldest_lines_and_a_full_node_its_stalest(monkeypatch):
-    monkeypatch.setattr(printouts, "BYTES_PER_WORKER", 1000)
-    monkeypatch.setattr(printouts, "BYTES_PER_NODE", 1500)
-    kept = printouts.Printouts()
-
-    def write(worker, count):
-        for line in range(count):
-            kept.add(0.0, worker, Printed(f"{line}\n", False, "", 1, b""))
-
-    def read(worker):
-        pieces, dropped = kept.read(LogQuery([worker]), after=0)
-        return [piece.printed.text.strip() for piece in pieces], dropped
-
-    write("quiet", 1)
-    write("chatty", 10)
-    assert (read("quiet"), read("chatty")) == ((["0"], 0), (["7", "8", "9"], 7))
-    write("new", 1)
-    assert read("quiet") == ([], 1)
 
 
 def test_lists_span_the_nodes_and_say_when_one_is_silent(boot, cluster):

@@ -653,6 +653,45 @@ class Head(Struct):
     is_stopped: bool
 
 
+class LogChunk(Struct):
+    """Consecutive lines of a worker's output, or a gap where they were.
+
+    `data` is msgpack: a list of [time, whether it is stderr, label, task id, text].
+    """
+
+    serial: int
+    first_line: int
+    lines: int
+    began_at: float
+    ended_at: float
+    tasks: list[bytes] | None  # None if they are many.
+    data: bytes
+    gap_causes: list[str]  # WORKER_BOUND, CLUSTER_BOUND, TOO_FAST or HEAD_AWAY. Empty unless a gap.
+    is_protected: bool
+
+
+class LogSource(Struct):
+    """A worker that has a log."""
+
+    worker: str
+    node_id: str
+    pid: int
+    actor_id: bytes
+    actor_name: str
+    actor_line: int
+    unfinished: LogChunk | None
+
+
+class NodeLogs(Struct):
+    """How much of a node's output the head has had. Nodes of format 1 have no such record."""
+
+    state: str  # OPEN, CLOSED, UNHEARD, LOST or NOT_KEPT.
+    complete_until: float
+    ended_at: float
+    last_batch: int
+    forgotten_until: float
+
+
 RECORD_TYPES: dict[str, Any] = {
     "cluster": Cluster,  # Its key is empty.
     "node": Node,  # By node id.
@@ -675,6 +714,9 @@ RECORD_TYPES: dict[str, Any] = {
     "job supervisor": JobSupervisor,  # By the worker's address.
     "job deletion": JobDeletion,  # By submission id.
     "job log": bytes,  # A piece of a log, by "submission id/offset".
+    "log source": LogSource,  # By the worker's name.
+    "log chunk": LogChunk,  # By "worker's name/serial".
+    "log node": NodeLogs,  # By the first 12 digits of the node's id.
     "account": Account,  # By name.
     "half-life": float,  # Of past use, in seconds. Its key is empty.
     "past use": PastUse,  # By account.

@@ -8,7 +8,7 @@ import msgspec
 from shoal._core.control.records import Records
 from shoal._core.protocol.addresses import CONTROL
 from shoal._formats.control_2 import RECORD_TYPES
-from shoal._formats.conversion import accounts, actors, cluster, events, history, submissions
+from shoal._formats.conversion import accounts, actors, cluster, events, history, logs, submissions
 
 T = TypeVar("T")
 
@@ -46,6 +46,9 @@ _CONVERSIONS = {
     "job supervisor": _Conversion(submissions.store_supervisor, submissions.restore_supervisor),
     "job deletion": _Conversion(submissions.store_deletion, submissions.restore_deletion),
     "job log": _Conversion(bytes, bytes),
+    "log source": _Conversion(logs.store_source, logs.restore_source),
+    "log chunk": _Conversion(logs.store_chunk, logs.restore_chunk),
+    "log node": _Conversion(logs.store_node_logs, logs.restore_node_logs),
     "account": _Conversion(accounts.store_account, accounts.restore_account),
     "half-life": _Conversion(float, float),
     "past use": _Conversion(accounts.store_past_use, accounts.restore_past_use),

@@ -1,30 +1,22 @@
-"""Finds what tasks, actors and workers have printed, across the nodes."""
+"""Turns what a user gives for the subject of a log, such as an actor's name, into a query."""
 
 import dataclasses
 from typing import TypeVar
 
-from shoal._core.agent.workers.printouts import last_lines
 from shoal._core.ids import (
-    NO_ACTOR,
     OBJECT_ID_SIZE,
     PROCESS_ID_SIZE,
     TASK_ID_SIZE,
     ActorId,
     ObjectId,
     TaskId,
+    job_of_hex,
     task_of,
 )
-from shoal._core.protocol.addresses import name_of
-from shoal._core.protocol.messages import LogQuery, StatePart, StateQuery
-from shoal._core.protocol.questions import Ask
-from shoal._state.fields import worker_id
-from shoal._state.reader import Row, StateReader
+from shoal._core.protocol.messages import ListLogSources, LogQuery
+from shoal._state.reader import StateReader
 
 T = TypeVar("T")
-
-FOLLOW_INTERVAL_S = 0.25
-
-_NO_WORKER = "none yet"  # A name that matches no worker, whereas no name at all matches every one.
 
 
 @dataclasses.dataclass
@@ -38,58 +30,22 @@ class LogFilter:
     job: str | None = None
     pid: int | None = None
     is_stderr: bool | None = None
+    text: str = ""  # Only the lines that have it, in any case.
 
 
-class LogReader:
-    """Reads the output that a filter selects, and then what has been added since."""
-
-    def __init__(self, ask: Ask, wanted: LogFilter, tail: int = -1) -> None:
-        self.notices: list[str] = []  # What was missing from the last `read`.
-        self._ask = ask
-        self._query = query = LogQuery(pid=wanted.pid or 0, is_stderr=wanted.is_stderr, tail=tail)
-        cluster = StateReader(ask)
-        self._node_id = find_node(cluster, wanted.node) if wanted.node else ""
-        self._actor_id = _find_actor(cluster, wanted.actor) if wanted.actor else NO_ACTOR
-        if wanted.job:
-            query.job_id = _only("job", wanted.job, _job_ids(cluster, wanted.job))
-        if wanted.worker:
-            query.workers = [wanted.worker[: 2 * PROCESS_ID_SIZE]]
-        if wanted.task:
-            query.task = parse_task_id(wanted.task)
-
-    def read(self) -> list[Row]:
-        """What has been printed since the last call, in the order of time."""
-        cluster, query = StateReader(self._ask), self._query
-        if self._actor_id:  # It may have been restarted since.
-            actor = cluster.actors.get(self._actor_id)
-            workers = actor.workers if actor else []
-            query.workers = [name_of(worker) for worker in workers] or [_NO_WORKER]
-        nodes, _ = cluster.query(StateQuery(StatePart.LOGS, self._node_id, logs=query))
-        node_ids = {piece.worker: node.node_id for node in nodes for piece in node.printouts}
-        pieces = [piece for node in nodes for piece in node.printouts]
-        pieces.sort(key=lambda piece: piece.time)
-        pieces = last_lines(reversed(pieces), query.tail)
-        dropped = sum(node.dropped_lines for node in nodes)
-        line_count = sum(piece.printed.text.count("\n") for piece in pieces)
-        has_whole_tail = 0 <= query.tail <= line_count
-        self.notices = cluster.gaps
-        if dropped and not has_whole_tail:
-            self.notices.append(f"Logs are bounded, and {dropped:,} older lines have been dropped.")
-        query.after |= {node.node_id: node.last_serial for node in nodes}
-        query.tail = -1
-        return [
-            {
-                "time": piece.time,
-                "stream": "stderr" if piece.printed.is_stderr else "stdout",
-                "text": piece.printed.text,
-                "source": piece.printed.label,
-                "pid": piece.printed.pid,
-                "task_id": piece.printed.task.hex() or None,
-                "worker_id": worker_id(piece.worker),
-                "node_id": node_ids[piece.worker],
-            }
-            for piece in pieces
-        ]
+def log_query(cluster: StateReader, wanted: LogFilter) -> LogQuery:
+    query = LogQuery(pid=wanted.pid or 0, text=wanted.text.lower())
+    if wanted.node:
+        query.node_id = find_node(cluster, wanted.node)
+    if wanted.actor:
+        query.actor_id = _find_actor(cluster, wanted.actor)
+    if wanted.job:
+        query.job_ids = _job_ids(cluster, wanted.job)
+    if wanted.worker:
+        query.worker = wanted.worker[: 2 * PROCESS_ID_SIZE]
+    if wanted.task:
+        query.task = parse_task_id(wanted.task)
+    return query
 
 
 def parse_task_id(text: str) -> TaskId:
@@ -106,29 +62,38 @@ def parse_task_id(text: str) -> TaskId:
 
 
 def _job_ids(cluster: StateReader, text: str) -> list[str]:
-    """The text may also be a submitted job's id, which its programs use as their account."""
+    """The text may also be a submitted job's id, which may have run several programs."""
     jobs = cluster.jobs_by_driver.values()
-    return [j.job_id for j in jobs if j.job_id.startswith(text) or j.job_policy.job == text]
+    if submitted := [job.job_id for job in jobs if job.job_policy.job == text]:
+        return submitted
+    found = {job.job_id for job in jobs if job.job_id.startswith(text)}
+    if not found:  # Logs may outlast the record of their job.
+        job_ids = (job_of_hex(source.worker) for source in cluster.ask(ListLogSources(LogQuery())))
+        found = {job_id for job_id in job_ids if job_id.startswith(text)}
+    return [_only("job", text, list(found))]
 
 
 def find_node(cluster: StateReader, text: str) -> str:
-    """The id of the live node with this name, address or start of an id."""
-    found = [
-        record
-        for record in cluster.nodes.values()
-        if not record.view.is_guest
-        and (text in (record.info.name, record.info.ip) or record.view.node_id.startswith(text))
-    ]
-    record = _only("node", text, [each for each in found if each.is_alive] or found)
-    if not record.is_alive:
-        raise ValueError(f"Node {text} is dead, and its logs ended with it.")
-    return record.view.node_id
+    """The id of the node with this name, address or start of an id.
+
+    A live one is preferred. Of several dead ones with one name, it is the latest.
+    """
+    nodes = [record for record in cluster.nodes.values() if not record.view.is_guest]
+    named = [record for record in nodes if text in (record.info.name, record.info.ip)]
+    named.sort(key=lambda record: record.began_at)
+    by_id = [record for record in nodes if record.view.node_id.startswith(text)]
+    alive = [record for record in named or by_id if record.is_alive]
+    return _only("node", text, alive or named[-1:] or by_id).view.node_id
 
 
 def _find_actor(cluster: StateReader, text: str) -> ActorId:
     named = [actor.info.actor_id for actor in cluster.actors.values() if actor.info.name == text]
     living = [actor_id for actor_id in named if not cluster.actors[actor_id].death]
     by_id = [actor_id for actor_id in cluster.actors if actor_id.hex().startswith(text)]
+    if not (named or by_id):  # Logs may outlast the record of their actor.
+        sources = [each for each in cluster.ask(ListLogSources(LogQuery())) if each.actor_id]
+        named = [source.actor_id for source in sources if source.actor_name == text]
+        by_id = list({each.actor_id for each in sources if each.actor_id.hex().startswith(text)})
     return _only("actor", text, living or named[-1:] or by_id)
 
 

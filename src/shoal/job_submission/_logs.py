@@ -12,6 +12,7 @@ from shoal._core.protocol.messages import (
     SubmissionReport,
     SubmissionStatus,
 )
+from shoal._state.submission_logs import describe_dropped
 from shoal._support.output_patterns import rank_label
 from shoal._support.value_checks import check_integer
 from shoal.job_submission._head import (
@@ -101,7 +102,7 @@ class LogReader:
 
 def _with_gap(piece: LogPiece, wanted_offset: int) -> bytes:
     dropped = piece.offset - wanted_offset
-    note = f"[{dropped:,} bytes of this log were not kept]\n" if dropped > 0 else ""
+    note = f"[{describe_dropped(dropped)}]\n" if dropped > 0 else ""
     return note.encode() + piece.data
 
 

@@ -12,10 +12,11 @@ import pytest
 from shoal._core.control import packages
 from shoal._core.control.service import ControlService
 from shoal._core.control.settings import ControlSettings
-from shoal._core.control.submissions import lifecycle, log_budget, queue
+from shoal._core.control.submissions import lifecycle, queue
 from shoal._core.control.submissions import logs as submission_logs
 from shoal._core.control.submissions.files import MemoryFileStore
 from shoal._core.control.submissions.logs import SubmissionLogs
+from shoal._core.logs import budget as log_budget
 from shoal._core.protocol.machine import Clock, NetworkEvent, Router
 from shoal._core.protocol.messages import (
     ArraySpec,

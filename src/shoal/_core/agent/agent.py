@@ -20,6 +20,7 @@ from shoal._core.agent.leases.revoking import LeaseRevoker
 from shoal._core.agent.leases.table import LeaseTable
 from shoal._core.agent.leases.task_leases import TaskLeases
 from shoal._core.agent.leases.time_limits import TimeLimits
+from shoal._core.agent.logs.sender import LogSender
 from shoal._core.agent.membership.cluster_view import ClusterView
 from shoal._core.agent.membership.drain import NodeDrain
 from shoal._core.agent.membership.idleness import IdleShutdown
@@ -52,6 +53,7 @@ from shoal._core.ids import short_id
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.machine import Clock, Debounce, Outbox, Router
 from shoal._core.protocol.messages import (
+    ActorInfo,
     Answer,
     BundleTerms,
     CordonNode,
@@ -138,12 +140,14 @@ class Agent:
         self.memory_pressure = MemoryPressure(leases, revoker, workers, self.catalog, clock)
         self.idle_memory = IdleMemory(workers, clock, questions, is_worker_large)
         self.worker_registry = WorkerRegistry(clock)
+        self.logs = LogSender(here.node_id, outbox, clock, questions, self.actor_of)
         self.reporter = NodeReporter(
             self.cluster,
             leases,
             self.queue,
             self.catalog,
             self.worker_registry,
+            self.logs,
             outbox,
             clock,
             questions,
@@ -259,7 +263,7 @@ class Agent:
         router.add(self.requests, self.reservations, self.quotas, self.bundles)
         router.add(self.task_leases, self.actor_leases, self.time_limits, self.deposits)
         router.add(self.lending)
-        router.add(self.workers, self.job_exit, self.worker_registry, self.catalog)
+        router.add(self.workers, self.job_exit, self.worker_registry, self.logs, self.catalog)
         router.add(self.reporter, self.usage_meter, self.stuck_work, self.garbage)
         self._outbox[CONTROL].append(RegisterNode(self.cluster.snapshot(), self._info))
 
@@ -270,6 +274,12 @@ class Agent:
         self.reservations.check()
         self.bundles.check()
         self.catalog.check()
+        self.logs.check()
+
+    def actor_of(self, worker_name: str) -> ActorInfo | None:
+        worker = self.workers.by_name.get(worker_name)
+        lease = self.leases.of_worker(worker) if worker else None
+        return lease.actor if lease else None
 
     # From the network.
 
@@ -352,6 +362,7 @@ class Agent:
         lease, pid = self.leases.of_worker(worker), self.worker_registry.pid_of(name)
         record_exit(self.recorder, worker, lease, worker.known_exit or exit, pid)
         self.worker_registry.note_end(name, worker.known_exit or exit)
+        self.logs.worker_ended(name, worker.known_exit or exit)
         # Before the pool hears of it: after several failed starts, that would fail the work.
         if limit_reached and not worker.has_connected:
             self.worker_limit.note_failed_start(worker, limit_reached)

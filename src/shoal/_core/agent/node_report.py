@@ -1,9 +1,11 @@
 """An agent's answer to a state query."""
 
 from collections.abc import Callable
+from functools import partial
 
 from shoal._core.agent.leases.lease import Lease, LeaseState
 from shoal._core.agent.leases.table import LeaseTable
+from shoal._core.agent.logs.sender import LogSender
 from shoal._core.agent.membership.cluster_view import ClusterView
 from shoal._core.agent.scheduler.request_queue import RequestQueue
 from shoal._core.agent.workers.registry import WorkerRegistry
@@ -40,6 +42,7 @@ class NodeReporter:
         queue: RequestQueue,
         catalog: Catalog,
         workers: WorkerRegistry,
+        logs: LogSender,
         outbox: Outbox,
         clock: Clock,
         questions: Questions,
@@ -50,6 +53,7 @@ class NodeReporter:
         self._queue = queue
         self._catalog = catalog
         self._workers = workers
+        self._logs = logs
         self._outbox = outbox
         self._clock = clock
         self._questions = questions
@@ -72,6 +76,13 @@ class NodeReporter:
 
         def answer() -> None:
             self._add_own_parts(report, message.query)
+            if StatePart.LOGS in message.query.parts:
+                self._logs.when_saved(partial(send, report))
+            else:
+                self._outbox[peer].append(message.answer(report))
+
+        def send(report: NodeReport, are_logs_saved: bool) -> None:
+            report.has_unsent_logs = not are_logs_saved
             self._outbox[peer].append(message.answer(report))
 
         local = self._cluster.local_processes
@@ -87,11 +98,6 @@ class NodeReporter:
             report.workers = self._workers.records()
         if StatePart.OBJECTS in query.parts:
             report.blobs = self._catalog.describe()
-        if StatePart.LOGS in query.parts and query.logs is not None:
-            printouts = self._workers.printouts
-            after = query.logs.after.get(report.node_id, 0)
-            report.printouts, report.dropped_lines = printouts.read(query.logs, after)
-            report.last_serial = printouts.last_serial
 
     def _describe_queue(self) -> list[LeaseRequestRecord]:
         """Copies of requests that wait at other nodes are left to those nodes."""

@@ -4,6 +4,7 @@ No machine knows of those that depend on it. When something happens that others 
 calls a method of `ControlService`, which tells them one after the other.
 """
 
+import sys
 from collections.abc import Callable
 
 from shoal._core.control.accounts.manager import AccountManager
@@ -19,6 +20,7 @@ from shoal._core.control.head import HeadTracker
 from shoal._core.control.history.store import TaskEventStore
 from shoal._core.control.jobs import JobManager, JobShutdown
 from shoal._core.control.key_value import KeyValueStore
+from shoal._core.control.logs.store import LogStore
 from shoal._core.control.metrics import MetricStore
 from shoal._core.control.nodes.manager import NodeManager
 from shoal._core.control.nodes.states import NodeTable
@@ -30,6 +32,7 @@ from shoal._core.control.state_queries import StateQueryRelay
 from shoal._core.control.submissions.files import FileStore, MemoryFileStore
 from shoal._core.control.submissions.wiring import Submissions
 from shoal._core.events.recorder import EventSink, discard
+from shoal._core.protocol.addresses import node_key_of
 from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.messages import (
     AskDurability,
@@ -60,9 +63,13 @@ class ControlService:
         fence: Callable[[str], None],
         job_files: FileStore | None = None,
         has_link_to: Callable[[str], bool] = lambda ip: True,
+        free_bytes: Callable[[], int] = lambda: sys.maxsize,
         log_event: EventSink = discard,
     ) -> None:
-        """`fence` cuts a dead node off, by its key. For `has_link_to`, see `HeartbeatMonitor`."""
+        """`fence` cuts a dead node off, by its key. For `has_link_to`, see `HeartbeatMonitor`.
+
+        `free_bytes` tells what the disk of the records can spare.
+        """
         # Each start counts from a new number, so that late answers to an earlier one match nothing.
         first_number = cluster.incarnation * _NUMBERS_PER_INCARNATION
         self._cluster_id = cluster.cluster_id
@@ -75,6 +82,7 @@ class ControlService:
         self.head.started()
         self.autoscaler = AutoscalerRelay(outbox, records)
         self.nodes = nodes = NodeTable(settings.head_id, clock, records)
+        self.logs = LogStore(outbox, clock, nodes, records, free_bytes, first_number)
         self.node_manager = NodeManager(
             settings, nodes, outbox, clock, questions, fence, has_link_to, recorder, events=self
         )
@@ -158,6 +166,7 @@ class ControlService:
             self.packages,
             self.key_values,
             self.task_events,
+            self.logs,
             self.metrics,
             self.state_queries,
             self.debugging,
@@ -217,10 +226,13 @@ class ControlService:
 
     def node_joining(self, agent: str) -> None:
         self.account_manager.node_joining(agent)
+        self.logs.node_joining(agent)
 
     def node_died(self, node: NodeView) -> None:
         self.demand_changed()
         self.usage.node_died(node)
+        silent_s = self.node_manager.heartbeats.longest_silence_s(node_key_of(node.address))
+        self.logs.node_died(node, silent_s)
         self.actors.node_died(node)
         # Quotas before groups: what the node held is free again when groups are next placed.
         self.quotas.node_died(node)
@@ -257,5 +269,6 @@ class ControlService:
         self.actors.check()
         self.groups.table.check()
         self.submissions.check()
+        self.logs.check()
         self.events.check()
         self.task_events.check()

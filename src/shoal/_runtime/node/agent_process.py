@@ -68,6 +68,7 @@ _MOST_SIDECAR_PORTS = 2
 _SAVING_TIMEOUT_S = 3.0  # For the control service to save that the head was stopped.
 _LOG_CHECK_S = 10.0
 _EXPELLED = (NodeExitReason.FENCED, NodeExitReason.CUT_OFF)  # The cluster counts it as dead.
+_ORDERLY = (NodeExitReason.STOPPED, NodeExitReason.DRAINED)
 _log = logging.getLogger("shoal")
 
 
@@ -340,6 +341,8 @@ class _Node:
             self._end_workers(agent)
         if reason is NodeExitReason.STOPPED and (self._config.head or self._config.state_dir):
             self._serve_until(agent.drain.save_job_files, _SENDING_TIMEOUT_S)
+        if reason in _ORDERLY and (self._config.head or self._config.state_dir):
+            self._send_logs(agent)
         endpoint = self._endpoints[-1]
         agent.events.send_now()
         endpoint.outbox[CONTROL].append(NodeLeaving(reason.value, reason.is_intended))
@@ -362,6 +365,12 @@ class _Node:
         while not is_done() and (left_s := deadline - time.monotonic()) > 0:
             self._flush()
             self._poll(min(self._loop.idle_s(), left_s))
+
+    def _send_logs(self, agent: Agent) -> None:
+        """It goes on for as long as the head takes them."""
+        while not agent.logs.close() and agent.logs.head_silent_s < _SENDING_TIMEOUT_S:
+            self._flush()
+            self._poll(min(self._loop.idle_s(), _QUICK_STOP_S))
 
     def _prepare_to_rejoin(self, site: Site, agent: Agent, reason: NodeExitReason) -> None:
         """Makes the next node's folder, with a copy of the token, before this one's is removed."""

@@ -132,7 +132,7 @@ class RunningAgent:
         self.agent.worker_registry.note_start(name, pid)
 
     def process_printed(self, name: str, printed: Printed) -> None:
-        self.agent.worker_registry.on_printed(name, printed)
+        self.agent.logs.on_printed(name, printed)
 
     def process_ended(self, name: str, exit: WorkerExit, limit_reached: str) -> None:
         self.agent.process_ended(name, exit, limit_reached)
@@ -141,9 +141,8 @@ class RunningAgent:
         return self._memory_monitor.explain_kill(name) if self._memory_monitor else b""
 
     def hosts_library_helper(self, name: str) -> bool:
-        worker = self.agent.workers.by_name.get(name)
-        lease = self.agent.leases.of_worker(worker) if worker else None
-        return lease is not None and lease.actor is not None and lease.actor.is_library_helper
+        actor = self.agent.actor_of(name)
+        return actor is not None and actor.is_library_helper
 
     def _get_utilization(self, then: Callable[[bytes, float], None], timeout_s: float) -> None:
         if self._utilization is None:

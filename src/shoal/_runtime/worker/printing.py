@@ -1,4 +1,4 @@
-"""Sends what user code prints to the job's driver, and to the agent, which keeps it as the log.
+"""Sends what user code prints to the job's driver, and to the agent, which sends it to the head.
 
 A line is sent before the result that follows it. What C code or a subprocess writes to the
 descriptors themselves takes a slower way, through a pipe to the agent.
@@ -9,14 +9,16 @@ import io
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 
 from shoal._core.ids import NO_TASK, TaskId, creation_task_id
-from shoal._core.protocol.messages import Output, Printed
+from shoal._core.protocol.messages import KeepLastLines, Output, Printed
 from shoal._runtime.client.shell import OwnerShell
 from shoal.exceptions import RayError
 
 _LONGEST_PIECE = 2**16
+_TASKS_REMEMBERED = 1000
 
 
 class _Forwarder(io.RawIOBase):
@@ -79,6 +81,7 @@ class Printing:
         self._shell = shell
         self._label = label
         self._pid = os.getpid()
+        self._printers = deque([NO_TASK], _TASKS_REMEMBERED)  # The latest tasks that have printed.
         self._readers = (
             [shell.job.driver, shell.agent] if shell.job.log_to_driver else [shell.agent]
         )
@@ -91,6 +94,13 @@ class Printing:
         for forwarder in list(self.unfinished):
             self.unfinished.discard(forwarder)
             forwarder.flush()
+
+    def keep_last_lines(self, task: TaskId) -> None:
+        """For a task that has failed. What it has printed is then kept in preference to others'."""
+        self.finish_lines()
+        if task in self._printers:
+            with contextlib.suppress(RayError):
+                self._shell.reactor.step(self._post_to_agent, KeepLastLines(task))
 
     def flush(self) -> None:
         """Sends everything, also from buffered streams that the program has put in place."""
@@ -140,3 +150,8 @@ class Printing:
             label = f"{printed.label} pid={printed.pid}".lstrip()
             outbox[shell.job.driver].append(Output(printed.text, printed.is_stderr, label))
         outbox[shell.agent].append(printed)
+        if printed.task != self._printers[-1]:
+            self._printers.append(printed.task)
+
+    def _post_to_agent(self, message: KeepLastLines) -> None:
+        self._shell.endpoint.outbox[self._shell.agent].append(message)

@@ -105,7 +105,7 @@ class Results:
         """The outcome of a call that raised. Some errors end the process instead."""
         if self._exit.must_leave_for(error):
             self._exit.leave_for(error)
-        self._printing.finish_lines()
+        self._printing.keep_last_lines(call.task_id)
         retriable = False
         if call.ends_actor or isinstance(error, SystemExit):
             call.ends_actor = True

@@ -94,7 +94,7 @@ def logs_command(**flags: Any) -> None:
 
     ID is a task's id, or the id or name of an actor.
     """
-    from shoal._tools.cli.state_actions import show_logs
+    from shoal._tools.cli.log_actions import show_logs
 
     show_logs(**flags)
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import click
 
-from shoal._core.ids import TASK_ID_SIZE, short_id
+from shoal._core.ids import short_id
 from shoal._core.scheduling import phrases
-from shoal._state.logs import FOLLOW_INTERVAL_S, LogFilter, LogReader
 from shoal._state.objects import memory_rows
 from shoal._state.reader import Row, StateReader, connect
 from shoal._state.trace import trace_events
@@ -155,30 +154,6 @@ def show_memory(address: str | None, limit: int | None, as_json: bool) -> None:
         _note_limit(len(rows), limit)
 
 
-def show_logs(
-    address: str | None, subject: str | None, tail: int, follow: bool, as_json: bool, **given: Any
-) -> None:
-    wanted = LogFilter(**given)
-    if subject and re.fullmatch(f"[0-9a-f]{{{2 * TASK_ID_SIZE},}}", subject):
-        wanted.task = subject
-    elif subject:
-        wanted.actor = subject
-    reader = LogReader(connect(address), wanted, tail)
-    while True:
-        pieces = reader.read()
-        _note(reader.notices)
-        if as_json and not follow:
-            _print_json(pieces)
-            return
-        for piece in pieces:
-            click.echo(json.dumps(piece) if as_json else _with_source(piece))
-        if not follow:
-            if not pieces and tail != 0:
-                click.echo("Nothing has been printed.", err=True)
-            return
-        time.sleep(FOLLOW_INTERVAL_S)
-
-
 def write_timeline(
     address: str | None, path: str | None, output: str | None, as_json: bool
 ) -> None:
@@ -273,8 +248,3 @@ def _summary_text(kind: str, summary: Row) -> str:
         for name, each in ranked
     ]
     return columns([[kind.upper(), *states], *body])
-
-
-def _with_source(piece: Row) -> str:
-    source = escape_controls(f"{piece['source']} pid={piece['pid']}".lstrip())
-    return "\n".join(f"({source}) {line}" for line in piece["text"].removesuffix("\n").split("\n"))

@@ -6,14 +6,26 @@ import re
 import time
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from shoal._core.ids import job_of_hex
-from shoal._core.protocol.messages import ReadSubmissionLog, Refusal, StatePart, StateQuery
+from shoal._core.protocol.messages import (
+    ListLogSources,
+    LogQuery,
+    QueryCluster,
+    ReadSubmissionLog,
+    Refusal,
+    StatePart,
+    StateQuery,
+)
 from shoal._core.protocol.questions import Ask
 from shoal._state.fields import worker_id
-from shoal._state.logs import FOLLOW_INTERVAL_S, LogFilter, LogReader, find_node
+from shoal._state.log_reader import FOLLOW_INTERVAL_S, LogReader
+from shoal._state.logs import LogFilter, find_node
 from shoal._state.reader import connect
+from shoal._state.submission_logs import describe_dropped
+from shoal.job_submission._head import LONG_TIMEOUT_S, HeadConnection
 from shoal.util.state._query import ray_connection_errors, read_cluster
 from shoal.util.state.common import DEFAULT_RPC_TIMEOUT
 from shoal.util.state.exception import BadQuery
@@ -42,7 +54,8 @@ def get_log(
 ) -> Iterator[Any]:
     """Yields what a task, an actor, a worker or a submitted job has printed, in pieces.
 
-    `suffix` is "out" or "err". The pieces are text, or bytes if `encoding` is None.
+    `suffix` is "out" or "err". The pieces are text, or bytes if `encoding` is None. Where
+    lines are missing, a warning says so.
     """
     wanted = LogFilter(task_id, actor_id, node_id or node_ip, pid=None if pid is None else int(pid))
     if filename is not None:
@@ -57,11 +70,11 @@ def get_log(
         raise BadQuery("A task's log holds all its attempts, so leave attempt_number out.")
     wanted.is_stderr = suffix == "err"
     with ray_connection_errors(timeout):
-        ask = connect(address, timeout)
+        ask = connect_to_follow(address) if follow else connect(address, timeout)
         if submission_id:
-            pieces = submission_log(ask, submission_id, tail, follow)
+            pieces = _of_submission(ask, submission_id, tail, follow)
         else:
-            pieces = _of_workers(LogReader(ask, wanted, tail), follow)
+            pieces = _of_workers(LogReader(ask, wanted), tail, follow)
     texts = (_ANSI_CODE.sub("", text) if filter_ansi_code else text for text in pieces)
     if encoding is None:
         return (text.encode() for text in texts)
@@ -79,12 +92,11 @@ def list_logs(
     with read_cluster(address, timeout, must_be_whole=False) as cluster:
         given = node_id or node_ip
         node = find_node(cluster, given) if given else ""
-        nodes, _ = cluster.query(StateQuery(StatePart.WORKERS, node))
+        cluster.ask(QueryCluster(StateQuery(StatePart.LOGS, node)))  # The head then has them all.
+        sources = cluster.ask(ListLogSources(LogQuery(node)))
     stems = [
-        f"worker-{worker_id(worker.name)}-{job_of_hex(worker.name)}-{worker.pid}"
-        for report in nodes
-        for worker in report.workers
-        if worker.has_output
+        f"worker-{worker_id(source.worker)}-{job_of_hex(source.worker)}-{source.pid}"
+        for source in sources
     ]
     return {
         f"worker_{suffix}": fnmatch.filter(
@@ -94,19 +106,20 @@ def list_logs(
     }
 
 
-def _of_workers(reader: LogReader, follow: bool) -> Iterator[str]:
-    while True:
-        text = "".join(piece["text"] for piece in reader.read())
-        for notice in reader.notices:
+def connect_to_follow(address: str | None) -> Ask:
+    """Like `connect`, but a question waits for a head that is restarting."""
+    return partial(HeadConnection(address).ask, timeout_s=LONG_TIMEOUT_S)
+
+
+def _of_workers(reader: LogReader, tail: int, follow: bool) -> Iterator[str]:
+    for pieces in reader.read(tail, follow):
+        for notice in [*reader.take_notices(), *(each["gap"] for each in pieces if each["gap"])]:
             warnings.warn(notice, stacklevel=2)
-        if text:
+        if text := "".join(piece["text"] for piece in pieces):
             yield text
-        if not follow:
-            return
-        time.sleep(FOLLOW_INTERVAL_S)
 
 
-def submission_log(ask: Ask, submission_id: str, tail: int, follow: bool) -> Iterator[str]:
+def _of_submission(ask: Ask, submission_id: str, tail: int, follow: bool) -> Iterator[str]:
     """What a submitted job's command has printed."""
     offset = 0
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -114,6 +127,8 @@ def submission_log(ask: Ask, submission_id: str, tail: int, follow: bool) -> Ite
         piece = ask(ReadSubmissionLog(submission_id, offset, FOLLOW_INTERVAL_S if offset else 0.0))
         if isinstance(piece, Refusal):
             raise BadQuery(piece.message)
+        if tail < 0 and piece.offset > offset:
+            warnings.warn(f"{describe_dropped(piece.offset - offset)}.", stacklevel=2)
         lines = decoder.decode(piece.data).splitlines(keepends=True)
         if text := "".join(lines if tail < 0 else lines[max(0, len(lines) - tail) :]):
             yield text

@@ -1,20 +1,18 @@
-"""An agent's record of its workers, live and recently ended, and of what they have printed."""
+"""An agent's record of its workers, live and recently ended."""
 
 from msgspec.structs import replace
 
-from shoal._core.agent.workers.printouts import Printouts
 from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.machine import Clock
-from shoal._core.protocol.messages import Pause, PausesChanged, Printed, WorkerExit, WorkerRecord
+from shoal._core.protocol.messages import Pause, PausesChanged, WorkerExit, WorkerRecord
 
 _ENDED_WORKERS_KEPT = 2000
 
 
 class WorkerRegistry:
-    """Serves `shoal list workers` and `shoal logs`. No decision depends on it."""
+    """Serves `shoal list workers` and `shoal debug`. No decision depends on it."""
 
     def __init__(self, clock: Clock) -> None:
-        self.printouts = Printouts()
         self._clock = clock
         self._live: dict[str, WorkerRecord] = {}
         self._ended: dict[str, WorkerRecord] = {}
@@ -36,9 +34,6 @@ class WorkerRegistry:
         if len(self._ended) > _ENDED_WORKERS_KEPT:
             del self._ended[next(iter(self._ended))]
 
-    def on_printed(self, peer: str, message: Printed) -> None:
-        self.printouts.add(self._clock.date(), name_of(peer), message)
-
     def on_pauses_changed(self, peer: str, message: PausesChanged) -> None:
         self._pauses[name_of(peer)] = message.pauses
 
@@ -46,7 +41,4 @@ class WorkerRegistry:
         return [pause for pauses in self._pauses.values() for pause in pauses]
 
     def records(self) -> list[WorkerRecord]:
-        records = [*self._ended.values(), *self._live.values()]
-        for record in records:
-            record.has_output = self.printouts.has(record.name)
-        return records
+        return [*self._ended.values(), *self._live.values()]

@@ -76,6 +76,10 @@ class HeartbeatMonitor:
     def silent_s(self, node_key: str) -> float:
         return self._nodes[node_key].ticks * self.tick_s
 
+    def longest_silence_s(self, node_key: str) -> float:
+        """`silent_s` counts whole ticks, so it may be short by one."""
+        return self.silent_s(node_key) + self.tick_s
+
     def allowed_s(self, node_key: str) -> float:
         return self._nodes[node_key].allowed_ticks * self.tick_s
 

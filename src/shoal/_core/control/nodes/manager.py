@@ -304,11 +304,11 @@ class NodeManager:
             reason = f"{self._mismatch_of(node_key)} {reason}"
         self._nodes.declare_dead(record, reason)
         self._record_end(record, is_intended)
-        self.heartbeats.forget(node_key)
         self._fence(node_key)
         # Agents hear of the death first, so that they pass none of the restarted work on to it.
         self._broadcaster.remove_node(record.view)
         self._events.node_died(record.view)
+        self.heartbeats.forget(node_key)
 
     def _record_joining(self, view: NodeView, info: NodeInfo) -> None:
         totals = view.resource_pool.total.amounts

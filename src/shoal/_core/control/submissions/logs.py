@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 
 from shoal._core.control.records import Records
-from shoal._core.control.submissions.log_budget import LogBudget
+from shoal._core.logs.budget import LogBudget
 from shoal._core.protocol.messages import LOG_BYTES_PER_JOB
 
 _KIND = "job log"

@@ -9,7 +9,7 @@ import enum
 import msgspec
 
 from shoal._core.ids import NO_ACTOR, NO_TASK, ActorId, ObjectId, TaskId
-from shoal._core.protocol.messages.base import Message, Part, Question
+from shoal._core.protocol.messages.base import Part, Question
 from shoal._core.protocol.messages.debugging import Pause
 from shoal._core.protocol.messages.exits import WorkerExit
 from shoal._core.protocol.messages.history import TaskKind
@@ -26,7 +26,7 @@ class StatePart(enum.Flag):
     # Agents answer these by themselves.
     LEASES = enum.auto()  # Each node's view, its leases, and the requests in its queue.
     WORKERS = enum.auto()
-    LOGS = enum.auto()
+    LOGS = enum.auto()  # An agent answers once the head has what its workers have printed.
     # Every driver and worker answers these, once its ended tasks have reached the history.
     ACTIVITY = enum.auto()  # Only how many tasks are pending, and which are running.
     TASKS = enum.auto()
@@ -38,25 +38,12 @@ class StatePart(enum.Flag):
     UTILIZATION = enum.auto()
 
 
-class LogQuery(Part):
-    """Which output to return. A field that is left empty matches everything."""
-
-    workers: list[str] = []  # By name.
-    task: TaskId = NO_TASK
-    job_id: str = ""
-    pid: int = 0
-    is_stderr: bool | None = None
-    tail: int = -1  # How many of the last lines.
-    after: dict[str, int] = {}  # By node id: the serial number of the last piece that was read.
-
-
 class StateQuery(Part):
     """The parts that an asker wants, and what narrows them."""
 
     parts: StatePart
     node_id: str = ""  # The only node to ask.
     task: TaskId = NO_TASK  # For TASKS: the only one to list.
-    logs: LogQuery | None = None  # For LOGS.
     waits: dict[str, WaitQuery] = {}  # For WAITS: by the address of the process.
 
 
@@ -170,26 +157,6 @@ class WorkerRecord(Part):
     began_at: float
     ended_at: float = 0.0
     exit: WorkerExit | None = None  # Once it has ended.
-    has_output: bool = False
-
-
-class Printed(Message, tag=149):
-    """Whole lines of a worker's output, for its agent to keep."""
-
-    text: str
-    is_stderr: bool
-    label: str
-    pid: int
-    task: TaskId
-
-
-class Printout(Part):
-    """A piece of output as an agent keeps it."""
-
-    serial: int
-    time: float
-    worker: str  # Its name.
-    printed: Printed
 
 
 class NodeReport(Part):
@@ -211,9 +178,7 @@ class NodeReport(Part):
     utilization: bytes = b""  # An encoded `NodeUtilization`, if the node has one.
     utilization_age_s: float = 0.0
     # LOGS
-    printouts: list[Printout] = []
-    last_serial: int = 0
-    dropped_lines: int = 0
+    has_unsent_logs: bool = False
 
 
 class QueryNode(Question[NodeReport], tag=151):

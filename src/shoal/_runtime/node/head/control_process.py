@@ -67,6 +67,7 @@ def _serve(setup: ControlSetup, listeners: list[socket.socket], channel: socket.
         fence=endpoint.channels.fence,
         job_files=archives,
         has_link_to=has_link_to,
+        free_bytes=archives.free_bytes,
         log_event=node_log.write_event,
     )
     control.join(endpoint.router)

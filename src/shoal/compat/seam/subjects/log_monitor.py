@@ -1,10 +1,9 @@
 """Ray's log monitor, which ROLL runs in its driver to print and to save what workers write.
 
-Ray's reads log files. Shoal has none, so this one follows the output that the node keeps.
+Ray's reads log files. Shoal has none, so this one follows the output that the head keeps.
 """
 
 import sys
-import time
 import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol, TextIO
@@ -12,7 +11,9 @@ from typing import Any, Protocol, TextIO
 from shoal._api.lifecycle import existing_client
 from shoal._runtime.client import current
 from shoal._runtime.linux.processes import is_running as is_proc_alive
-from shoal._state.logs import FOLLOW_INTERVAL_S, LogFilter, LogReader
+from shoal._state.log_reader import LogReader
+from shoal._state.logs import LogFilter
+from shoal._state.reader import Row
 from shoal.exceptions import RaySystemError
 
 __all__ = ["LogMonitor", "is_proc_alive", "print_to_stdstream", "print_worker_logs"]
@@ -38,15 +39,21 @@ class LogMonitor:
         client = self._client
         try:
             reader = LogReader(client.ask, LogFilter(node=client.site.node_id))
-            while current.client is client:
-                self._publish_new_output(reader)
-                time.sleep(FOLLOW_INTERVAL_S)
+            for pieces in reader.read(follows=True):
+                self._publish(pieces)
+                for notice in reader.take_notices():
+                    warnings.warn(notice, stacklevel=1)
+                if current.client is not client:
+                    return
         except RaySystemError:
             if client.is_connected:
                 raise
 
-    def _publish_new_output(self, reader: LogReader) -> None:
-        for piece in reader.read():
+    def _publish(self, pieces: list[Row]) -> None:
+        for piece in pieces:
+            if piece["gap"]:
+                warnings.warn(piece["gap"], stacklevel=1)
+                continue
             batch = {
                 "ip": self.ip,
                 "pid": piece["pid"],
@@ -55,8 +62,6 @@ class LogMonitor:
                 "task_name": piece["source"],  # For an actor's lines too.
             }
             self._publisher.publish_logs(batch)
-        for notice in reader.notices:
-            warnings.warn(notice, stacklevel=1)
 
 
 def print_worker_logs(

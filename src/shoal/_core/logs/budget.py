@@ -1,4 +1,4 @@
-"""Chooses which log the head drops when it holds too much, so that noise costs the noisy.
+"""Chooses which log to drop when too much is held, so that noise costs the noisy.
 
 Small and large logs have separate budgets. Within each, a job that holds more than a quarter gives
 up its own logs first. Otherwise the log that has been quiet for longest goes.
@@ -11,7 +11,7 @@ SMALL_LOGS_IN_ALL = 64 * 2**20
 LARGE_LOGS_IN_ALL = 192 * 2**20
 
 
-class _Pool:
+class LogPool:
     """Logs that share a budget. The one that was written last comes last."""
 
     def __init__(self, budget: int) -> None:
@@ -53,11 +53,12 @@ class _Pool:
 
 
 class LogBudget:
-    """Is told each log's size. An array or a gang has a log for each of its runs."""
+    """Is told each log's size. A job has a log for each of its workers, or of its runs."""
 
-    def __init__(self) -> None:
-        self._small = _Pool(SMALL_LOGS_IN_ALL)
-        self._large = _Pool(LARGE_LOGS_IN_ALL)
+    def __init__(self, share: float = 1.0) -> None:
+        """`share` scales the budgets, which are those of the head."""
+        self._small = LogPool(int(SMALL_LOGS_IN_ALL * share))
+        self._large = LogPool(int(LARGE_LOGS_IN_ALL * share))
 
     def resize(self, log: str, job: str, size: int) -> None:
         self.discard(log)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal._core.control.submissions.log_budget import SMALL_LOG_BYTES, LogBudget
+from shoal._core.logs.budget import SMALL_LOG_BYTES, LogBudget
 
 MIB = 2**20
 

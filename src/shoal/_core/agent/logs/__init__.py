@@ -1,0 +1,1 @@
+"""How what a node's workers print reaches the head."""

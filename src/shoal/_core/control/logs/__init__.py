@@ -1,0 +1,1 @@
+"""What workers have printed, as the head keeps it. For commands, see `submissions/logs.py`."""
