@@ -21,7 +21,12 @@ from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.environments.description import run_setup_hook
 from shoal._runtime.limits import shortage_in
 from shoal._runtime.linux.shared_word import shared_word
-from shoal._runtime.node.config import SHORTAGE_STATUS, ForkServerSetup, WorkerSetup
+from shoal._runtime.node.config import (
+    SHORTAGE_STATUS,
+    STACK_DUMP_SIGNAL,
+    ForkServerSetup,
+    WorkerSetup,
+)
 from shoal._runtime.worker.runner import MainRunner
 from shoal._runtime.worker.workplace import enter_workplace, reenter_workplace
 from shoal.exceptions import RuntimeEnvSetupError
@@ -48,11 +53,13 @@ def run_worker(
         shell.endpoint.router.add(ProcessReporter(shell))
         serve_children(shell, client)
         shell.start(runner.role)
+    _allow_stack_dumps(gate_fd, shell.reactor.background_thread_id)
     current.client = client
     shell.tell(shell.agent, FollowMembers())
     ImportReporter(shell, runner.role.running_code).start()
     if preloaded is not None:
         preloaded.hand_over(shell, runner)
+    runner.breakpoints.install()
     if job.log_format is not None:
         logs.configure_root_logger(*job.log_format)
     try:
@@ -62,6 +69,15 @@ def run_worker(
         runner.exit.leave(WorkerExiting(ExitReason.SETUP_RAISED, pickle.dumps(error)))
     shell.tell(shell.agent, WorkerReady())
     runner.serve()
+
+
+def _allow_stack_dumps(gate_fd: int, thread_id: int) -> None:
+    """Lets the agent see where a call is that holds the GIL. See `debugging/dumps.py`."""
+    with contextlib.suppress(OSError):
+        # Opened anew, because the gate is the offset of its own descriptor.
+        file = os.open(f"/proc/self/fd/{gate_fd}", os.O_WRONLY | os.O_APPEND)
+        faulthandler.register(STACK_DUMP_SIGNAL, file)
+        os.write(file, b"%d\n" % thread_id)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from shoal._runtime.serialization.inspection import pickling_error
 from shoal._runtime.serialization.layout import Pickled
 from shoal._runtime.serialization.pickling import dumps
 from shoal._runtime.serialization.task_errors import pickle_task_error
+from shoal._runtime.worker.breakpoints import Breakpoints
 from shoal._runtime.worker.exiting import Exit
 from shoal._runtime.worker.printing import Printing
 from shoal._runtime.worker.yields import StreamingGeneratorStats
@@ -39,7 +40,12 @@ class Results:
     """Packs the results of a worker's calls."""
 
     def __init__(
-        self, shell: OwnerShell, worker: WorkerMachine, printing: Printing, exit: Exit
+        self,
+        shell: OwnerShell,
+        worker: WorkerMachine,
+        printing: Printing,
+        exit: Exit,
+        breakpoints: Breakpoints,
     ) -> None:
         self._store = shell.values
         self._ip = shell.site.ip
@@ -47,6 +53,7 @@ class Results:
         self._title = worker.running.title
         self._printing = printing
         self._exit = exit
+        self._breakpoints = breakpoints
 
     def collect(self, call: Invocation, result: Any, values: list[Value]) -> None:
         """Packs what a call returned into `values`, which keeps what came before an error."""
@@ -84,6 +91,8 @@ class Results:
         return values, stats
 
     def pack_error(self, error: BaseException, name: str) -> PackedValue:
+        """With post-mortem debugging on, this first waits for a debugger."""
+        self._breakpoints.after_error(error)
         creation = self._worker.creation
         actor_id = creation.info.actor_id.hex() if creation else None
         pickled, contained = pickle_task_error(error, name, self._ip, actor_id)
@@ -118,6 +127,8 @@ class Results:
             failure = self.pack_error(error, self._title(call))
             good = values[: call.result_count - 1]  # An error after the last value takes its place.
             values = good + [failure] * (call.result_count - len(good))
+            if call.cancelled:  # While it waited for a debugger.
+                values, retriable = call.cancellation_results(), False
         return values, began, time.time() - began, retriable
 
     def _pack(self, call: Invocation, value: object) -> Value:

@@ -19,6 +19,7 @@ from shoal._runtime.client.client import Client
 from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.linux.this_process import set_title
 from shoal._runtime.worker.actor import ActorInstance
+from shoal._runtime.worker.breakpoints import Breakpoints
 from shoal._runtime.worker.context import CleanContext
 from shoal._runtime.worker.devices import VisibleDevices
 from shoal._runtime.worker.exiting import Exit
@@ -54,7 +55,8 @@ class MainRunner:
         printing = Printing(shell, self._label)
         self.exit = Exit(shell, printing, self._shut_down_actor)
         self._interrupts = Interrupts(shell, worker, self.exit)
-        self._results = Results(shell, worker, printing, self.exit)
+        self.breakpoints = Breakpoints(shell, worker)
+        self._results = Results(shell, worker, printing, self.exit, self.breakpoints)
         self._actor = ActorInstance(shell, self._results, printing, self.exit, self._request_exit)
         self.role = Role(shell, client, worker, self._actor, self.exit, devices)
         self._clean_context = CleanContext()

@@ -103,11 +103,11 @@ class TaskState(StateSchema):
     error_summary: str | None = _detail()
     duration_s: float | None = _detail()
     is_internal: bool | None = _detail(filterable=True)
+    is_debugger_paused: bool | None = _detail(filterable=True)
     # Ray has these fields too. Here they are always None.
     creation_time_ms: None = _detail()
     profiling_data: None = _detail()
     task_log_info: None = _detail()
-    is_debugger_paused: bool | None = _detail()
     call_site: None = _detail()
 
 
@@ -201,7 +201,7 @@ class WorkerState(StateSchema):
     exit_detail: str | None = _detail()
     start_time_ms: int | None = _detail()
     end_time_ms: int | None = _detail()
-    num_paused_threads: int | None = _detail()
+    num_paused_threads: int | None = _detail(filterable=True)
 
 
 class JobState(StateSchema):
