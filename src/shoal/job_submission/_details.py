@@ -21,9 +21,10 @@ class JobStatus(enum.StrEnum):
     SUCCEEDED = "SUCCEEDED"
     FAILED = "FAILED"
     ENDED = "ENDED"  # Only for a driver that connected by itself, whose exit status is not known.
+    UNKNOWN = "UNKNOWN"  # Only when read from a state folder: it was running when that was saved.
 
     def is_terminal(self) -> bool:
-        return self not in (JobStatus.PENDING, JobStatus.RUNNING)
+        return self not in (JobStatus.PENDING, JobStatus.RUNNING, JobStatus.UNKNOWN)
 
 
 class JobErrorType(enum.StrEnum):

@@ -16,8 +16,9 @@ from shoal._core.protocol.messages import (
     SetHalfLife,
 )
 from shoal._core.scheduling import phrases
-from shoal._core.scheduling.resources import UNIT, Shape, to_floats
+from shoal._core.scheduling.resources import Shape
 from shoal._core.scheduling.validation import check_account, check_quota, check_weight
+from shoal._state.accounts import account_row
 from shoal._support.durations import format_duration, parse_duration
 from shoal._tools.cli.columns import columns
 from shoal._tools.cli.flags import address_option
@@ -71,7 +72,7 @@ def list_accounts(address: str | None, as_json: bool) -> None:
     """List the accounts, with what each holds now and what is left of its past use."""
     accounts = HeadConnection(address).ask(ListAccounts())
     if as_json:
-        click.echo(json.dumps([_as_dict(record) for record in accounts.records], indent=2))
+        click.echo(json.dumps([account_row(record) for record in accounts.records], indent=2))
         return
     header = ["ACCOUNT", "WEIGHT", "QUOTA", "HOLDS", "PAST CPU HOURS", "PAST GPU HOURS"]
     click.echo(columns([header, *map(_as_row, accounts.records)]))
@@ -137,20 +138,6 @@ def _parse_since(text: str) -> float:
     if since > time.time():
         raise ValueError(f"--since: {text} is in the future.")
     return since
-
-
-def _as_dict(record: AccountRecord) -> dict[str, object]:
-    account = record.account
-    return {
-        "name": record.name,
-        "is_set": record.is_set,
-        "weight": account.weight,
-        "effective_weight": account.effective_weight,
-        "quota": {name: amount / UNIT for name, amount in account.quota},
-        "held": to_floats(record.held),
-        "past_cpu_hours": record.past_cpu_s / _HOUR_S,
-        "past_gpu_hours": record.past_gpu_s / _HOUR_S,
-    }
 
 
 def _as_row(record: AccountRecord) -> list[str]:

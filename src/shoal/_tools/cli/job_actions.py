@@ -18,9 +18,11 @@ from shoal._tools.cli.parsing import (
     parse_quota,
     parse_time,
 )
+from shoal._tools.cli.state_folders import folder_to_read
 from shoal.job_submission import JobDetails, JobErrorType, JobStatus, JobSubmissionClient
 from shoal.job_submission._details import details_of
 from shoal.job_submission._head import JobError
+from shoal.job_submission._stored import StoredJobClient
 
 _TIMED_OUT = 124  # Like the `timeout` command.
 _INTERRUPTED = 130
@@ -97,20 +99,29 @@ def leaving_it_running(client: JobSubmissionClient, job_id: str) -> Iterator[Non
         raise ConnectionError(f"{error}\n{unknown}") from None
 
 
-def list_jobs(address: str | None, as_json: bool, **wanted: Any) -> None:
-    jobs = JobSubmissionClient(address).list_jobs(**wanted)
+def list_jobs(
+    address: str | None, as_json: bool, state_dir: str | None = None, **wanted: Any
+) -> None:
+    jobs = _reader(address, state_dir).list_jobs(**wanted)
     click.echo(job_text.as_json(jobs) if as_json else job_text.table(jobs))
 
 
-def show_status(address: str | None, job_id: str, as_json: bool) -> None:
-    job = JobSubmissionClient(address).get_job_info(job_id)
+def show_status(
+    address: str | None, job_id: str, as_json: bool, state_dir: str | None = None
+) -> None:
+    job = _reader(address, state_dir).get_job_info(job_id)
     click.echo(job_text.as_json(job) if as_json else job_text.full_status(job))
 
 
 def show_log(
-    address: str | None, job_id: str, follows: bool, rank: int | None = None, as_json: bool = False
+    address: str | None,
+    job_id: str,
+    follows: bool,
+    rank: int | None = None,
+    as_json: bool = False,
+    state_dir: str | None = None,
 ) -> None:
-    client = JobSubmissionClient(address)
+    client = _reader(address, state_dir, follows)
     if as_json:
         pieces = client._read_log(job_id, follows, rank)
         log = b"".join(piece.data for piece in pieces).decode(errors="replace")
@@ -220,6 +231,13 @@ def exit_status(job: JobDetails) -> int:
         return _TIMED_OUT
     code = job.driver_exit_code or 1
     return code if code > 0 else 128 - code
+
+
+def _reader(
+    address: str | None, state_dir: str | None, follows: bool = False
+) -> JobSubmissionClient:
+    folder = folder_to_read(address, state_dir, follows)
+    return JobSubmissionClient(address) if folder is None else StoredJobClient(folder.ask)
 
 
 def _for_each(job_ids: Sequence[str], act: Callable[[str], int]) -> dict[str, int]:

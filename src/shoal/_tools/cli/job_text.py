@@ -90,6 +90,8 @@ def _times(job: JobDetails) -> tuple[str, str]:
     """How long it has waited, and how long it has run."""
     end = job.end_time or time.time() * 1000
     waited = format_duration(((job.run_time or end) - (job.start_time or 0)) / 1000)
+    if job.status is JobStatus.UNKNOWN:
+        return waited, "unknown"
     return waited, format_duration((end - job.run_time) / 1000) if job.run_time else ""
 
 

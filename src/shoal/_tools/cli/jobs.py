@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from shoal._tools.cli.flags import MEMORY, Size, address_option
+from shoal._tools.cli.flags import MEMORY, Size, address_option, state_dir_option
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_option = click.option("--force", is_flag=True, help="Even if it is another user's.")
@@ -117,40 +117,50 @@ def submit(**flags: Any) -> None:
 
 @job_command.command("list")
 @address_option
+@state_dir_option
 @_filter_options
 @_json_option
-def list_jobs(address: str | None, as_json: bool, **filters: Any) -> None:
+def list_jobs(address: str | None, state_dir: str | None, as_json: bool, **filters: Any) -> None:
     """List the submitted jobs, oldest first. An array takes one line."""
     from shoal._tools.cli import job_actions
 
-    job_actions.list_jobs(address, as_json, **_wanted(**filters))
+    job_actions.list_jobs(address, as_json, state_dir, **_wanted(**filters))
 
 
 @job_command.command()
 @address_option
+@state_dir_option
 @_json_option
 @_id_argument
-def status(address: str | None, as_json: bool, job_id: str) -> None:
+def status(address: str | None, state_dir: str | None, as_json: bool, job_id: str) -> None:
     """Show a job's state and, if it waits, why.
 
     Here and in the other commands, ID_7 means the run of the array ID that has the index 7.
     """
     from shoal._tools.cli import job_actions
 
-    job_actions.show_status(address, job_id, as_json)
+    job_actions.show_status(address, job_id, as_json, state_dir)
 
 
 @job_command.command()
 @address_option
+@state_dir_option
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job has ended.")
 @click.option("--rank", type=click.IntRange(0), help="Only what this rank of a gang has printed.")
 @_json_option
 @_id_argument
-def logs(address: str | None, follow: bool, rank: int | None, as_json: bool, job_id: str) -> None:
+def logs(
+    address: str | None,
+    state_dir: str | None,
+    follow: bool,
+    rank: int | None,
+    as_json: bool,
+    job_id: str,
+) -> None:
     """Print what a job has printed."""
     from shoal._tools.cli import job_actions
 
-    job_actions.show_log(address, job_id, follow, rank, as_json)
+    job_actions.show_log(address, job_id, follow, rank, as_json, state_dir)
 
 
 @job_command.command()

@@ -27,8 +27,10 @@ from shoal._tools.dashboard.guard import Guard
 from shoal._tools.dashboard.job_api.routes import JobApi, is_for_job_api
 from shoal._tools.dashboard.sampler import Sampler
 from shoal._tools.dashboard.views import (
+    accounts,
     actors,
     autoscaler,
+    events,
     frame,
     groups,
     jobs,
@@ -56,8 +58,10 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _VIEWS: dict[str, View] = {
+    **accounts.VIEWS,
     **actors.VIEWS,
     **autoscaler.VIEWS,
+    **events.VIEWS,
     **frame.VIEWS,
     **groups.VIEWS,
     **jobs.VIEWS,

@@ -23,12 +23,12 @@ def job_rows(cluster: StateReader) -> list[Row]:
     job_ids = {job.job_id for job in submitted}
     for job in cluster.jobs_by_driver.values():
         if job.job_id not in job_ids and job.job_policy.job not in submission_ids:
-            rows.append(_driver_row(cluster, job))
+            rows.append(driver_row(cluster, job))
     cluster.notices += history_notices.about_programs(cluster.history_gaps)
     return sorted(rows, key=lambda row: -(row["start_time"] or 0))
 
 
-def _driver_row(cluster: StateReader, job: JobRecord) -> Row:
+def driver_row(cluster: StateReader, job: JobRecord) -> Row:
     status, message = _status_of(job)
     return {
         "type": JobType.DRIVER,

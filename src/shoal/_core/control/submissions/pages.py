@@ -1,13 +1,13 @@
-"""Pages of the list of jobs. Unless it is filtered or sorted, a long queue costs nothing."""
+"""Pages of the list of jobs. Only the jobs on a page get reports, so a long queue is cheap."""
 
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from shoal._core.control.submissions.reports import JobReporter, is_of_wanted_owner
 from shoal._core.control.submissions.states import SubmittedJob
-from shoal._core.control.submissions.table import SubmissionTable, by_rank
+from shoal._core.control.submissions.table import SubmissionTable, by_rank, set_member
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import PageSubmissions, SubmissionPage, SubmissionStatus
 
@@ -21,12 +21,12 @@ def _waited_s(job: SubmittedJob, now: float) -> float:
     return (progress.began_at or progress.ended_at or now) - progress.submitted_at
 
 
-def _ran_s(job: SubmittedJob, now: float) -> float:
+def _ran_s(job: SubmittedJob, now: float) -> float | None:
     progress = job.progress
-    return -1.0 if progress.began_at is None else (progress.ended_at or now) - progress.began_at
+    return None if progress.began_at is None else (progress.ended_at or now) - progress.began_at
 
 
-SORT_KEYS: dict[str, Callable[[SubmittedJob, float], float]] = {
+SORT_KEYS: dict[str, Callable[[SubmittedJob, float], float | None]] = {
     "priority": lambda job, now: job.spec.priority or 0,
     "submitted": lambda job, now: job.progress.submitted_at,
     "waited": _waited_s,
@@ -46,59 +46,74 @@ class JobPages:
         self._reporter = reporter
 
     def on_page_submissions(self, peer: str, message: PageSubmissions) -> None:
-        counts, jobs = (self._runs if message.wanted.array else self._jobs)(message)
+        array = self._table.all.get(message.wanted.array)
+        counts, jobs = self._jobs(message) if array is None else self._runs(array, message)
         total = sum(counts.get(status, 0) for status in message.wanted.statuses or counts)
         start = min(message.start, max(0, total - 1) // message.limit * message.limit)
-        end = start + message.limit
-        if key := SORT_KEYS.get(message.sort_by):
-            now, first = (
-                self._clock.date(),
-                heapq.nlargest if message.is_descending else heapq.nsmallest,
-            )
-            jobs = first(end, jobs, key=lambda job: key(job, now))
-        reports = self._reporter.listing(enumerate(itertools.islice(jobs, start, end), start))
+        end = min(start + message.limit, total)
+        shown = self._first(jobs, end, message)[start:]
+        if array is not None:
+            shown += self._unrecorded(array, max(0, start - len(jobs)), end - start - len(shown))
+        reports = self._reporter.listing(enumerate(shown, start))
         page = SubmissionPage(reports, start, counts, dict(self._table.queued_accounts))
         self._outbox[peer].append(message.answer(page))
 
-    def _jobs(self, question: PageSubmissions) -> tuple[_Counts, Iterable[SubmittedJob]]:
-        table, wanted, text = self._table, question.wanted, question.text
-        running = sorted(table.running.values(), key=by_rank)
+    def _jobs(self, question: PageSubmissions) -> tuple[_Counts, list[SubmittedJob]]:
+        table = self._table
         queued = table.queued.copy()
-        for array in (job for job in running if job.runs):  # It may be in the queue too.
-            position = table.jobs_ahead_of(array)
-            if table.queued[position : position + 1] == [array]:
-                queued.remove(array)
-        parts = [running, queued + list(table.held.values()), list(reversed(table.ended.values()))]
-        if wanted.user or wanted.account:
-            parts = [
-                [job for job in part if is_of_wanted_owner(job.spec, wanted)] for part in parts
-            ]
-        if text:
-            parts = [[job for job in part if _has_text(job, text)] for part in parts]
-        running, pending, ended = parts
+        for job in table.running.values():
+            if job.runs is not None:  # An array may be in the queue too.
+                set_member(queued, job, False)
+        running = _matching(sorted(table.running.values(), key=by_rank), question)
+        pending = _matching([*queued, *table.held.values()], question)
+        ended = _matching(list(reversed(table.ended.values())), question)
         counts = {_RUNNING: len(running), _PENDING: len(pending)}
         counts |= Counter(job.status for job in ended)
-        statuses = wanted.statuses or list(SubmissionStatus)
-        return counts, itertools.chain(
-            running if _RUNNING in statuses else (),
-            pending if _PENDING in statuses else (),
-            (job for job in ended if job.status in statuses),
-        )
+        statuses = question.wanted.statuses or list(SubmissionStatus)
+        jobs = running if _RUNNING in statuses else []
+        if _PENDING in statuses:
+            jobs += pending
+        return counts, jobs + [job for job in ended if job.status in statuses]
 
-    def _runs(self, question: PageSubmissions) -> tuple[_Counts, Iterable[SubmittedJob]]:
-        """Runs that have no record are all alike, so they are left unsorted, at the end."""
-        array = self._table.all.get(question.wanted.array)
-        if array is None or array.runs is None:
-            return {}, ()
-        runs, statuses = array.runs, question.wanted.statuses or list(SubmissionStatus)
-        recorded = [run for _, run in sorted(runs.by_index.items()) if run.status in statuses]
-        counts = self._reporter.brief_report(array).run_counts
-        unrecorded = sum(counts.get(status, 0) for status in statuses) - len(recorded)
-        indexes = (index for index in runs.indexes() if index not in runs.by_index)
-        needed = min(unrecorded, question.start + question.limit)
-        others = (self._table.run_of(array, i) for i in itertools.islice(indexes, needed))
-        return counts, itertools.chain(recorded, others)
+    def _runs(
+        self, array: SubmittedJob, question: PageSubmissions
+    ) -> tuple[_Counts, list[SubmittedJob]]:
+        """The list has only the runs with a record. The others are all alike, and come last."""
+        recorded = array.runs.by_index if array.runs else {}
+        runs = [recorded[index] for index in sorted(recorded)]
+        if statuses := question.wanted.statuses:
+            runs = [run for run in runs if run.status in statuses]
+        return self._reporter.brief_report(array).run_counts, runs
+
+    def _unrecorded(self, array: SubmittedJob, skipped: int, count: int) -> list[SubmittedJob]:
+        if array.runs is None:
+            return []
+        indexes = itertools.filterfalse(array.runs.by_index.__contains__, array.runs.indexes())
+        wanted = itertools.islice(indexes, skipped, skipped + count) if count else ()
+        return [self._table.run_of(array, index) for index in wanted]
+
+    def _first(
+        self, jobs: list[SubmittedJob], count: int, question: PageSubmissions
+    ) -> list[SubmittedJob]:
+        """In the wanted order, in which jobs that have no value come last."""
+        if not question.sort_by:
+            return jobs[:count]
+        value_of, now = SORT_KEYS[question.sort_by], self._clock.date()
+        sign = -1 if question.is_descending else 1
+
+        def key(job: SubmittedJob) -> float:
+            value = value_of(job, now)
+            return float("inf") if value is None else sign * value
+
+        return heapq.nsmallest(count, jobs, key)
 
 
-def _has_text(job: SubmittedJob, text: str) -> bool:
-    return text in job.id.lower() or text in job.spec.entrypoint.lower()
+def _matching(jobs: list[SubmittedJob], question: PageSubmissions) -> list[SubmittedJob]:
+    wanted, text = question.wanted, question.text
+    if wanted.user or wanted.account:
+        jobs = [job for job in jobs if is_of_wanted_owner(job.spec, wanted)]
+    if text:
+        jobs = [
+            job for job in jobs if text in job.id.lower() or text in job.spec.entrypoint.lower()
+        ]
+    return jobs

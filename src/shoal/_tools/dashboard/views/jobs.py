@@ -1,66 +1,107 @@
-"""The JSON behind the pages of jobs."""
+"""The JSON behind the pages of jobs. The control service pages the queue, which may be long."""
 
-from collections import Counter, defaultdict
-
-from shoal._core.query.snapshot import ClusterSnapshot
-from shoal._core.scheduling.accounts import DEFAULT_ACCOUNT, Accounts
-from shoal._core.scheduling.request import JobPolicy
-from shoal._core.scheduling.resources import UNIT, Shape, sum_of, to_floats
+from shoal._core.control.submissions.pages import SORT_KEYS
+from shoal._core.ids import short_id
+from shoal._core.protocol.messages import (
+    DescribeSubmission,
+    JobRecord,
+    PageSubmissions,
+    Refusal,
+    SubmissionFilter,
+    SubmissionReport,
+    SubmissionStatus,
+)
+from shoal._core.scheduling import phrases
 from shoal._state.reader import Row, StateReader
+from shoal._support.spelling import unknown
+from shoal._support.value_checks import check_choice
 from shoal._tools.dashboard.views.base import Query, View, leases_snapshot
-from shoal._tools.dashboard.views.paging import first_rows
-from shoal.util.state._jobs import job_rows
+from shoal._tools.dashboard.views.paging import PAGE_SIZE, one_page, page_number
+from shoal._tools.dashboard.views.shares import job_shares
+from shoal.job_submission._details import details_of
+from shoal.util.state._jobs import driver_row
+
+_DRIVER_SORT_KEYS = {
+    "began": lambda job: job.began_at,
+    "lasted": lambda job: job.ended_at - job.began_at,
+}
 
 
 def jobs(cluster: StateReader, query: Query) -> Row:
-    shares = _shares(leases_snapshot())
-    return {"shares": shares, "rows": first_rows(cluster, job_rows(cluster), "jobs")}
-
-
-def _shares(snapshot: ClusterSnapshot) -> list[Row]:
-    """What each running job holds of the cluster, and what its weight entitles it to."""
-    totals: Counter[str] = Counter()
-    for node in snapshot.members.values():
-        totals.update(node.resource_pool.total.amounts)
-    waiting = {each.job_policy.job for each in snapshot.lease_requests if each.count}
-    shapes: defaultdict[str, list[Shape]] = defaultdict(list)
-    for _, lease in snapshot.leases:
-        shapes[lease.job_policy.job].append(lease.held)
-    jobs = {job.job_policy.job: job for job in snapshot.running_jobs}
-    held = {name: sum_of(shapes[name]) for name in jobs}
-    active = [job.job_policy for name, job in jobs.items() if held[name] or name in waiting]
-    due = _due_by_weight(active, snapshot.accounts)
-    rows = []
-    for name, job in jobs.items():
-        fractions = [amount / totals[each] for each, amount in held[name] if totals[each]]
-        rows.append(
-            {
-                "job": name,
-                "account": job.job_policy.account,
-                "job_id": job.job_id,
-                "entrypoint": job.entrypoint,
-                "weight": job.job_policy.weight,
-                "quota": {each: amount / UNIT for each, amount in job.job_policy.quota},
-                "held": to_floats(held[name]),
-                "share": max(fractions, default=0),
-                "due": due.get(name),
-                "is_waiting": name in waiting,
-            }
-        )
-    return rows
-
-
-def _due_by_weight(active: list[JobPolicy], accounts: Accounts) -> dict[str, float]:
-    """By job: its part of its account's part of the cluster."""
-    job_weights: defaultdict[str, float] = defaultdict(float)
-    for job_policy in active:
-        job_weights[job_policy.account] += job_policy.weight
-    weights = {name: accounts.get(name, DEFAULT_ACCOUNT).effective_weight for name in job_weights}
-    total = sum(weights.values())
+    wanted = SubmissionFilter(user=query.get("user", ""), account=query.get("account", ""))
+    drivers = reversed(cluster.jobs_by_driver.values())
+    ended = [job for job in drivers if not (job.is_running or _is_submitted(job))]
+    left = one_page(ended, query, lambda job: "", _DRIVER_SORT_KEYS, prefix="left_")
+    left["rows"] = [driver_row(cluster, job) for job in left["rows"]]
+    snapshot = leases_snapshot()
+    if silent := [
+        short_id(node.node_id) for agent, node in snapshot.nodes.items() if agent in snapshot.silent
+    ]:
+        names = phrases.listing(silent)
+        cluster.gaps.append(f"What jobs hold on nodes that did not answer is left out: {names}.")
     return {
-        each.job: weights[each.account] / total * each.weight / job_weights[each.account]
-        for each in active
+        "shares": job_shares(snapshot),
+        "submitted": _page_of_submissions(cluster, wanted, query),
+        "left": left,
     }
 
 
-VIEWS: dict[str, View] = {"jobs": jobs}
+def job(cluster: StateReader, query: Query) -> Row:
+    """A submitted job, a run of an array, or a program that connected by itself."""
+    name = query.get("id", "")
+    drivers = cluster.jobs_by_driver.values()
+    report = cluster.ask(DescribeSubmission(name))
+    if isinstance(report, Refusal):
+        driver = next((each for each in drivers if each.job_id == name), None)
+        if driver is None:
+            return {"job": None, "problem": report.message}
+        return {"job": driver_row(cluster, driver), "programs": [name]}
+    view: Row = {"job": _submission_row(report)}
+    if report.spec.array:
+        view["runs"] = _page_of_submissions(cluster, SubmissionFilter(array=name), query)
+    elif report.index is None:
+        view["programs"] = [each.job_id for each in drivers if each.job_policy.job == name]
+    elif report.progress.driver:
+        view["programs"] = [report.progress.driver[0]]
+    return view
+
+
+def _is_submitted(driver: JobRecord) -> bool:
+    return driver.job_policy.job not in ("", driver.job_id)
+
+
+def _page_of_submissions(cluster: StateReader, wanted: SubmissionFilter, query: Query) -> Row:
+    """Like `one_page`."""
+    if state := query.get("state"):
+        known = tuple(map(str, SubmissionStatus))
+        wanted.statuses = [SubmissionStatus(check_choice("state", state, known))]
+    order = query.get("sort", "")
+    sort_by = order.removeprefix("-")
+    if order and sort_by not in SORT_KEYS:
+        raise ValueError(unknown("column to sort by", sort_by[:100], list(SORT_KEYS)))
+    question = PageSubmissions(
+        wanted,
+        start=page_number(query) * PAGE_SIZE,
+        limit=PAGE_SIZE,
+        text=query.get("q", "").strip().lower(),
+        sort_by=sort_by,
+        is_descending=order.startswith("-"),
+    )
+    page = cluster.ask(question)
+    return {
+        "rows": list(map(_submission_row, page.reports)),
+        "start": page.start,
+        "size": PAGE_SIZE,
+        "count": sum(page.counts.get(status, 0) for status in wanted.statuses or page.counts),
+        "groups": page.counts,
+    }
+
+
+def _submission_row(report: SubmissionReport) -> Row:
+    row = dict(vars(details_of(report)))
+    if report.index is not None:
+        row["array_id"] = report.spec.submission_id.rpartition("_")[0]
+    return row
+
+
+VIEWS: dict[str, View] = {"jobs": jobs, "job": job}

@@ -13,6 +13,8 @@ T = TypeVar("T")
 PAGE_SIZE = 50
 MOST_ROWS = 200
 
+_LARGEST_PAGE_NUMBER = 10**9  # It may have to fit into a message.
+
 
 def one_page(
     rows: Sequence[T],
@@ -30,11 +32,8 @@ def one_page(
         rows = [row for row, tab in zip(rows, tabs, strict=True) if tab == chosen]
     if order := query.get(f"{prefix}sort"):
         rows = sorted_rows(rows, order, sort_keys or {})
-    number = query.get(f"{prefix}page", "0")
-    if not (number.isascii() and number.isdecimal()):
-        raise ValueError(f"page is a number, not {number!r:.100}")
     last_page = max(0, len(rows) - 1) // PAGE_SIZE
-    start = min(int(number), last_page) * PAGE_SIZE
+    start = min(page_number(query, prefix), last_page) * PAGE_SIZE
     return {
         "rows": rows[start : start + PAGE_SIZE],
         "start": start,
@@ -42,6 +41,13 @@ def one_page(
         "count": len(rows),
         "groups": Counter(tabs),
     }
+
+
+def page_number(query: Query, prefix: str = "") -> int:
+    number = query.get(f"{prefix}page", "0")
+    if not (number.isascii() and number.isdecimal()):
+        raise ValueError(f"page is a number, not {number!r:.100}")
+    return min(int(number), _LARGEST_PAGE_NUMBER)
 
 
 def first_rows(cluster: StateReader, rows: list[Row], what: str) -> list[Row]:

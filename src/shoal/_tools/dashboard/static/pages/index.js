@@ -6,10 +6,13 @@
 // - `load(params)`, which fetches its data, and `render(data, params)`, which builds its elements;
 // - perhaps `refreshMs`.
 
+import { accounts } from "./accounts.js";
 import { actor, actors } from "./actors.js";
 import { autoscaler } from "./autoscaler.js";
+import { events } from "./events.js";
 import { groups } from "./groups.js";
-import { job, jobs } from "./jobs.js";
+import { job } from "./job.js";
+import { jobs } from "./jobs.js";
 import { logs } from "./logs.js";
 import { node } from "./node.js";
 import { nodes } from "./nodes.js";
@@ -25,6 +28,7 @@ export const PAGES = new Map([
   ["node", node],
   ["jobs", jobs],
   ["job", job],
+  ["accounts", accounts],
   ["tasks", tasks],
   ["task", task],
   ["actors", actors],
@@ -34,5 +38,6 @@ export const PAGES = new Map([
   ["objects", objects],
   ["timeline", timeline],
   ["logs", logs],
+  ["events", events],
   ["autoscaler", autoscaler],
 ]);

@@ -1,83 +1,120 @@
-// The list of jobs with their shares, and the page of one job.
+// The list of jobs: the queue, the programs that are connected, and those that have left.
 
 import { get } from "../api.js";
 import { h } from "../dom.js";
-import { lasted, number, percent, shape } from "../format.js";
-import { nodeLink } from "../links.js";
-import { log } from "../log.js";
-import { badge, card, empty, facts, meter, time } from "../parts.js";
-import { table } from "../table.js";
-import { href } from "../url.js";
+import { filterBar, filterChips, searchBox } from "../filters.js";
+import { lasted, number } from "../format.js";
+import { jobLink } from "../links.js";
+import { badge, card, empty, progress, time } from "../parts.js";
+import { pager, table, tabs } from "../table.js";
+import { hrefWith } from "../url.js";
+import { SHARE_COLUMNS } from "./accounts.js";
 
-const link = (id) => h("a.mono", { href: href("job", { id }) }, id);
-const command = (row) => h("span.mono", { title: row.entrypoint }, row.entrypoint.replace(/^\S*\//, ""));
+export const STATUS_TABS = {
+  RUNNING: "Running",
+  PENDING: "Queued",
+  SUCCEEDED: "Succeeded",
+  FAILED: "Failed",
+  STOPPED: "Stopped",
+};
 
-const SHARES = [
-  { title: "Job", cell: (row) => link(row.job) },
-  { title: "Account", cell: (row) => row.account },
-  { title: "Command", cell: command },
-  { title: "Holds", cell: (row) => [shape(row.held) || h("span.soft", "Nothing"), row.is_waiting && h("span.toned.warn", ", wants more")] },
-  { title: "Share now", cell: (row) => percent(row.share), kind: "number" },
-  { title: "", cell: (row) => meter(row.share, "accent", row.due) },
-  { title: "Due by weight", cell: (row) => row.due != null && percent(row.due), kind: "number" },
-  { title: "Weight", cell: (row) => number(row.weight), kind: "number" },
-  { title: "Quota", cell: (row) => shape(row.quota) || h("span.soft", "None") },
-];
-const JOBS = [
-  { title: "Job", cell: (row) => link(row.submission_id ?? row.job_id) },
-  { title: "Status", cell: (row) => badge(row.status) },
-  { title: "Command", cell: command },
-  { title: "Began", cell: (row) => time(row.start_time), kind: "time" },
-  { title: "Lasted", cell: (row) => lasted(row.start_time, row.end_time), kind: "number" },
-];
+// As in Ray, a submitted job's `start_time` is when it was submitted. It began at `run_time`.
+
+export function waited(row) {
+  return lasted(row.start_time, row.run_time ?? row.end_time);
+}
+
+export function ran(row) {
+  return lasted(row.run_time, row.end_time);
+}
+
+export function runsBar({ run_counts: counts }) {
+  return counts && progress({
+    finished: counts.SUCCEEDED,
+    failed: counts.FAILED,
+    cancelled: counts.STOPPED,
+    running: counts.RUNNING,
+    waiting: counts.PENDING,
+  });
+}
+
+function command(row) {
+  return h("span.mono", { title: row.entrypoint }, row.entrypoint.replace(/^\S*\//, ""));
+}
+
+function filterLink(name) {
+  return (row) => row[name] && h("a", { href: hrefWith({ [name]: row[name], page: "" }) }, row[name]);
+}
+
+function state(row) {
+  return row.run_counts && row.run_time ? runsBar(row) : row.message;
+}
+
 const SUBMITTED = [
-  ...JOBS,
-  { title: "User", cell: (row) => row.user },
-  { title: "Account", cell: (row) => row.account },
-  { title: "Message", cell: (row) => row.message, kind: "wrap" },
+  { title: "Job", cell: (row) => jobLink(row.submission_id) },
+  { title: "Status", cell: (row) => badge(row.status) },
+  { title: "Place", cell: (row) => row.place && number(row.place), kind: "number" },
+  { title: "Priority", cell: (row) => number(row.priority), kind: "number", sortKey: "priority" },
+  { title: "User", cell: filterLink("user") },
+  { title: "Account", cell: filterLink("account") },
+  { title: "Submitted", cell: (row) => time(row.start_time), kind: "time", sortKey: "submitted" },
+  { title: "Waited", cell: waited, kind: "number", sortKey: "waited" },
+  { title: "Ran", cell: ran, kind: "number", sortKey: "ran" },
+  { title: "Details", cell: state, kind: "wrap" },
+  { title: "Command", cell: command },
 ];
+const CONNECTED = [
+  { title: "Job", cell: (row) => jobLink(row.job) },
+  { title: "Account", cell: (row) => row.account, sortBy: (row) => row.account },
+  { title: "Command", cell: command },
+  ...SHARE_COLUMNS,
+];
+const LEFT = [
+  { title: "Job", cell: (row) => jobLink(row.job_id) },
+  { title: "Status", cell: (row) => h("span", { title: row.message }, badge(row.status)) },
+  { title: "Command", cell: command },
+  { title: "Began", cell: (row) => time(row.start_time), kind: "time", sortKey: "began" },
+  {
+    title: "Lasted",
+    cell: (row) => lasted(row.start_time, row.end_time),
+    kind: "number",
+    sortKey: "lasted",
+  },
+];
+
+function submittedCard(page, { q, user, account, state }) {
+  if (!page.count && !(q || user || account || state)) {
+    const hint = "A submitted job waits its turn, and runs on the cluster.";
+    const nothing = empty("No job has been submitted", hint, "shoal job submit -- python app.py");
+    return card("Submitted jobs", null, nothing);
+  }
+  const filters = filterBar(searchBox("Search ids and commands"), filterChips("user", "account"));
+  const list = page.count
+    ? [table(SUBMITTED, page.rows), pager(page)]
+    : empty("No job matches", "Widen the filters to see more.");
+  return card("Submitted jobs", filters, tabs(page.groups, STATUS_TABS), list);
+}
+
+function connectedCard(shares) {
+  const hint = "One that calls init() with this cluster's address appears here.";
+  const list = shares.length
+    ? table(CONNECTED, shares, { prefix: "connected_" })
+    : empty("No program is connected", hint, "shoal run app.py");
+  return card("Connected programs", null, list);
+}
+
+function leftCard(page) {
+  const options = { prefix: "left_" };
+  const list = [table(LEFT, page.rows, options), pager(page, options)];
+  return page.count > 0 && card("Programs that have left", null, list);
+}
 
 export const jobs = {
   title: "Jobs",
-  subtitle: "Who uses the cluster. A share is of the resource that a job holds most of.",
+  subtitle: "Those that run come first, then the queue in its order, then those that have ended.",
   icon: "M2 5h12v8.5h-12zM5.5 5v-2.5h5v2.5M2 9h12",
-  load: () => get("jobs"),
-  render({ shares, rows }) {
-    const submitted = rows.filter((row) => row.submission_id);
-    const ended = rows.filter((row) => !row.submission_id && row.end_time);
-    return [
-      card("Connected programs", null, shares.length ? table(SHARES, shares)
-        : empty("No program is connected", "One that calls init() with this cluster's address appears here.", "shoal run app.py")),
-      card("Submitted jobs", null, submitted.length ? table(SUBMITTED, submitted)
-        : empty("No job has been submitted", "A submitted job waits its turn, and runs on the cluster.", "shoal job submit -- python app.py")),
-      ended.length > 0 && card("Programs that have left", null, table(JOBS.filter(({ title }) => title !== "Status"), ended)),
-    ];
+  load: (params) => get("jobs", params),
+  render({ shares, submitted, left }, params) {
+    return [connectedCard(shares), submittedCard(submitted, params), leftCard(left)];
   },
-};
-
-export const job = {
-  title: "Job",
-  parent: "jobs",
-  async load({ id }) {
-    const row = (await get("jobs")).rows.find((each) => id === (each.submission_id ?? each.job_id));
-    return { row, ...(row ? await get("logs", { [row.submission_id ? "submission" : "job"]: id }) : { notices: [] }) };
-  },
-  render: ({ row, pieces }, { id }) => (row ? [
-    card(id, badge(row.status), facts({
-      Command: h("span.mono", row.entrypoint),
-      Message: row.message,
-      User: row.user,
-      Account: row.account,
-      Array: row.array,
-      Output: row.output,
-      Began: time(row.start_time),
-      Lasted: lasted(row.start_time, row.end_time),
-      Node: nodeLink(row.driver_node_id),
-      "Exit code": row.driver_exit_code,
-      "Its work": row.job_id && [h("a", { href: href("tasks", { job: row.job_id }) }, "Tasks"), " · ",
-        h("a", { href: href("actors", { job: row.job_id }) }, "Actors")],
-    })),
-    card("Log", null, row.array ? empty("Each run has a log of its own", "This prints them all.", `shoal job logs ${id}`)
-      : log(pieces, !row.submission_id)),
-  ] : card("", null, empty("There is no such job", "It may have been deleted."))),
 };
