@@ -11,6 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from shoal._core.protocol import messages
+from shoal._core.protocol.messages.utilization import NodeUtilization
 from shoal._core.protocol.questions import reply_type
 from shoal._formats.control_2 import RECORD_TYPES
 
@@ -34,6 +35,7 @@ def wire_schema():
         if isinstance(each, type) and issubclass(each, messages.Part) and each not in described
     ]
     embedded.remove(messages.Part)
+    embedded.append(NodeUtilization)
     lines += sorted(f"embedded {_describe(inspect.type_info(each), set())}" for each in embedded)
     return "\n".join(lines) + "\n"
 

@@ -12,7 +12,9 @@ from shoal._state.reader import Row, StateReader
 
 _NO_PROCESS: Row = {
     "reference_type": "UNKNOWN_STATUS",
-    **dict.fromkeys(("pid", "node_id", "worker_id", "actor_id", "task_id", "job_id", "inside")),
+    **dict.fromkeys(("pid", "node_id", "worker_id", "actor_id", "task_id", "job_id")),
+    "inside": None,
+    "argument_of": None,
 }
 _HELD_BY_RUNTIME = _NO_PROCESS | {
     "process": "the runtime",
@@ -31,6 +33,7 @@ class _Hold(NamedTuple):
     reference_type: str  # Ray's name for it.
     reason: str
     inside: str | None = None  # The id of the object that contains it.
+    argument_of: str | None = None  # The name of the tasks that take it.
 
 
 class _Object:
@@ -56,7 +59,7 @@ class _Object:
                 continue
             for name, count in info.tasks.items():
                 reason = f"an argument of {phrases.counted(count, 'unfinished task')}, {name}"
-                yield _Hold(process, "USED_BY_PENDING_TASK", reason)
+                yield _Hold(process, "USED_BY_PENDING_TASK", reason, argument_of=name)
             if info.handles:
                 reason = phrases.counted(info.handles, "reference") + variables
                 yield _Hold(process, "LOCAL_REFERENCE", reason)
@@ -185,6 +188,7 @@ def _holder_row(cluster: StateReader, hold: _Hold, running: dict[str, TaskId]) -
         **_process_ids(cluster, hold.process),
         "task_id": task.hex() if task else None,
         "inside": hold.inside,
+        "argument_of": hold.argument_of,
         "reason": hold.reason,
     }
 

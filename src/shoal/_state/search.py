@@ -1,10 +1,10 @@
-"""Finds tasks and actors by whatever a page or a command shows of them."""
+"""Finds tasks, actors and objects by whatever a page or a command shows of them."""
 
 import functools
 import re
 from collections.abc import Callable
 
-from shoal._core.ids import TASK_ID_SIZE, ProcessId
+from shoal._core.ids import TASK_ID_SIZE, ObjectId, ProcessId, owner_of, task_number_of
 from shoal._core.protocol.messages import ErrorSummary
 from shoal._state.attempts import Attempt
 from shoal._state.reader import Row, StateReader
@@ -47,6 +47,25 @@ def actor_search(text: str) -> Callable[[Row], bool]:
         death = row.get("death_cause", {}).get("actor_died_error_context", {})
         words = [row["class_name"], row["name"], row["actor_id"], row.get("death_summary", "")]
         return any(text in word.lower() for word in (*words, death.get("error_message", "")))
+
+    return matches
+
+
+def object_search(text: str) -> Callable[[Row], bool]:
+    """A test of whether the text is in an object's id, its maker, its owner or its holders."""
+    text = text.strip().lower()
+    short = _SHORT_TASK_ID.fullmatch(text)
+
+    def matches(row: Row) -> bool:
+        if short is not None:
+            object_id = ObjectId(bytes.fromhex(row["object_id"]))
+            is_of_owner = owner_of(object_id).hex().startswith(short["owner"])
+            if is_of_owner and short["number"] in (None, str(task_number_of(object_id))):
+                return True
+        words = [row["object_id"], row["made_by"], row["owner"]]
+        for holder in row["holders"]:
+            words += [holder["process"], holder["reason"], holder["actor_id"], holder["task_id"]]
+        return any(text in word.lower() for word in words if word)
 
     return matches
 

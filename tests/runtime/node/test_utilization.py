@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from support import run_python
 
 from shoal._core.protocol.messages.utilization import ProcessRole, Scope
 from shoal._runtime.linux import counters
@@ -18,6 +19,15 @@ from shoal._runtime.node.utilization.processes import (
 
 MIB = 2**20
 WORKER = Charge(ProcessRole.WORKER, "w")
+
+
+def test_nothing_is_imported_for_it_until_somebody_asks():
+    program = """
+        import sys, shoal._api.lifecycle, shoal._runtime.node.agent_process
+        import shoal._runtime.worker.fork_server
+        print([name for name in sys.modules if "utilization" in name or "counters" in name])
+    """
+    assert run_python(program).stdout == "[]\n"
 
 
 def write(root, files):

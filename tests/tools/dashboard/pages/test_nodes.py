@@ -75,8 +75,9 @@ def test_a_dead_nodes_page_says_why_and_when(page, incident):
     shows(page, "Dead", "Declared dead at 20", node["state_message"], "100 doomed", "zone=c")
     assert (node["utilization"], node["counts"]) == (None, None)
     for title in "Logs", "Events", "Tasks", "Timeline":
-        link = page.locator("#page").get_by_role("link", name=title)
+        link = page.locator("#page a.button", has_text=title)
         expect(link).to_have_attribute("href", f"#/{title.lower()}?node={doomed}")
+    expect(page.locator('[data-key="Events"]')).to_contain_text(node["state_message"])
     open_page(page, incident.dashboard, "node?id=nonsense")
     shows(page, "There is no such node")
 

@@ -41,6 +41,11 @@ def test_totals_count_every_copy_and_holders_are_links(page, incident, connected
     for target in keeper._actor_id.hex(), made.task_id().hex(), incident.node_ids["gpus"]:
         expect(page.locator(f"tbody a[href$='={target}']")).to_have_count(1)
 
+    as_shown = page.locator("tbody a").first.text_content()
+    assert [row["object_id"] for row in incident.view("objects", q=as_shown)["rows"]] == [
+        made.hex()
+    ]
+
     def node_agrees(node_id):
         listed = incident.view("objects", node=node_id)["totals"]["taken"]["store"]
         in_store = incident.view("node", id=node_id)["node"]["reserved"]["object_store_memory"]

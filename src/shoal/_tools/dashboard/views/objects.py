@@ -2,6 +2,7 @@
 
 from shoal._state.objects import memory_rows, memory_totals
 from shoal._state.reader import Row, StateReader
+from shoal._state.search import object_search
 from shoal._tools.dashboard.views.base import Query, View
 from shoal._tools.dashboard.views.paging import SortKeys, one_page
 
@@ -16,21 +17,14 @@ _SORT_KEYS: SortKeys[Row] = {
 def objects(cluster: StateReader, query: Query) -> Row:
     """The totals are of the objects that match. With a `node`, only its copies count."""
     rows = memory_rows(cluster)
-    if text := query.get("q", "").strip().lower():
-        rows = [row for row in rows if _matches(row, text)]
+    if text := query.get("q", "").strip():
+        rows = list(filter(object_search(text), rows))
     counted = rows
     if node := query.get("node"):
         rows = [row for row in rows if _copies_on(node, row)]
         counted = [row | {"copies": _copies_on(node, row)} for row in rows]
     page = one_page(rows, query, lambda row: row["place"], _SORT_KEYS)
     return page | {"totals": memory_totals(counted)}
-
-
-def _matches(row: Row, text: str) -> bool:
-    words = [row["object_id"], row["made_by"], row["owner"]]
-    for holder in row["holders"]:
-        words += [holder["process"], holder["reason"], holder["actor_id"], holder["task_id"]]
-    return any(text in word.lower() for word in words if word)
 
 
 def _copies_on(node: str, row: Row) -> list[Row]:

@@ -1,6 +1,6 @@
 // One node: what it is, what is reserved and used on it, and its processes.
 
-import { get } from "../api.js";
+import { combined, get } from "../api.js";
 import { h } from "../dom.js";
 import { bytes, nodeName, number, shape } from "../format.js";
 import {
@@ -10,6 +10,7 @@ import { card, empty, facts, gauges, labels, time } from "../parts.js";
 import { pager, table, tabs } from "../table.js";
 import { href } from "../url.js";
 import { known, nodeUtilization, rate } from "../utilization.js";
+import { eventsCard, latestEvents } from "./events.js";
 
 const RELATED_PAGES = {
   logs: "Logs",
@@ -38,13 +39,17 @@ const GPU_COLUMNS = [
 export const node = {
   title: "Node",
   parent: "nodes",
-  load: (params) => get("node", { sort: "-cpus", ...params }),
+  load,
   render,
 };
 
-function render({ node, processes }) {
+function load(params) {
+  return combined(get("node", { sort: "-cpus", ...params }), latestEvents({ node: params.id }));
+}
+
+function render({ node, processes, events }) {
   if (!node) return card("", null, empty("There is no such node", "The head knows none by this id."));
-  if (node.state === "DEAD") return aboutCard(node);
+  if (node.state === "DEAD") return [aboutCard(node), eventsCard(events)];
   const copies = "The object store's figure counts every copy on this node.";
   return [
     aboutCard(node),
@@ -55,6 +60,7 @@ function render({ node, processes }) {
     ),
     node.gpus.length > 0 && card("GPUs", null, gpuList(node.gpus)),
     card("Processes", null, processes ? processTable(processes, node) : h("p.soft", "Unknown.")),
+    eventsCard(events),
   ];
 }
 
