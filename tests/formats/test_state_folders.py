@@ -23,7 +23,7 @@ from shoal.exceptions import ActorDiedError
 from shoal.experimental.internal_kv import _internal_kv_get
 from shoal.job_submission import JobSubmissionClient
 from shoal.util import get_placement_group, placement_group_table
-from shoal.util.state import list_actors
+from shoal.util.state import list_actors, summarize_tasks
 
 HERE = Path(__file__).parent
 NAMES = ["first", "middle", "last"]
@@ -117,6 +117,13 @@ class TestAHeadOnStoredState:
                 ray.get(actor.__ray_ready__.remote(), timeout=60)
         assert [ray.explain(actor).state for actor in dead] == ["failed", "failed", "finished"]
         assert {"keeper", "queue", *NAMES} <= {actor.name for actor in list_actors()}
+
+    def test_what_was_not_saved_is_unknown_and_is_said_to_be(self, head):
+        with pytest.warns(UserWarning, match=r"lacks \d+ actors that died"):
+            (keeper,) = list_actors(filters=[("name", "=", "keeper")], detail=True)
+        assert keeper.start_time_ms is None
+        with pytest.warns(UserWarning, match="did not save them"):
+            summarize_tasks()
 
     def test_groups_are_placed_again_or_keep_waiting(self, head):
         assert get_placement_group("placed").wait(60)

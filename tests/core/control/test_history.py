@@ -223,6 +223,16 @@ def test_the_unfinished_tasks_of_a_dead_owner_are_lost(rig, monkeypatch, dies_wi
     assert not any(kind == "task owner" for kind, _ in rig.disk)
 
 
+def test_an_owner_that_is_killed_just_after_its_tasks_end_has_lost_none(rig):
+    tasks = [rig.submit("f") for _ in range(3)]
+    rig.settle()
+    for task in tasks:
+        rig.end(task)
+    rig.store.on_add_task_events(OWNER, *rig.to_control.pop(CONTROL))
+    rig.store.peer_lost(OWNER)
+    assert rig.totals() == {("f", "FINISHED"): 3}
+
+
 def test_an_owner_that_ends_in_order_loses_nothing_and_is_saved_at_once(rig):
     task = rig.submit("f")
     rig.settle()

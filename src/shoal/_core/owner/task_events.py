@@ -72,6 +72,7 @@ class TaskEventBuffer:
         self._on_event = on_event  # For a tool that observes the program.
         self._unfinished = _UnfinishedTracker(clock, pending)
         self._cells: list[Any] = []
+        self._most_cells = _CELLS_PER_BATCH
         self._details: list[AttemptDetail] = []
         self._error_summaries: dict[ErrorSummary, int] = {}  # Each with its position.
         # One error may end a great many tasks, and is then summarized only once.
@@ -90,7 +91,7 @@ class TaskEventBuffer:
         if not cells:
             self.start_timer()
         cells += event
-        if len(cells) >= _CELLS_PER_BATCH:
+        if len(cells) >= self._most_cells:
             self._send()
 
     def start_timer(self) -> None:
@@ -171,9 +172,14 @@ class TaskEventBuffer:
     def _send(self, may_scan: bool = False, is_last: bool = False) -> None:
         batch = self._take_batch()
         listed, kind_counts = self._count(batch)
+        self._most_cells = _CELLS_PER_BATCH
         if is_last:
             self._unfinished.clear()
-        elif not (may_scan and self._unfinished.scan()):
+        elif may_scan and self._unfinished.scan():
+            # The end of those tasks is sent at once, in case the owner is killed right after it.
+            if count := self._unfinished.count:
+                self._most_cells = min(count * _COLUMNS, _CELLS_PER_BATCH)
+        else:
             self._unfinished.forget_ended(batch.numbers, kind_counts)
         has_news = self._counts or self._unfinished.has_changed
         if self._is_closed or not (has_news or (is_last and self.unconfirmed_bytes)):
@@ -264,6 +270,10 @@ class _UnfinishedTracker:
         self._scanned_at = 0.0  # A Unix time.
         self._next_scan = -math.inf
         self._is_scan_overdue = False
+
+    @property
+    def count(self) -> int:
+        return sum(self._counts.values())
 
     @property
     def may_change(self) -> bool:
