@@ -1,0 +1,136 @@
+"""`shoal stack` and `shoal profile`, on a real cluster."""
+
+import asyncio
+import ctypes
+import json
+import linecache
+import os
+import signal
+
+import pytest
+from debugging_tools import command, live_cluster, wait_for_file  # noqa: F401
+from support import eventually
+
+import shoal
+
+pytestmark = pytest.mark.usefixtures("live_cluster")
+
+
+def stacks(*arguments):
+    return json.loads(command("stack", *arguments, "--json").stdout)
+
+
+def sources(row):
+    return [frame["source"] for stack in row["stacks"] for frame in stack["frames"]]
+
+
+@shoal.remote
+def waits(folder):
+    (folder / "began").write_text(str(os.getpid()))
+    wait_for_file(folder / "go")  # here
+    return "done"
+
+
+@shoal.remote
+def holds_the_gil(folder):
+    """The C library's `poll` returns -1 if a signal interrupts it."""
+    handled = []
+    for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGPROF:
+        signal.signal(number, lambda number, _: handled.append(number))
+    reading = os.open(folder / "pipe", os.O_RDWR)
+    (folder / "began").touch()
+    watched = (ctypes.c_int * 2)(reading, 1)
+    return ctypes.PyDLL(None).poll(watched, 1, -1), handled  # with the GIL
+
+
+def test_a_task_is_found_by_any_name_and_shows_only_its_own_frames(tmp_path):
+    ref = waits.remote(tmp_path)
+    pid = eventually(lambda: (tmp_path / "began").exists() and (tmp_path / "began").read_text())
+    task_id = ref.task_id().hex()
+    short = f"{task_id[16:22]}·{int(task_id[:16], 16)}"
+    for subject in task_id, task_id[:20], ref.hex(), short, "waits", pid:
+        (row,) = stacks(subject)
+        (stack,) = row["stacks"]
+        assert (row["pid"], stack["task_ids"]) == (int(pid), [task_id])
+        assert [frame["function"] for frame in stack["frames"]] == ["waits", "wait_for_file"]
+    text = command("stack").stdout
+    assert 'wait_for_file(folder / "go")  # here' in text and "Driver of job" in text
+
+    (row,) = json.loads(command("profile", "waits", "-d", "0.2", "--json").stdout)
+    (call,) = row["tree"]
+    assert call["seconds"] > 0 and call["children"][0]["source"].endswith("# here")
+    assert "100%  waits (test_stacks.py:" in command("profile", "waits", "-d", "0.1").stdout
+    assert ";waits;waits (test_stacks.py:" in command("profile", "-d", ".1", "--folded").stdout
+
+    behind = shoal.remote(lambda _: None).remote(ref)
+    assert "It has not started" in command("stack", behind.hex(), status=1).stdout
+    (tmp_path / "go").touch()
+    assert shoal.get([ref, behind]) == ["done", None]
+    assert "It has finished" in command("stack", task_id, status=1).stdout
+    assert "knows of no task" in command("stack", "nobody", status=1).stderr
+
+
+def test_a_call_that_holds_the_gil_is_seen_and_not_interrupted(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    ref = holds_the_gil.remote(tmp_path)
+    eventually((tmp_path / "began").exists)
+    row = eventually(lambda: next((r for r in stacks() if "GIL" in r["note"]), None))
+    assert sources(row)[-1].endswith("# with the GIL")
+    assert f"holds_the_gil ({ref.task_id().hex()})" in row["note"]
+    (tmp_path / "pipe").write_text("x")
+    assert shoal.get(ref) == (1, [])
+    assert command("logs", "--pid", str(row["pid"])).stdout == ""
+
+
+def test_each_call_of_a_concurrent_actor_has_its_own_stack(tmp_path):
+    @shoal.remote(max_concurrency=2)
+    class Threads:
+        def one(self):
+            wait_for_file(tmp_path / "go")  # one
+
+        def two(self):
+            wait_for_file(tmp_path / "go")  # two
+
+    @shoal.remote
+    class Coroutines:
+        async def outer(self):
+            async for _ in self.inner():  # outer
+                pass
+
+        async def inner(self):
+            yield await asyncio.Event().wait()  # inner
+
+    threads, coroutines = Threads.options(name="pair").remote(), Coroutines.remote()
+    one, _ = threads.one.remote(), threads.two.remote()
+    calls = [coroutines.outer.remote() for _ in range(2)]
+    eventually(lambda: command("stack", "pair", status=None).stdout.count("in wait_for_file") == 2)
+    (row,) = stacks(one.hex())
+    assert [line[-5:] for line in sources(row) if "#" in line] == ["# one"]
+
+    eventually(lambda: command("stack", "Coroutines", status=None).stdout.count("# inner"))
+    (stack,) = eventually(
+        lambda: [s for s in stacks("Coroutines")[0]["stacks"] if len(s["task_ids"]) == 2]
+    )
+    assert stack["title"] == "Coroutines.outer, awaiting"
+    assert set(stack["task_ids"]) == {call.task_id().hex() for call in calls}
+    assert [frame["source"][-7:] for frame in stack["frames"][:2]] == ["# outer", "# inner"]
+
+    (tmp_path / "go").touch()
+    eventually(lambda: "It is idle" in stacks("pair")[0]["note"])
+    pid = stacks("pair")[0]["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    assert "has been stopped" in command("stack", "pair", status=1).stdout
+    shoal.kill(threads)
+    eventually(lambda: "It is dead" in command("stack", "pair", status=1).stdout)
+    shoal.kill(coroutines)
+
+
+def test_a_script_that_only_the_driver_has_is_shown_with_its_lines(tmp_path):
+    source = "def cell(wait, path):\n    wait(path)  # in a notebook\n"
+    linecache.cache["<cell-1>"] = (len(source), None, source.splitlines(True), "<cell-1>")
+    names = {}
+    exec(compile(source, "<cell-1>", "exec"), names)
+    ref = shoal.remote(names["cell"]).remote(wait_for_file, tmp_path / "go")
+    eventually(lambda: "# in a notebook" in command("stack", ref.hex(), status=None).stdout)
+    (tmp_path / "go").touch()
+    shoal.get(ref)
