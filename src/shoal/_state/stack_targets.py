@@ -22,6 +22,8 @@ from shoal._state.attempts import RUNNING, Attempt, current_worker
 from shoal._state.reader import StateReader
 
 _ID_PREFIX = re.compile("[0-9a-f]{4,}")
+_PID = re.compile("[1-9][0-9]*")
+_TASK_ID_START = "0" * 8  # It begins with a counter.
 # As the dashboard shows a task: the start of its owner's id, and its number.
 _SHORT_TASK_ID = re.compile(r"([0-9a-f]{6})[·.](\d+|init)")
 
@@ -113,7 +115,8 @@ def _processes_by_id(cluster: StateReader, text: str) -> list[Target]:
     by_pid = [_driver(job) for job in jobs if job.is_running and str(job.pid) == text]
     by_id = [_driver(job) for job in jobs if means_id(text, job.job_id)]
     by_id += [_actor(each) for key, each in cluster.actors.items() if means_id(text, key.hex())]
-    if by_id and not text.isdecimal():
+    may_be_worker = not by_id and _ID_PREFIX.fullmatch(text) and not text.startswith(_TASK_ID_START)
+    if not (may_be_worker or _PID.fullmatch(text)):  # Spares a query, which a frozen node delays.
         return by_id
     nodes, _ = cluster.query(StateQuery(StatePart.LEASES | StatePart.WORKERS))
     for node in nodes:

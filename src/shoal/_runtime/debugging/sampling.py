@@ -68,7 +68,7 @@ def sample_process(address: str, worker: WorkerContext | None, until: float) -> 
 
 def describe_place(path: str, line: int, function: str) -> Frame:
     source = linecache.getline(path, line).strip()[:_LONGEST_LINE]
-    return Frame(encodable(path), line, function, encodable(source))
+    return Frame(encodable(path), line, function.rpartition("<locals>.")[2], encodable(source))
 
 
 def encodable(text: str) -> str:
