@@ -72,8 +72,17 @@ _LATE_FLAGS = (
 KUBERAY_VARIABLE = "KUBERAY_GEN_RAY_START_CMD"
 """KubeRay's operator sets this in the container of each node."""
 
+STATE_VOLUME_VARIABLE = "RAY_gcs_storage_path"
+"""Where the operator has mounted a volume for the head's state."""
+
 # A user cannot take these out, so a warning would be of no use.
-_SET_BY_KUBERAY = ("RAY_DASHBOARD_ENABLE_K8S_DISK_USAGE", "RAY_enable_autoscaler_v2")
+_SET_BY_KUBERAY = (
+    "RAY_DASHBOARD_ENABLE_K8S_DISK_USAGE",
+    "RAY_enable_autoscaler_v2",
+    "RAY_gcs_rpc_server_reconnect_timeout_s",
+    "RAY_gcs_storage",
+    STATE_VOLUME_VARIABLE,
+)
 
 _ON = ("1", "true")
 _OFF = ("0", "false")

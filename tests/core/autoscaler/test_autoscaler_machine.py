@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from scaling_tools import command
 
 from shoal._core.autoscaler.instances import Instance, Phase
@@ -44,10 +45,10 @@ class Rig:
         self.outcome, self.launches, self.nodes, self.autoscaler = outcome, [], {}, None
         self.restart(*types)
 
-    def restart(self, *types):
+    def restart(self, *types, max_workers=99):
         if self.autoscaler:
             self.autoscaler.die()
-        self.autoscaler = AutoscalerProcess(self.head, Limits(list(types), 99), self.cloud)
+        self.autoscaler = AutoscalerProcess(self.head, Limits(list(types), max_workers), self.cloud)
         self.autoscaler.poll_s, self.autoscaler.idle_poll_s = 2, 15
         self.autoscaler.launch_timeout_s = 60
 
@@ -128,6 +129,25 @@ def test_new_settings_remove_what_is_beyond_them():
     assert rig.run(10) == {"a": 3, "b": 1}
     rig.restart(node_type("a", 1, 1))
     assert rig.run(2) == {"a": 1}
+
+
+def test_a_type_that_is_taken_out_makes_room_under_a_lower_limit_for_the_rest():
+    rig = Rig(node_type("a", 1), node_type("b", 1))
+    rig.run(10)
+    rig.request(2)
+    for kept in "a", "b":
+        rig.restart(node_type("a", 1), node_type("b", 1))
+        rig.run(10)
+        (name,) = [name for name in rig.nodes if f"-{kept}-" in name]
+        rig.restart(node_type(kept), max_workers=1)
+        rig.run(10)
+        assert list(rig.nodes) == [name]
+
+
+def test_a_type_that_grows_gradually_doubles_as_its_nodes_join():
+    rig = Rig(replace(node_type(), grows_gradually=True))
+    rig.request(7)
+    assert [rig.run(seconds) for seconds in (3, 5, 5.5, 6)] == [{"a": n} for n in (1, 2, 4, 7)]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from shoal._core.autoscaler.planner.model import Demand, GroupDemand, RequestDemand, Supply
 from shoal._core.autoscaler.planner.plan import plan
@@ -61,6 +62,14 @@ IN_A, IN_B = {"zone": "a"}, {"zone": "b"}
 )
 def test_the_fewest_nodes_then_the_smallest_and_none_with_gpus(tasks, expected):
     assert launches([GPU, BIG, SMALL], waiting(tasks, CPU=1)) == expected
+
+
+def test_priority_decides_only_between_types_that_are_equally_good():
+    first, last = replace(A, priority=10), replace(B, priority=-1, max_workers=2)
+    for types in itertools.permutations([first, SMALL, last]):
+        assert launches(types, waiting(3, CPU=1)) == {"a": 3}
+    assert launches([replace(first, max_workers=1), last], waiting(3, CPU=1)) == {"a": 1, "b": 2}
+    assert launches([replace(BIG, priority=10), SMALL], waiting(1, CPU=1)) == {"small": 1}
 
 
 def test_the_cheapest_nodes_given_costs():

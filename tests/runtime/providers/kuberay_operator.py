@@ -108,7 +108,9 @@ class Operator(threading.Thread):
         self._plane.api.call("PATCH", self.path, patch, "application/json-patch+json")
 
     def pods(self):
-        return {pod["metadata"]["name"]: pod for pod in self._plane.all("Pod", NAMESPACE)}
+        path = path_of("v1", "Pod", NAMESPACE)
+        pods, _ = self._plane.api.list(path, f"ray.io/cluster={self.name}")
+        return {pod["metadata"]["name"]: pod for pod in pods}
 
     def start_head(self, **variables):
         group = self._plane.api.get(self.path)["spec"]["headGroupSpec"]

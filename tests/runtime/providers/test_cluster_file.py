@@ -295,3 +295,13 @@ def test_resources_may_be_the_whole_pods():
     assert offer("{resources: {requests: {cpu: 1}}}")[0] == 8
     assert offer("{resources: {limits: {cpu: 2}}}")[0] == 2
     assert offer("", "{CPU: 16}") == (16, 7 * 2**30, {})
+
+
+def test_a_crashing_sidecar_does_not_end_a_node():
+    statuses = [
+        {"name": "logs", "state": {"waiting": {"reason": "CrashLoopBackOff"}}},
+        {"name": "node", "state": {"running": {}}},
+    ]
+    spec = {"containers": [{"name": "node"}, {"name": "logs"}]}
+    pod = {"metadata": {}, "spec": spec, "status": {"containerStatuses": statuses}}
+    assert state_of(pod) == (Phase.RUNNING, "")

@@ -87,6 +87,13 @@ def test_the_head_reads_the_same_machines_from_its_copy_and_uses_no_proxy():
     assert (copy.login.user, copy.login.proxy_command) == ("ada", "")
 
 
+@pytest.mark.parametrize("off", ["False", "false", "no", "0", "{}", "null"])
+def test_the_head_accepts_the_keys_of_rays_that_are_switched_off(off):
+    keys = "file_mounts_sync_continuously", "no_restart", "head_node", "docker: {image"
+    found = deployment("\n".join(f"{key}: {off}" for key in keys) + "}")
+    assert not parse_deployment(found._file_for_head("id", "digest"), "copy").warnings
+
+
 def test_the_example():
     found = read_deployment(str(Path(__file__).parents[3] / "examples/clusters/machines.yaml"))
     assert not found.warnings and "10.0.0.3 disk=ssd" in found.describe()

@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 
+import psutil
 import pytest
 import yaml
 from kuberay_operator import NAMESPACE, ROOT, TOKEN, Operator, define_ray_clusters
@@ -17,6 +18,7 @@ from support import eventually
 from shoal._runtime.providers.kuberay.provider import RayClusterProvider
 
 EXAMPLE = ROOT / "examples/kuberay/raycluster.yaml"
+CLUSTERS = f"/apis/ray.io/v1/namespaces/{NAMESPACE}/rayclusters"
 SPOT, ON_DEMAND = 0, 1
 WITH_FALLBACK = """
 import os, ray
@@ -29,6 +31,14 @@ ray.init()
 def pod():
     return os.environ["RAY_CLOUD_INSTANCE_ID"]
 print("ran in", ray.get(pod.remote()))
+"""
+EXPLAIN = """
+import ray, sys
+ray.init()
+waiting = ray.remote(label_selector={"market": "spot"})(lambda: 1).remote()
+while sys.argv[1] not in (text := str(ray.explain(waiting))):
+    ray.wait([waiting], timeout=0.1)
+print(text)
 """
 
 
@@ -44,7 +54,7 @@ def plane(tmp_path_factory):
 @pytest.fixture(scope="module")
 def operator(plane, tmp_path_factory):
     cluster = yaml.safe_load(EXAMPLE.read_text())
-    cluster["spec"]["autoscalerOptions"] = {"idleTimeoutSeconds": 1}
+    cluster["spec"]["autoscalerOptions"] = {"idleTimeoutSeconds": 1, "version": "v2"}
     with Network(tmp_path_factory.mktemp("pods")) as network:
         operator = Operator(plane, network, cluster)
         operator.start()
@@ -59,6 +69,10 @@ def in_head(operator, script):
     status, output = operator.execute(operator.head, "head", script, RAY_ADDRESS="127.0.0.1:6379")
     assert status == 0, output
     return output
+
+
+def explanation_with(operator, phrase):
+    return in_head(operator, shlex.join(["python", "-c", EXPLAIN, phrase]))
 
 
 def is_at_rest(operator):
@@ -118,6 +132,8 @@ def test_work_falls_back_from_a_pending_pod_and_the_cluster_shrinks_again(operat
     assert [name for name in operator.made if "on-demand" in name] == [worker]
     status = in_head(operator, "python -m shoal status")
     assert "of at most 6 workers" in status and "no machine matches" in status
+    assert "drained" not in in_head(operator, "ray status")
+    assert operator.log("sidecar").count("autoscalerOptions.version affects only") == 1
 
 
 def test_a_rayjob_in_each_submission_mode(operator):
@@ -135,7 +151,7 @@ def test_a_rayjob_in_each_submission_mode(operator):
     assert status == 0 and "got 42" in output, output
 
     sidecar = "ray job submit --address http://127.0.0.1:8265 --submission-id beside -- exit 3"
-    assert operator.execute(operator.head, "submitter", sidecar)[0] != 0
+    assert operator.execute(operator.head, "submitter", sidecar)[0] == 1
 
     def call(path, body=""):
         post = f"--header 'Content-Type: application/json' --post-data {shlex.quote(body)}"
@@ -158,6 +174,7 @@ def test_edits_of_the_spec_and_restarts_of_the_sidecar_and_the_head(operator):
     made = len(operator.made)
     operator.sidecar.terminate()
     assert operator.sidecar.wait(30) == 0
+    assert "launch" not in explanation_with(operator, "Its process has ended")
     operator.edit(SPOT, suspend=True)
     operator.edit(ON_DEMAND, minReplicas=1)
     operator.sidecar = operator.start_sidecar()
@@ -165,26 +182,68 @@ def test_edits_of_the_spec_and_restarts_of_the_sidecar_and_the_head(operator):
     eventually(lambda: operator.probe(host) == 200, 60)
     eventually(has_one_worker, 60)
     assert operator.made[made:] == [first]
+    explanation_with(operator, "type 'spot' is at its max_workers, 0")
+    assert "\nshoal_node_up 1\n" in in_head(operator, f"wget -q -O- {host.ip}:8080/metrics")
 
     operator.head_process.terminate()
     assert operator.head_process.wait(30) == 0
     eventually(lambda: first in operator.exits, 60)
-    operator.head_process = operator.start_head()
+    volume = {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": str(operator.head.folder)}
+    operator.head_process = operator.start_head(**volume)
     eventually(lambda: operator.probe(operator.head) == 200, 60)
     eventually(has_one_worker, 60)
     assert operator.sidecar.poll() is None and len(operator.workers) == 1
 
+    # With a volume for its state, the head comes back to its jobs and its workers.
+    in_head(operator, "ray job submit --submission-id=remembered -- true")
+    workers, head = set(operator.workers), psutil.Process(operator.head_process.pid)
+    for process in head, *head.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    eventually(lambda: not in_head(operator, "ss --no-header --listening --tcp sport = 6379"))
+    operator.head_process = operator.start_head(**volume)
+    eventually(lambda: operator.probe(operator.head) == 200, 60)
+    eventually(has_one_worker, 60)
+    assert "succeeded" in in_head(operator, "ray job status remembered")
+    assert set(operator.workers) == workers and "no effect" not in operator.log("head")
+
+
+def test_a_cluster_that_nobody_uses_is_suspended(operator, plane):
+    patch = {"spec": {"idleTerminationOptions": {"timeoutSeconds": 0}}}
+    plane.api.call("PATCH", operator.path, patch, "application/merge-patch+json")
+    eventually(lambda: plane.api.get(operator.path)["spec"].get("idleSuspend"))
+
+
+def provider_of_new_cluster(plane, name):
+    cluster = yaml.safe_load(EXAMPLE.read_text())
+    cluster["metadata"]["name"] = name
+    plane.api.call("POST", CLUSTERS, cluster)
+    return RayClusterProvider(plane.api, NAMESPACE, name)
+
+
+def test_the_pods_of_a_group_that_was_taken_out_are_still_listed(plane):
+    labels = {"ray.io/cluster": "smaller", "ray.io/node-type": "worker", "ray.io/group": "gone"}
+    plane.create(
+        "Pod", "left", NAMESPACE, labels, spec={"containers": [{"name": "a", "image": "a"}]}
+    )
+    (instance,) = provider_of_new_cluster(plane, "smaller").instances()
+    assert (instance.name, instance.type_name) == ("left", "gone")
+
+
+def test_an_idle_cluster_is_deleted_with_the_finalizer_that_tells_the_operator_why(plane):
+    provider = provider_of_new_cluster(plane, "unused")
+    provider.delete_cluster()
+    metadata = provider.read()["metadata"]
+    assert "deletionTimestamp" in metadata
+    assert metadata["finalizers"] == ["ray.io/idle-termination-cleanup-finalizer"]
+
 
 def test_a_patch_never_overwrites_an_edit_that_came_meanwhile(plane, monkeypatch):
-    cluster = yaml.safe_load(EXAMPLE.read_text())
-    cluster["metadata"]["name"] = "edited"
-    path = f"/apis/ray.io/v1/namespaces/{NAMESPACE}/rayclusters"
-    plane.api.call("POST", path, cluster)
-    provider = RayClusterProvider(plane.api, NAMESPACE, "edited")
+    provider = provider_of_new_cluster(plane, "edited")
     assert provider.instances() == []
     stale = [provider.read()]
-    swapped = {"spec": {"workerGroupSpecs": cluster["spec"]["workerGroupSpecs"][::-1]}}
-    plane.api.call("PATCH", f"{path}/edited", swapped, "application/merge-patch+json")
+    swapped = {"spec": {"workerGroupSpecs": stale[0]["spec"]["workerGroupSpecs"][::-1]}}
+    plane.api.call("PATCH", f"{CLUSTERS}/edited", swapped, "application/merge-patch+json")
     read = provider.read
     monkeypatch.setattr(provider, "read", lambda: stale.pop() if stale else read())
     provider.launch("one", provider.node_types()[SPOT])

@@ -31,6 +31,7 @@ MORE = """
 min_workers: 1
 file_mounts:
   "~/it's $(touch made)/code": ~/code
+file_mounts_sync_continuously: False
 rsync_exclude: ["*.tmp"]
 initialization_commands: [echo initialization >> ~/ran]
 setup_commands: ["cat ~/it*/code/note >> ~/ran"]
@@ -179,6 +180,18 @@ def test_without_the_laptop_a_rebooted_worker_comes_back(lab):
         eventually(lambda: f"{lab.late.ip} (0 to 1): 1 running" in lab.head.shoal("status"))
     finally:
         lab.laptop.plug_in()
+
+
+def test_a_changed_host_key_is_refused_and_the_node_there_runs_on(lab):
+    known = lab.site.known_hosts.read_text()
+    others_key = (lab.stranger.folder / "host_key.pub").read_text()
+    lab.site.known_hosts.write_text(re.sub(f"{lab.a.ip} .*\n", f"{lab.a.ip} {others_key}", known))
+    try:
+        report = up(lab, lab.file)
+    finally:
+        lab.site.known_hosts.write_text(known)
+    assert re.search(f"{lab.a.ip}: running, but NOT UPDATED.*has changed", report)
+    assert "ssh-keygen" not in report and nodes_on(lab.a)
 
 
 def test_a_slow_command_is_given_up_and_ended(lab):

@@ -66,6 +66,8 @@ def forecast(snapshot: ClusterSnapshot, demand: Demand) -> Forecast | None:
     status = snapshot.autoscaler.status
     if status is None:
         return None
+    if not status.is_running:
+        return Forecast(False, status.problem, [], Counter(), {}, None)
     types = [replace(node_type, min_workers=0) for node_type in status.types]
     supply = supply_of(snapshot, status)._replace(types=types)
     planned = plan(demand, supply)

@@ -90,6 +90,11 @@ class InstanceTable:
     def leaving_by_type(self) -> dict[str, int]:
         return dict(Counter(each.type_name for each in self.workers.values() if each.is_leaving))
 
+    def room_to_double(self, type_name: str) -> int:
+        """How many more may be launched before as many are launching as have joined, or one."""
+        joined = [each.has_joined for each in self.workers.values() if each.type_name == type_name]
+        return max(0, max(1, joined.count(True)) - joined.count(False))
+
     def failures(self) -> dict[str, LaunchFailure]:
         now = self._clock.now()
         return {
@@ -166,6 +171,10 @@ class InstanceTable:
         self._provider.note(f"Removing {worker.name}. {why}")
         del self.workers[worker.name]
         self._terminate(worker.name)
+
+    def note_drain(self, worker: ManagedInstance, why: str) -> None:
+        self._provider.note(f"Draining {worker.name}. {why}")
+        worker.is_leaving = True
 
     def join_deadline(self, worker: ManagedInstance) -> float:
         if worker.instance.phase is Phase.PENDING:

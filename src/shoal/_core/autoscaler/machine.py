@@ -168,7 +168,10 @@ class Autoscaler:
         is_in_burst = self._is_in_burst(demand, planned)
         if not is_in_burst:
             for node_type in self._limits.types:
-                if count := planned.launch[node_type.name]:
+                count = planned.launch[node_type.name]
+                if count and node_type.grows_gradually:
+                    count = min(count, self.instance_table.room_to_double(node_type.name))
+                if count:
                     self.instance_table.launch(node_type, count)
         self._scale_down.run(self._limits, planned.needed, has_waiting_work=bool(demand.requests))
         self._publish_status()

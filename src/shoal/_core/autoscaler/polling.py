@@ -10,6 +10,7 @@ from shoal._core.protocol.machine import Clock
 _SHORTEST_PAUSE_S = 0.05
 _PAUSE_FACTOR = 4  # So that listings take a fifth of the time at most.
 _RETRY_S = 2.0
+_RECOVERED = "The nodes can be listed again."
 _POLLS_PER_AGE = 10  # A launch is polled at a tenth of its age, so a slow one is polled less often.
 
 
@@ -37,6 +38,8 @@ class ProviderPoller:
         has_changed = instances != self.instances or problem != self.problem
         self._is_listing = False
         self._not_before = now + max(_SHORTEST_PAUSE_S, _PAUSE_FACTOR * (now - self._began_at))
+        if problem != self.problem:
+            self._provider.note(f"Cannot list the nodes. {problem}" if problem else _RECOVERED)
         self.problem = problem
         if instances is not None:
             self.instances = instances

@@ -23,6 +23,7 @@ _SHORTEST_WAIT_S = 0.2
 _SHORTEST_RECHECK_S = 0.5
 _ASK_AGAIN_S = 1.0  # If the node did not answer.
 _SURPLUS_DRAIN_S = 600.0
+_SURPLUS = "It is beyond max_workers."
 
 
 class ScaleDown:
@@ -55,7 +56,15 @@ class ScaleDown:
         for worker in workers:
             if worker.instance.replica:
                 replicas[worker.instance.replica].append(worker)
-        for worker in sorted(staying, key=_order_of_removal):
+        staying.sort(key=_order_of_removal)
+        # These go first, since that may be enough for the limit of the whole cluster.
+        for worker in staying[:]:
+            most = types[worker.type_name].max_workers if worker.type_name in types else 0
+            if worker.idle_check_at < math.inf and counts[worker.type_name] > most:
+                self._remove_surplus(worker)
+                staying.remove(worker)
+                counts[worker.type_name] -= 1
+        for worker in staying:
             node_type = types.get(worker.type_name, NodeType(worker.type_name, {}))
             if (worker.node.node_id if worker.node else worker.name) in needed:
                 worker.last_needed_at = now
@@ -66,9 +75,9 @@ class ScaleDown:
             count = counts[node_type.name]
             if worker.idle_check_at == math.inf or count <= node_type.min_workers:
                 continue
-            if count <= node_type.max_workers and counts.total() <= limits.min_workers:
+            if counts.total() <= limits.min_workers:
                 continue
-            if count > node_type.max_workers or counts.total() > limits.max_workers:
+            if counts.total() > limits.max_workers:
                 self._remove_surplus(worker)
                 counts[node_type.name] -= 1
             elif worker.last_needed_at != now and not worker.instance.replica:
@@ -144,12 +153,14 @@ class ScaleDown:
 
     def _remove_surplus(self, worker: ManagedInstance) -> None:
         if worker.node is None:
-            self._table.remove(worker, "It is beyond max_workers.")
+            self._table.remove(worker, _SURPLUS)
         else:
-            worker.is_leaving = True
+            self._table.note_drain(worker, _SURPLUS)
             self._questions.ask(CONTROL, DrainNode(worker.node.node_id, _SURPLUS_DRAIN_S))
 
 
-def _order_of_removal(worker: ManagedInstance) -> tuple[bool, str, float]:
-    """Launches go before nodes that have joined, a replica at a time, and the newest first."""
-    return worker.has_joined, worker.instance.replica, -worker.launched_at
+def _order_of_removal(worker: ManagedInstance) -> tuple[bool, str, bool, float]:
+    """Launches go before nodes, a replica at a time, the unused ones first, and then the newest."""
+    pool = worker.node.resource_pool if worker.node else None
+    is_in_use = pool is not None and pool.free != pool.total
+    return worker.has_joined, worker.instance.replica, is_in_use, -worker.launched_at

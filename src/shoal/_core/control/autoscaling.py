@@ -51,7 +51,8 @@ class AutoscalerRelay:
 
     def peer_lost(self, peer: str) -> None:
         if peer == self._autoscaler and self._state.status is not None:
-            self._state.status = replace(self._state.status, problem="It is restarting.")
+            problem = "Its process has ended, and no other has taken over yet."
+            self._state.status = replace(self._state.status, problem=problem, is_running=False)
 
     def wake(self) -> None:
         """Tells the autoscaler that there is something to look at, if it has asked to be told."""

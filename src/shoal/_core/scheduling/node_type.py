@@ -36,6 +36,8 @@ class NodeType(Struct, frozen=True, array_like=True):
     idle_timeout_s: float = 300.0
     gpu_sizes: GpuSizes = ()
     not_ready: NotReady | None = None
+    priority: int = 0  # Of types that are equally good for the work, the highest is launched.
+    grows_gradually: bool = False  # No more are launching than have joined, or else one.
 
     @property
     def has_gpus(self) -> bool:

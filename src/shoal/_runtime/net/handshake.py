@@ -7,8 +7,8 @@
 A proof is an HMAC, under the token, of a role and both nonces. The client goes first, so a
 stranger learns nothing that would help to guess the token.
 
-A client that has heard nothing for a second sends `SHOAL WAITING` and an empty line. A cluster skips
-those. A web server, which would otherwise wait in silence for a request, answers with an error.
+A client that has heard nothing for a second sends `SHOAL WAITING` and an empty line. A cluster
+skips those. A web server, which would wait in silence for a request, answers them with an error.
 """
 
 import contextlib

@@ -27,6 +27,7 @@ TYPE_KEYS = (
     "min_workers",
     "max_workers",
     "cost",
+    "priority",
     "idle_timeout_s",
     GPU_MEMORY,
 )
@@ -196,6 +197,7 @@ def read_node_type(
         min_workers=minimum,
         max_workers=maximum,
         cost=fields["cost"].number(0, 1e12) if "cost" in fields else None,
+        priority=fields["priority"].integer(-(2**31), 2**31) if "priority" in fields else 0,
         idle_timeout_s=fields["idle_timeout_s"].number() if "idle_timeout_s" in fields else idle_s,
     )
 

@@ -19,7 +19,8 @@ def scaling_status() -> list[str]:
     status = snapshot.autoscaler.status or AutoscalerStatus(
         problem="The control service does not answer."
     )
-    lines = [f"Autoscaler: {sum(status.workers.values())} of at most {status.max_workers} workers"]
+    most = phrases.counted(status.max_workers, "worker")
+    lines = [f"Autoscaler: {sum(status.workers.values())} of at most {most}"]
     if status.problem:
         lines.append(f"  Problem: {status.problem}")
     for node_type in status.types:

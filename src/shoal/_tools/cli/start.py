@@ -48,11 +48,12 @@ def start_node(
     keeps_log: bool = False,
     probe_port: int | None = None,
     waits_for_deletion: bool = False,
+    worker_metrics_port: int | None = None,
     **settings: Any,
 ) -> None:
     """`alias_port` is where a script that was written for Ray expects the head to take jobs.
 
-    `probe_port` and `waits_for_deletion` are for a pod of KubeRay.
+    `probe_port`, `waits_for_deletion` and `worker_metrics_port` are for a pod of KubeRay.
     """
     if head == (address is not None):
         raise click.UsageError("Give either --head, or --address=HOST:PORT to join a cluster.")
@@ -112,12 +113,17 @@ def start_node(
     if head and metrics_export_port is not None:
         sidecar.open_metrics(config.ip or "127.0.0.1", metrics_export_port)
     probes = None if probe_port is None else listen("0.0.0.0", probe_port, "the probes")
+    scrapes = listen("0.0.0.0", worker_metrics_port, "the metrics") if worker_metrics_port else None
     listeners = sidecar.hand_to(config)
     node = NodeProcess(config, listeners=listeners)
     if probes is not None:
         from shoal._runtime.providers.kuberay.probes import serve_probes
 
         serve_probes(probes, node.pid)
+    if scrapes is not None:
+        from shoal._runtime.providers.kuberay.probes import serve_worker_metrics
+
+        serve_worker_metrics(scrapes, node.pid)
     node_file = node.wait_until_started()
     if alias_port is not None:
         own_port = split_host_port(node_file.site.control)[1]

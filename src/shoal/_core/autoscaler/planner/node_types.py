@@ -12,9 +12,11 @@ from shoal._core.scheduling.node_type import NodeType
 from shoal._core.scheduling.node_view import NodeView, ResourcePool
 from shoal._core.scheduling.resources import ResourceSet, Shape
 
-# A price is one number that ranks plans by cost, then by the number of nodes, then by their size.
+# A price is one number that ranks plans by cost, then by the number of nodes, then by their size,
+# and last by their types' priority.
 _COST_WEIGHT = 1e6
 _SIZE_WEIGHT = 1e-3
+_PRIORITY_WEIGHT = 1e-8
 
 _SEARCH_STEPS = 8_000
 _SMALLEST_SIZE = 1e-9  # Sizes are divided by, so none may be zero.
@@ -103,6 +105,7 @@ def _prices(types: list[NodeType], by_cost: bool) -> dict[str, float]:
     largest: Counter[str] = Counter()
     for node_type in types:
         largest |= Counter(node_type.resources)
+    priorities = sorted({node_type.priority for node_type in types}, reverse=True)
     prices = {}
     for node_type in types:
         if not (by_cost and highest_cost):
@@ -113,6 +116,7 @@ def _prices(types: list[NodeType], by_cost: bool) -> dict[str, float]:
             cost = node_type.cost / highest_cost
         size = sum(node_type.resources.get(name, 0) / most for name, most in largest.items())
         prices[node_type.name] = cost * _COST_WEIGHT + 1 + _SIZE_WEIGHT * size / (len(largest) or 1)
+        prices[node_type.name] += _PRIORITY_WEIGHT * priorities.index(node_type.priority)
     return prices
 
 

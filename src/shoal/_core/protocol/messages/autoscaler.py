@@ -34,6 +34,7 @@ class AutoscalerStatus(Message, tag=137):
     launching: list[PendingLaunch] = []
     failures: dict[str, LaunchFailure] = {}
     problem: str = ""  # With the provider, or with its settings.
+    is_running: bool = True  # If not, the rest is what it said last.
 
 
 class RequestedBundles(Part):

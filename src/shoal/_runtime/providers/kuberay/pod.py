@@ -35,6 +35,12 @@ def pod_name() -> str | None:
     return os.environ.get("RAY_CLOUD_INSTANCE_ID")
 
 
+def state_folder() -> str | None:
+    """On the volume that the operator mounts for `gcsFaultToleranceOptions.backend: rocksdb`."""
+    volume = os.environ.get(variables.STATE_VOLUME_VARIABLE)
+    return os.path.join(volume, "shoal") if volume else None
+
+
 def shared_token_file() -> str:
     """Raises unless the pod was given the token that the cluster's other pods have."""
     if variables.flag("RAY_ENABLE_K8S_TOKEN_AUTH", False):

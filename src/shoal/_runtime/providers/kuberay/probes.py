@@ -1,10 +1,11 @@
-"""Answers the liveness and readiness probes of a KubeRay pod.
+"""Answers the liveness and readiness probes of a KubeRay pod, and the scrapes of a worker's.
 
 They carry no token, so the answer tells nothing but whether the node is well.
 """
 
 import socket
 import threading
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from shoal._core.protocol.messages import GetClusterId
@@ -12,22 +13,43 @@ from shoal._runtime.net.client import ask_control, ping_agent
 from shoal._runtime.net.discovery import local_nodes
 
 _PATHS = ("/api/healthz", "/api/local_raylet_healthz")
+_WORKER_METRICS = b"""\
+# HELP shoal_node_up Whether this node is in its cluster. The head serves its other metrics.
+# TYPE shoal_node_up gauge
+shoal_node_up %d
+"""
 _ANSWER_TIMEOUT_S = 1.5  # The operator's probes wait for 2 s.
 
 
 def serve_probes(listener: socket.socket, node_pid: int) -> None:
     """Serves in other threads, for as long as this process lives."""
 
+    def answer() -> tuple[int, bytes]:
+        return (200, b"success") if _is_well(node_pid) else (503, b"unavailable")
+
+    _serve(listener, _PATHS, answer)
+
+
+def serve_worker_metrics(listener: socket.socket, node_pid: int) -> None:
+    """The head serves the other metrics of all nodes. Here they would be counted twice."""
+
+    def answer() -> tuple[int, bytes]:
+        return 200, _WORKER_METRICS % _is_well(node_pid)
+
+    _serve(listener, ("/", "/metrics"), answer)
+
+
+def _serve(
+    listener: socket.socket, paths: tuple[str, ...], answer: Callable[[], tuple[int, bytes]]
+) -> None:
     class Handler(BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
-            if self.path.partition("?")[0] not in _PATHS:
-                self._answer(404, b"not found")
-            elif _is_well(node_pid):
-                self._answer(200, b"success")
+            if self.path.partition("?")[0] in paths:
+                self._answer(*answer())
             else:
-                self._answer(503, b"unavailable")
+                self._answer(404, b"not found")
 
         def send_error(self, code: int, *_: str | None) -> None:
             self._answer(code, b"")

@@ -15,13 +15,14 @@ from shoal._runtime.providers.kubernetes.pods import state_of
 
 _GROUP_LABEL = "ray.io/group"
 _REPLICA_LABEL = "ray.io/worker-group-replica-name"
+_IDLE_FINALIZER = "ray.io/idle-termination-cleanup-finalizer"
 _JSON_PATCH = "application/json-patch+json"
 _TEST_FAILED = 422  # The status of a JSON patch whose `test` does not hold.
 _ATTEMPTS = 5
 
 
 class RayClusterProvider(Provider):
-    """It needs only to get and patch the RayCluster, and to list pods."""
+    """To scale, it needs only to get and patch the RayCluster, and to list pods."""
 
     idle_poll_s = 5.0  # It may not watch the RayCluster, so this is how it learns of edits.
 
@@ -30,11 +31,13 @@ class RayClusterProvider(Provider):
         self._path = path_of("ray.io/v1", "RayCluster", namespace, name)
         self._pods_path = path_of("v1", "Pod", namespace)
         self._selector = f"ray.io/cluster={name},ray.io/node-type=worker"
+        self.cluster: Object = {}  # As last read.
         self._types: list[NodeType] = []
         self._groups: dict[str, ReplicaGroup] = {}
 
     def read(self) -> Object:
-        return self._api.call("GET", self._path)
+        cluster = self.cluster = self._api.call("GET", self._path)
+        return cluster
 
     def node_types(self) -> list[NodeType]:
         return self._types
@@ -58,6 +61,11 @@ class RayClusterProvider(Provider):
         for group, spec in specs.items():
             own = [pod for pod in pods if pod["metadata"]["labels"].get(_GROUP_LABEL) == group]
             instances += self._groups[group].listed(spec.scale, [_pod(pod, spec) for pod in own])
+        # The operator leaves the pods of a group that has been taken out of the spec. Their nodes
+        # are alive, so they must be drained and not be taken for lost.
+        for pod in pods:
+            if (group := pod["metadata"]["labels"].get(_GROUP_LABEL, "")) not in specs:
+                instances.append(Instance(pod["metadata"]["name"], group, *state_of(pod)))
         return instances
 
     def launch(self, name: str, node_type: NodeType) -> None:
@@ -80,6 +88,25 @@ class RayClusterProvider(Provider):
             if group and (names := group.removed_with(name, spec.scale)):
                 self._edit(group_name, partial(_shrink, group, names))
                 group.removed(names)
+
+    def suspend_cluster(self) -> None:
+        patch = [{"op": "add", "path": "/spec/idleSuspend", "value": True}]
+        self._api.call("PATCH", self._path, patch, _JSON_PATCH)
+
+    def delete_cluster(self) -> None:
+        """The finalizer tells the operator that the cause is idleness."""
+        metadata = self.read()["metadata"]
+        finalizers = list(dict.fromkeys([*metadata.get("finalizers", []), _IDLE_FINALIZER]))
+        patch = [
+            {
+                "op": "test",
+                "path": "/metadata/resourceVersion",
+                "value": metadata["resourceVersion"],
+            },
+            {"op": "add", "path": "/metadata/finalizers", "value": finalizers},
+        ]
+        self._api.call("PATCH", self._path, patch, _JSON_PATCH)
+        self._api.delete(self._path)
 
     def _edit(self, group: str, changes_for: Callable[[WorkerGroup], Object]) -> None:
         """Sets fields of a group in one patch. It starts over if another has edited the spec."""

@@ -26,9 +26,10 @@ from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import PortRanges, Site, temp_root
 from shoal._runtime.providers.base import Deployment
+from shoal._runtime.providers.kuberay.idle_termination import IdleTermination
 from shoal._runtime.providers.kuberay.pod import shared_token_file
 from shoal._runtime.providers.kuberay.provider import RayClusterProvider
-from shoal._runtime.providers.kuberay.spec import head_port
+from shoal._runtime.providers.kuberay.spec import head_port, settings_without_effect
 from shoal._runtime.providers.kubernetes.api import Api
 from shoal._runtime.providers.threaded import ThreadedProvider
 from shoal._support import variables
@@ -67,15 +68,25 @@ def run_sidecar(namespace: str, name: str, ports: PortRanges) -> NoReturn:
             provider, f"for-{name}", Limits([], 0), timeout_s, loop, endpoint, prints_events=True
         )
         is_over = threading.Event()
-        threading.Thread(target=_watch_head, args=[site, loop, is_over], daemon=True).start()
+        threading.Thread(target=_watch, args=[provider, site, loop, is_over], daemon=True).start()
         while not is_over.is_set():
             endpoint.flush()
             loop.dispatch(loop.epoll.poll(loop.idle_s()))
     os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
 
-def _watch_head(site: Site, loop: EventLoop, is_over: threading.Event) -> None:
+def _watch(
+    provider: RayClusterProvider, site: Site, loop: EventLoop, is_over: threading.Event
+) -> None:
+    """Does what is not about scaling, until the head has started a new cluster."""
+    idle_termination = IdleTermination(provider, site)
+    noted: list[str] = []
     while _cluster_id(site) == site.cluster_id:
+        earlier, noted = noted, settings_without_effect(provider.cluster)
+        for note in noted:
+            if note not in earlier:
+                _log.warning("%s", note)
+        idle_termination.check()
         time.sleep(_HEAD_CHECK_S)
     _log.warning("The head has started a new cluster. The autoscaler starts afresh.")
     loop.post(is_over.set)

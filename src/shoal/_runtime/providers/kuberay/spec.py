@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from shoal._core.autoscaler.replicas import Scale
 from shoal._core.scheduling.accelerators import TPU
-from shoal._core.scheduling.labels import check_labels
+from shoal._core.scheduling.labels import ACCELERATOR_TYPE, check_labels
 from shoal._core.scheduling.node_type import NodeType, NotReady
-from shoal._core.scheduling.resources import CPU, GPU, to_units
+from shoal._core.scheduling.resources import CPU, GPU, UNIT, to_units
 from shoal._runtime.node.config import LABEL_VARIABLES, OVERRIDE_LABELS, OVERRIDE_RESOURCES
 from shoal._runtime.providers.cluster_file import MAX_WORKERS
 from shoal._runtime.providers.kubernetes.api import Object
+from shoal._runtime.providers.kubernetes.labels import from_machine
 from shoal._runtime.providers.kubernetes.templates import GPU_RESOURCE, parse_quantity
 from shoal._support.pairs import parse_amount, parse_pairs, parse_resources
 
@@ -24,6 +25,15 @@ _CONTAINER_RESOURCES = {
     "google.com/tpu": TPU,
     "aws.amazon.com/neuroncore": "neuron_cores",
 }
+_TPU_GENERATIONS = {  # With the cores of a chip, by GKE's name.
+    "tpu-v4-podslice": ("v4", 2),
+    "tpu-v5-lite-device": ("v5litepod", 1),
+    "tpu-v5-lite-podslice": ("v5litepod", 1),
+    "tpu-v5p-slice": ("v5p", 2),
+    "tpu-v6e-slice": ("v6e", 1),
+    "tpu7x": ("v7x", 2),
+}
+_RAYS_VARIABLES = "AUTOSCALER_"
 
 
 class WorkerGroup(NamedTuple):
@@ -38,13 +48,12 @@ class WorkerGroup(NamedTuple):
 def worker_groups(cluster: Object) -> dict[str, WorkerGroup]:
     """By name."""
     spec = cluster["spec"]
-    idle_s = spec.get("autoscalerOptions", {}).get("idleTimeoutSeconds", _DEFAULT_IDLE_S)
     groups = {}
     for index, group in enumerate(spec.get("workerGroupSpecs", [])):
         scale = _scale(group)
         groups[group["groupName"]] = WorkerGroup(
             f"/spec/workerGroupSpecs/{index}",
-            _node_type(group, scale, group.get("idleTimeoutSeconds", idle_s)),
+            _node_type(group, scale, spec.get("autoscalerOptions", {})),
             scale,
             group.get("scaleStrategy", {}).get("workersToDelete", []),
         )
@@ -57,6 +66,23 @@ def head_port(cluster: Object) -> int:
     )
 
 
+def settings_without_effect(cluster: Object) -> list[str]:
+    """A sentence for each setting that is meant for Ray's own autoscaler."""
+    options = cluster["spec"].get("autoscalerOptions", {})
+    notes = [
+        f"{each['name']} in autoscalerOptions.env has no effect: it tunes Ray's autoscaler."
+        for each in options.get("env", [])
+        if each["name"].startswith(_RAYS_VARIABLES)
+    ]
+    if "version" in options:
+        notes.append(
+            "autoscalerOptions.version affects only the operator: Shoal has one autoscaler."
+        )
+    if "ray.io/ippr" in cluster["metadata"].get("annotations", {}):
+        notes.append("The annotation ray.io/ippr has no effect: pods are not resized in place.")
+    return notes
+
+
 def _scale(group: Object) -> Scale:
     hosts = max(1, group.get("numOfHosts", 1))
     if group.get("suspend"):
@@ -66,11 +92,16 @@ def _scale(group: Object) -> Scale:
     return Scale(min(max(group.get("replicas", 0), least), most), least, most, hosts)
 
 
-def _node_type(group: Object, scale: Scale, idle_s: float) -> NodeType:
+def _node_type(group: Object, scale: Scale, options: Object) -> NodeType:
     """A group that cannot be read gets no launches for work, and does not hold up the others."""
     not_ready = None
+    idle_s = group.get("idleTimeoutSeconds", options.get("idleTimeoutSeconds", _DEFAULT_IDLE_S))
     try:
-        resources, labels = _resources(group), _labels(group)
+        resources = _resources(group)
+        labels = _accelerator_label(group, resources) | _labels(group)
+        if TPU in resources and (slice_type := _tpu_slice_type(group)):
+            # Only a slice's first host will have it, but one launch brings the whole slice.
+            resources.setdefault(f"TPU-{slice_type}-head", UNIT)
     except (TypeError, ValueError) as error:
         resources, labels = {}, {}
         not_ready = NotReady(f"Its group in the RayCluster is not usable. {error}", has_failed=True)
@@ -82,6 +113,8 @@ def _node_type(group: Object, scale: Scale, idle_s: float) -> NodeType:
         max_workers=scale.max_replicas * scale.hosts,
         idle_timeout_s=float(idle_s),
         not_ready=not_ready,
+        priority=group.get("priority", 0),
+        grows_gradually=options.get("upscalingMode") == "Conservative",
     )
 
 
@@ -95,24 +128,62 @@ def _resources(group: Object) -> dict[str, int]:
         ours = GPU if GPU_RESOURCE.fullmatch(name) else _CONTAINER_RESOURCES.get(name)
         if ours and _quantity(quantity):
             amounts[ours] = math.ceil(_quantity(quantity))
-    amounts |= parse_resources(_flag(group, "resources"))
+    built_in, custom = _own_resources(group)
+    try:
+        amounts |= custom or parse_resources(_flag(group, "resources"))
+    except ValueError as error:
+        raise ValueError(f"In rayStartParams.resources: {error}") from None
     for flag, name in _FLAGS.items():
         if text := _flag(group, flag):
             amounts[name] = parse_amount(name, text)
-    for name, quantity in group.get("resources", {}).items():
-        built_in = {"cpu": CPU, "gpu": GPU, "memory": "memory"}.get(name.lower())
-        amount = _quantity(quantity)
-        amounts[built_in or name] = math.ceil(amount) if built_in else amount
-    amounts |= parse_resources(_variables(group).get(OVERRIDE_RESOURCES, ""))
+    amounts |= built_in | parse_resources(_variables(group).get(OVERRIDE_RESOURCES, ""))
     if CPU not in amounts:
         raise ValueError("Give its container a cpu limit, or its rayStartParams a num-cpus.")
     return {name: to_units(name, amount) for name, amount in amounts.items()}
 
 
+def _own_resources(group: Object) -> tuple[dict[str, float], dict[str, float]]:
+    """The group's `resources`: those that have flags of their own, and the custom ones."""
+    built_in: dict[str, float] = {}
+    custom: dict[str, float] = {}
+    for name, quantity in group.get("resources", {}).items():
+        if name.lower().endswith("gpu") or GPU_RESOURCE.fullmatch(name):
+            built_in[GPU] = math.ceil(_quantity(quantity))
+        elif name.lower() in ("cpu", "memory"):
+            built_in[_CONTAINER_RESOURCES[name.lower()]] = math.ceil(_quantity(quantity))
+        else:
+            custom[name] = _quantity(quantity)
+    return built_in, custom
+
+
+def _accelerator_label(group: Object, resources: dict[str, int]) -> dict[str, str]:
+    """The model that a node will find on its machine, if the `nodeSelector` settles it."""
+    if TPU in resources and (slice_type := _tpu_slice_type(group)):
+        return {ACCELERATOR_TYPE: f"TPU-{slice_type.partition('-')[0].upper()}"}
+    of_machine = from_machine(_node_selector(group), has_gpus=bool(resources.get(GPU)))
+    return {key: value for key, value in of_machine.items() if key == ACCELERATOR_TYPE}
+
+
+def _tpu_slice_type(group: Object) -> str:
+    """Such as "v6e-16", or empty if the `nodeSelector` does not say."""
+    selector = _node_selector(group)
+    known = _TPU_GENERATIONS.get(selector.get("cloud.google.com/gke-tpu-accelerator", ""))
+    sides = selector.get("cloud.google.com/gke-tpu-topology", "").split("x")
+    if known is None or not all(map(str.isdecimal, sides)):
+        return ""
+    generation, cores = known
+    return f"{generation}-{cores * math.prod(map(int, sides))}"
+
+
+def _node_selector(group: Object) -> dict[str, str]:
+    selector: dict[str, str] = group["template"]["spec"].get("nodeSelector", {})
+    return selector
+
+
 def _labels(group: Object) -> dict[str, str]:
     variables = _variables(group)
     labels = {key: variables[name] for name, key in LABEL_VARIABLES.items() if variables.get(name)}
-    labels |= parse_pairs(_flag(group, "labels")) | group.get("labels", {})
+    labels |= group.get("labels") or parse_pairs(_flag(group, "labels"))
     return check_labels(labels | parse_pairs(variables.get(OVERRIDE_LABELS, "")))
 
 

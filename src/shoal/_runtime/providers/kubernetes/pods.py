@@ -106,11 +106,11 @@ def state_of(pod: Object) -> tuple[Phase, str]:
         return Phase.ENDING, "Its pod is being deleted."
     if status.get("phase") == "Failed" and "reason" in status:  # Evicted, or refused by a kubelet.
         return Phase.ENDED, _reason_text(status)
+    containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    if any(each["name"] == main and "running" in each.get("state", {}) for each in containers):
+        return Phase.RUNNING, ""  # Even if a sidecar, such as a log shipper, keeps crashing.
     detail = ""
-    for container in [
-        *status.get("initContainerStatuses", []),
-        *status.get("containerStatuses", []),
-    ]:
+    for container in containers:
         state = container.get("state", {})
         waiting = state.get("waiting")
         ended = state.get("terminated")

@@ -29,13 +29,14 @@ def await_workers(file: MachinesFile, head: Site, folder: str, up_id: str) -> Wo
                 break
         time.sleep(_POLL_S)
     report = WorkersReport(warnings=warnings)
+    launching = {each.type_name for each in status.launching}
     for host, node_type in file.workers:
         if problem := _problem_of(node_type.name, status):
             report.problems[host] = problem
-        else:
-            (report.done if status.workers.get(node_type.name) else report.without_node).append(
-                host
-            )
+        if status.workers.get(node_type.name) and node_type.name not in launching:
+            report.done.append(host)
+        elif not problem:
+            report.without_node.append(host)
     return report
 
 

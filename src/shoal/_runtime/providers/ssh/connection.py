@@ -39,6 +39,8 @@ _OPTIONS = {
     "RemoteCommand": "none",
     "LogLevel": "ERROR",
 }
+# ssh's hint for a changed host key would name the head's copy of known_hosts, which `up` replaces.
+_REMOVAL_HINTS = ("remove with:", "ssh-keygen -f ", "Offending ", "Add correct host key in ")
 _ADVICE = {  # By what ssh has said.
     "Host key verification failed": (
         "Check the machine's key, add it to your known_hosts, and run `shoal up` again."
@@ -102,7 +104,7 @@ class Connection:
                         self._on_step(step := rest)
                     elif kind == "shoal-result":
                         key, _, results[key] = rest.partition(" ")
-                    elif line.strip():
+                    elif line.strip() and not line.strip().startswith(_REMOVAL_HINTS):
                         said.append(line.strip()[:_LONGEST_SHOWN])
             except TimeoutError:
                 if not step:

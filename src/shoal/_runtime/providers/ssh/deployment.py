@@ -7,7 +7,6 @@ import shlex
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, cast
 
 import msgspec
 
@@ -23,8 +22,8 @@ from shoal._runtime.providers.ssh.connection import Connection, known_host_keys
 from shoal._runtime.providers.ssh.machines_file import (
     PROVIDER_KEYS,
     MachinesFile,
-    as_written,
     read_host,
+    settings_in_effect,
 )
 from shoal._runtime.providers.ssh.mounts import digest_of
 from shoal._runtime.providers.ssh.provider import INSTANCES_FILE, SshProvider
@@ -214,7 +213,7 @@ class SshDeployment(Deployment):
     def _file_for_head(self, up_id: str, files_digest: str) -> str:
         """With the head's paths. As in Ray, the head reaches the workers without the proxy."""
         login, folder = self.file.login, f"~/{self._head_folder}"
-        content = cast(dict[str, Any], as_written(self.file.root))
+        content = settings_in_effect(self.file.root)
         content["provider"]["from_up"] = {"id": up_id, "files_digest": files_digest}
         own_known_hosts = [] if login.known_hosts else ["~/.ssh/known_hosts"]
         content["auth"] = {
@@ -235,11 +234,17 @@ class SshDeployment(Deployment):
         lines = [
             f"{'Updated' if was_running else 'Started'} the cluster {self.name!r} at {address}"
         ]
-        lines += [f"  {host}: running" for host in workers.done]
+        for host in workers.done:
+            problem = workers.problems.get(host)
+            lines.append(
+                f"  {host}: running" + (f", but NOT UPDATED. {problem}" if problem else "")
+            )
         lines += [
             f"  {host}: ready, and starts when work needs it" for host in workers.without_node
         ]
-        lines += [f"  {host}: NOT RUNNING. {why}" for host, why in workers.problems.items()]
+        for host, problem in workers.problems.items():
+            if host not in workers.done:
+                lines.append(f"  {host}: NOT RUNNING. {problem}")
         if workers.problems:
             lines.append("The head keeps trying. `shoal status` says how far it has got.")
         if self.file.login.key_file and self._worker_hosts:

@@ -3,7 +3,7 @@
 import ipaddress
 import os
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ from shoal._support.yamlfiles import Entry
 PROVIDER_KEYS = ("head_ip", "worker_ips", "external_head_ip", "port", "python", "from_up")
 
 _MACHINE_KEYS = ("resources", "labels", GPU_MEMORY)
-_WORKER_KEYS = (*_MACHINE_KEYS, "min_workers", "cost", "idle_timeout_s")
+_WORKER_KEYS = (*_MACHINE_KEYS, "min_workers", "cost", "priority", "idle_timeout_s")
 _AUTH_KEYS = ("ssh_user", "ssh_private_key", "ssh_proxy_command", "ssh_port", "ssh_known_hosts")
 _ALL_AT_ONCE = "all that waiting work needs is launched at once"
 _WITHOUT_EFFECT = {
@@ -124,17 +124,23 @@ def only_machines_and_login(root: Entry) -> Entry:
     }
     if "external_head_ip" in settings:
         provider["external_head_ip"] = read_host(settings["external_head_ip"])
-    auth = as_written(fields["auth"]) if "auth" in fields else None
+    auth = _as_written(fields["auth"]) if "auth" in fields else None
     kept = {"cluster_name": read_name(fields), "provider": provider, "auth": auth}
     return Entry.of(kept, root.source)
 
 
-def as_written(entry: Entry) -> object:
+def settings_in_effect(root: Entry) -> dict[str, Any]:
+    """The checked file, for the head. There, a key that is switched off would read as text."""
+    unused = {"docker", *_WITHOUT_EFFECT, *_REFUSED}
+    return {key: _as_written(each) for key, each in root.mapping().items() if key not in unused}
+
+
+def _as_written(entry: Entry) -> object:
     """The value with every scalar as text, so that the rack `010` stays what it is."""
     if entry.is_mapping:
-        return {key: as_written(each) for key, each in entry.mapping().items()}
+        return {key: _as_written(each) for key, each in entry.mapping().items()}
     if entry.is_list:
-        return [as_written(each) for each in entry.list()]
+        return [_as_written(each) for each in entry.list()]
     return None if entry.is_empty else entry.text()
 
 

@@ -50,5 +50,5 @@ class WorkersReport(Struct):
 
     done: list[str] = []  # The machines whose node has joined, or has been stopped.
     without_node: list[str] = []
-    problems: dict[str, str] = {}  # By machine.
+    problems: dict[str, str] = {}  # By machine. One whose node runs on may have one too.
     warnings: list[str] = []

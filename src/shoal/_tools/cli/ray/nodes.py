@@ -63,6 +63,11 @@ def _flags_of_shoal_start() -> list[click.Parameter]:
 @without_effect("There is no remote debugger.", "--ray-debugger-external", is_flag=True)
 @refused(_NO_ISOLATION, "--enable-resource-isolation", is_flag=True)
 @refused(_NO_ISOLATION, "--system-reserved-cpu", "--system-reserved-memory", "--cgroup-path")
+@refused("Nor does Ray any longer. Write --port.", "--redis-port", "--gcs-server-port")
+@refused("Nor does Ray any longer. Write --address.", "--redis-address")
+@refused("Nor does Ray any longer. Write --include-dashboard.", "--include-webui")
+@refused("Nor does Ray any longer. Write --dashboard-host.", "--webui-host")
+@refused("Nor does Ray any longer. Remove it.", "--redis-max-memory", "--num-redis-shards")
 @logging_options
 def start_command(no_monitor: bool, **flags: Any) -> None:
     """Start a node: the head of a new cluster, or a member of one.
@@ -106,9 +111,12 @@ def _adapt_to_kuberay(flags: dict[str, Any]) -> None:
     if flags["node_name"] not in (None, pod.pod_name()):
         note_no_effect("--node-name", "The autoscaler knows a node by the name of its pod.")
     flags["node_name"] = pod.pod_name()
-    if not flags["head"]:
+    if flags["head"]:
+        flags["state_dir"] = flags["state_dir"] or pod.state_folder()
+    else:
         flags["waits_for_deletion"] = True
-        flags["metrics_export_port"] = None  # The operator gives every pod one. The head has all.
+        flags["worker_metrics_port"] = flags["metrics_export_port"]
+        flags["metrics_export_port"] = None
         if flags["drain_deadline_s"] is None and "SHOAL_DRAIN_DEADLINE_S" not in os.environ:
             flags["drain_deadline_s"] = pod.DRAIN_DEADLINE_S
 
