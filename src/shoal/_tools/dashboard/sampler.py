@@ -2,12 +2,12 @@
 
 import contextlib
 import time
-from collections import Counter, deque
+from collections import deque
 
+from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.messages import StatePart, StateQuery
 from shoal._core.protocol.questions import Ask
-from shoal._core.scheduling.node_view import NodeView
-from shoal._core.scheduling.resources import STORE, UNIT
+from shoal._state.node_details import reserved_amounts, total_reserved
 from shoal._state.progress import ended_totals
 from shoal._state.reader import Row, StateReader
 from shoal.exceptions import RayError
@@ -36,32 +36,16 @@ def measure(cluster: StateReader) -> Row:
     _, processes = cluster.query(StateQuery(StatePart.ACTIVITY))
     ended = ended_totals(cluster)
     running = sum(len(each.running) for each in processes.values())
-    views = cluster.live_nodes()
-    used: Counter[str] = Counter()
-    total: Counter[str] = Counter()
-    for view in views:
-        for name, amounts in resource_use(view).items():
-            used[name] += amounts["used"]
-            total[name] += amounts["total"]
+    unfinished = sum(each.pending_count for each in processes.values())
+    # Without a node's or a driver's answer, a dip in the chart would be untrue.
+    is_known = not cluster.silent_nodes and not any(
+        name_of(address) in cluster.jobs_by_driver for address in cluster.silent_processes
+    )
     return {
         "time": time.time(),
-        "nodes": len(views),
-        "actors": sum(view.actors for view in views),
-        "running": running,
-        "waiting": max(0, sum(each.pending_count for each in processes.values()) - running),
+        "running": running if is_known else None,
+        "not_begun": max(0, unfinished - running) if is_known else None,
         "finished": ended["finished"],
         "failed": ended["failed"],
-        "resources": {name: {"used": used[name], "total": total[name]} for name in total},
-    }
-
-
-def resource_use(view: NodeView) -> dict[str, Row]:
-    free = view.resource_pool.free.amounts
-    return {
-        name: {
-            "used": view.store_used if name == STORE else (total - free[name]) / UNIT,
-            "total": total / UNIT,
-        }
-        for name, total in view.resource_pool.total.amounts.items()
-        if total and not name.startswith(("node:", "accelerator_type:"))
+        "resources": total_reserved(map(reserved_amounts, cluster.live_nodes())),
     }

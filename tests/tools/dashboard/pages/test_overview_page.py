@@ -8,9 +8,24 @@ from cluster_tools import Machine
 from faulting import control_service
 from support import eventually, is_running
 
+import shoal
+
 from .browsing import expect, open_page, shows
+from .incident import MARKUP
 
 TIMED_OUT = {"status": 503, "json": {"error": "The cluster does not answer."}}
+
+
+def test_its_totals_are_those_of_the_pages_that_they_link_to(page, incident, connected):
+    def fail():
+        raise ValueError(f"raised {MARKUP}\nand a second line")
+
+    shoal.wait([shoal.remote(name=f"named {MARKUP}", retry_exceptions=True)(fail).remote()])
+    open_page(page, incident.dashboard, "overview")
+    shows(page, f"named {MARKUP}", f"ValueError: raised {MARKUP}", "3 attempts retried")
+    overview = incident.view("overview")
+    assert overview["tasks"]["failed"] == incident.view("tasks", state="FAILED")["count"]
+    assert overview["actors"] == incident.view("actors", state="ALIVE")["count"]
 
 
 def test_one_time_out_is_soon_over(page, incident):

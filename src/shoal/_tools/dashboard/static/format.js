@@ -79,10 +79,6 @@ export function shortTask(id) {
   return `${id.slice(16, 22)}·${counter}`;
 }
 
-export function lastLine(text) {
-  return text?.trim().split("\n").at(-1);
-}
-
 export function resourceName(name) {
   return RESOURCES_IN_BYTES.get(name) ?? name;
 }

@@ -3,53 +3,69 @@
 import { get } from "../api.js";
 import { chart, rates } from "../chart.js";
 import { h } from "../dom.js";
-import { bytes, lastLine, number, percent } from "../format.js";
+import { bytes, number, percent } from "../format.js";
 import { taskLink } from "../links.js";
-import { card, empty, gauges, stat, time } from "../parts.js";
+import { card, empty, gauges, progress, stat, time } from "../parts.js";
 import { table } from "../table.js";
 import { href } from "../url.js";
+import { clusterUtilization } from "../utilization.js";
 import { waitingKinds } from "./waiting.js";
 
+const FAILED_TASKS = href("tasks", { state: "FAILED" });
 const FUNCTIONS = [
-  { title: "Name", cell: (row) => h("a", { href: href("tasks", { q: row.name }) }, row.name) },
-  { title: "Finished", cell: (row) => number(row.finished), kind: "number" },
-  { title: "Failed", cell: (row) => h(row.failed ? "span.toned.bad" : "span.soft", number(row.failed)), kind: "number" },
+  { title: "Function", cell: (row) => h("a", { href: href("tasks", { name: row.name }) }, row.name) },
+  { title: "Tasks", cell: (row) => number(row.total), kind: "number" },
+  { title: "Progress", cell: progress, kind: "wide" },
 ];
 const FAILURES = [
   { title: "Time", cell: (row) => time(row.end_time_ms), kind: "time" },
   { title: "Task", cell: (row) => taskLink(row.task_id, row.name) },
-  { title: "Error", cell: (row) => lastLine(row.error_message), kind: "wrap" },
+  { title: "Error", cell: (row) => row.error_summary, kind: "wrap" },
 ];
 
 export const overview = {
   title: "Overview",
-  subtitle: "The cluster now, and for up to 15 minutes since the dashboard started.",
+  subtitle: "The cluster now. The charts go back up to 15 minutes, to when the dashboard started.",
   icon: "M1.5 8.5h3l2-5 3 9 2-4h3",
   load: () => get("overview"),
   render: (data) => [
     totals(data),
     charts(data.samples.length ? data.samples : [data.now], data.now.time),
-    h(".pair", functionsCard(data.functions), card("Resources", null, gauges(data.now.resources))),
+    functionsCard(data),
     data.failures.length > 0 && failuresCard(data.failures),
+    h(
+      ".pair",
+      card("Reserved", null, gauges(data.now.resources)),
+      card("Used", null, clusterUtilization(data.utilization)),
+    ),
   ],
 };
 
-function totals({ now, dead_nodes, programs, waiting }) {
-  const nodes = stat("Nodes", number(now.nodes), href("nodes"));
-  if (dead_nodes) nodes.append(h("small", `and ${number(dead_nodes)} dead`));
+function totals(data) {
+  const { tasks, waiting } = data;
   const waitingCount = number(waiting.total) + (waiting.is_complete ? "" : " or more");
-  const waitingStat = stat("Waiting", waitingCount, href("waiting"), waiting.total ? "warn" : "");
-  waitingStat.append(h("small", waitingKinds(waiting)));
   return h(
     ".stats",
-    nodes,
-    stat("Programs", number(programs), href("jobs")),
-    stat("Actors", number(now.actors), href("actors")),
-    stat("Tasks running", number(now.running), href("tasks", { state: "RUNNING" })),
-    waitingStat,
-    stat("Finished", number(now.finished), href("tasks", { state: "FINISHED" })),
-    stat("Failed", number(now.failed), href("tasks", { state: "FAILED" }), now.failed ? "bad" : ""),
+    withRemarks(stat("Nodes", number(data.live_nodes), href("nodes")), [
+      data.silent_nodes && `${number(data.silent_nodes)} not answering`,
+      data.dead_nodes && `and ${number(data.dead_nodes)} dead`,
+    ]),
+    stat("Programs", number(data.programs), href("jobs")),
+    stat("Actors", number(data.actors), href("actors", { state: "ALIVE" })),
+    stat("Tasks running", number(tasks.running), href("tasks", { state: "RUNNING" })),
+    withRemarks(stat("Waiting", waitingCount, href("waiting"), waiting.total ? "warn" : ""), [
+      waitingKinds(waiting),
+    ]),
+    stat("Finished", number(tasks.finished), href("tasks", { state: "FINISHED" })),
+    withRemarks(stat("Failed", number(tasks.failed), FAILED_TASKS, tasks.failed ? "bad" : ""), [
+      tasks.lost && `and ${number(tasks.lost)} lost`,
+    ]),
   );
+}
+
+function withRemarks(element, remarks) {
+  element.append(h("small", remarks.filter(Boolean).join(", ")));
+  return element;
 }
 
 function charts(samples, end) {
@@ -63,7 +79,7 @@ function charts(samples, end) {
     { name: "Finished", tone: "good", values: rates(times, column("finished")) },
   ];
   const unfinished = [
-    { name: "Not begun", tone: "warn", values: column("waiting") },
+    { name: "Not begun", tone: "warn", values: column("not_begun") },
     { name: "Running", tone: "busy", values: column("running") },
   ];
   const reserved = [
@@ -76,18 +92,22 @@ function charts(samples, end) {
     ".pair",
     chart("Tasks a second", times, ended, { end }),
     chart("Unfinished tasks", times, unfinished, { end }),
-    chart("Resources given to work", times, reserved, { end, format: percent, top: 1 }),
-    chart("Object store", times, store, { end, format: bytes, base: 1024 }),
+    chart("Reserved for work", times, reserved, { end, format: percent, top: 1 }),
+    chart("Object store, with every copy", times, store, { end, format: bytes, base: 1024 }),
   );
 }
 
-function functionsCard(functions) {
+function functionsCard({ functions, function_count, notices }) {
+  const isCut = function_count > functions.length;
+  const link = isCut && h("a", { href: href("tasks") }, `All ${number(function_count)}`);
+  if (functions.length) return card("Progress", link, table(FUNCTIONS, functions));
+  // A notice may say that earlier tasks were not kept, or that a program did not answer.
+  const title = notices.length ? "No task is known" : "No task has run yet";
   const hint = "Start a program, and its functions appear here.";
-  const none = empty("No task has run yet", hint, "shoal run app.py");
-  return card("Most run", null, functions.length ? table(FUNCTIONS, functions) : none);
+  return card("Progress", null, empty(title, hint, "shoal run app.py"));
 }
 
 function failuresCard(failures) {
-  const link = h("a", { href: href("tasks", { state: "FAILED" }) }, "See all");
+  const link = h("a", { href: FAILED_TASKS }, "See all");
   return card("Latest failures", link, table(FAILURES, failures));
 }
