@@ -162,6 +162,20 @@ def test_batches_that_come_again_and_out_of_order_count_once(rig, is_saved):
     assert rig.buffer.unconfirmed_bytes == 0
 
 
+def test_batches_are_taken_again_after_some_that_were_answered_never_reached_the_disk(rig):
+    disk = rig.disk
+    rig.run("unsaved")
+    rig.deliver()
+    rig.clock.run_due()
+    rig.run("f")
+    rig.buffer.ship()
+    rig.questions.on_answer(CONTROL, *rig.outbox.pop(OWNER))
+    rig.disk = disk
+    rig.restart()
+    rig.settle()
+    assert rig.totals() == {("f", "FINISHED"): 1}
+
+
 def test_batches_of_successes_are_not_decoded_and_share_one_save(rig, monkeypatch):
     monkeypatch.delattr(failures.FailureStore, "add_from")
     rig.run("f", 10_000)

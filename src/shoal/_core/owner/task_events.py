@@ -82,6 +82,7 @@ class TaskEventBuffer:
         self._counts: Counter[CountKey] = Counter()  # Of the attempts that have not been sent.
         self._starts: dict[int, float] = {}  # By task number. See `note_interruption`.
         self._next_serial = 0
+        self._unanswered: dict[int, AddTaskEvents] = {}  # By serial number.
         self._is_closed = False
 
     def add(self, event: TaskEvent) -> None:
@@ -197,15 +198,18 @@ class TaskEventBuffer:
             counts=list(self._counts.items()),
             unfinished=self._unfinished.take_change(),
             is_last=is_last,
+            is_first_unanswered=not self._unanswered,
         )
+        self._unanswered[message.serial] = message
         self._next_serial += 1
         self._counts.clear()
-        size = len(message.batch)
-        self.unconfirmed_bytes += size
-        self._questions.ask(CONTROL, message, partial(self._on_confirmed, size))
+        self.unconfirmed_bytes += len(message.batch)
+        self._questions.ask(CONTROL, message, partial(self._on_confirmed, message.serial))
 
-    def _on_confirmed(self, size: int, pending_reply: PendingReply[None]) -> None:
-        self.unconfirmed_bytes -= size
+    def _on_confirmed(self, serial: int, pending_reply: PendingReply[None]) -> None:
+        self.unconfirmed_bytes -= len(self._unanswered.pop(serial).batch)
+        if oldest := next(iter(self._unanswered.values()), None):
+            oldest.is_first_unanswered = True  # In case it is sent again.
         if self._counts and pending_reply.answered:
             self.ship()
 

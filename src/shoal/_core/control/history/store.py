@@ -81,6 +81,8 @@ class TaskEventStore:
 
     def on_add_task_events(self, peer: str, message: AddTaskEvents) -> None:
         owner = self._owners.setdefault(peer, SavedTaskOwner())
+        if message.is_first_unanswered:  # A full disk may have kept earlier ones from being saved.
+            owner.next_batch = max(owner.next_batch, message.serial)
         if message.serial > owner.next_batch:
             return  # After a restart it has overtaken earlier ones, and comes again behind them.
         if message.serial == owner.next_batch:

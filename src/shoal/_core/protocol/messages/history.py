@@ -122,6 +122,7 @@ class AddTaskEvents(Question[None], tag=144):
     counts: TaskCounts  # Of those attempts, and of any that had to be left out.
     unfinished: UnfinishedTasks | None = None  # None if they are as last reported.
     is_last: bool = False  # The owner is ending, and could not send it again.
+    is_first_unanswered: bool = False  # So no earlier batch will come again.
 
 
 class KeptAttempt(Part):

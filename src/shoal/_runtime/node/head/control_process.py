@@ -22,6 +22,7 @@ from shoal._runtime.node.config import MAX_SETUP_BYTES
 from shoal._runtime.node.head.control_supervisor import ControlSetup, ControlStartResult
 from shoal._runtime.node.head.database import Database
 from shoal._runtime.node.head.job_archives import JobArchives
+from shoal._runtime.node.head.record_writer import RecordWriter
 from shoal._runtime.node.node_log import NodeLog
 
 _MOST_LISTENERS = 8
@@ -49,12 +50,7 @@ def _serve(setup: ControlSetup, listeners: list[socket.socket], channel: socket.
     records = DurableRecords(database.rows)
     loop = EventLoop()
     cluster = records.next_incarnation(setup.site.cluster_id)
-
-    def commit() -> None:
-        if records.changes:
-            database.write(records.changes)
-            records.changes.clear()
-
+    commit = RecordWriter(database, records.changes, loop.clock.now).commit
     endpoint = Endpoint(
         loop, setup.site, CONTROL, listeners, cluster.incarnation, before_sending=commit
     )
