@@ -55,6 +55,9 @@ class WeakValues(Generic[K, V]):
     def __contains__(self, key: K) -> bool:
         return self.get(key) is not None
 
+    def is_empty(self) -> bool:
+        return all(entry() is None for entry in list(self._entries.values()))
+
     def __setitem__(self, key: K, value: V) -> None:
         if self._dead:
             self._remove_dead()

@@ -7,6 +7,7 @@ import pickle
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import numpy
 import pytest
@@ -185,6 +186,24 @@ def test_a_task_lends_its_only_cpu_to_the_work_that_its_child_waits_for(method):
             return pool.map(run_task_on, [refs[0], ray.put(numpy.ones(4))])
 
     assert get(parent.remote([ray.put(numpy.ones(100_000))])) == [100_000, 4]
+
+
+def test_a_fork_searches_the_heap_only_if_the_process_has_references():
+    @ray.remote(max_calls=1, runtime_env={"env_vars": {"UNUSED": "worker"}})
+    def searches_at_forks(borrowed):
+        from shoal._runtime.client.children import forks
+
+        def fork():
+            with mock.patch.object(forks, "living_holders", wraps=forks.living_holders) as search:
+                os.waitpid(os.fork() or os._exit(0), 0)
+            return search.called
+
+        without_own = fork()
+        own = ray.put(1)  # noqa: F841
+        return without_own, fork()
+
+    assert ray.get(searches_at_forks.remote([ray.put(1)])) == (True, True)
+    assert ray.get(searches_at_forks.remote([])) == (False, True)
 
 
 def test_a_fork_is_safe_while_other_threads_use_the_runtime():

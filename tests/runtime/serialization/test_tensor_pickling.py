@@ -1,11 +1,13 @@
 """Tensors arrive as from a plain pickle, but keep what they share and leave the rest behind."""
 
 import copy
+import ctypes
 import io
 import pickle
 import random
 import subprocess
 import sys
+import types
 import warnings
 
 import pytest
@@ -211,6 +213,39 @@ def test_an_unknown_version_of_torch_gets_a_copy(monkeypatch):
     storage = storages.storage_over(data)
     storage.fill_(1)
     assert storage.resizable() and data[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("layout", "is_known"),
+    [
+        ("vtable count data size flags allocator", True),
+        ("vtable count data data data size flags data allocator", True),
+        ("vtable count data flags size allocator", False),
+        ("vtable count data size allocator flags", False),
+        ("vtable count data size data flags allocator", False),
+        ("vtable count data size flags vtable data allocator", False),
+        ("vtable count data flags allocator", False),
+    ],
+)
+def test_nothing_is_written_to_a_storage_of_another_layout(monkeypatch, layout, is_known):
+    def sample(is_own):
+        values = {"vtable": 7, "count": 1, "size": storages._SAMPLE_BYTES}
+        values |= {"flags": 256 * is_own, "allocator": 99 * is_own, "data": 1000 + len(made)}
+        words = (ctypes.c_uint64 * 16)(*map(values.get, layout.split()))
+        made.append((words, list(words)))
+        return types.SimpleNamespace(_cdata=ctypes.addressof(words), resizable=lambda: True)
+
+    made = []
+    monkeypatch.setattr(storages, "_allocate", lambda size: sample(is_own=True))
+    monkeypatch.setattr(storages, "_borrow", lambda data: sample(is_own=False))
+    assert (storages._find_fields.__wrapped__() is not None) == is_known
+    changed = {
+        layout.split()[at]
+        for words, before in made
+        for at, word in enumerate(before)
+        if words[at] != word
+    }
+    assert changed == ({"flags", "allocator"} if is_known else set())
 
 
 def test_the_senders_tensor_can_still_be_resized():

@@ -10,9 +10,9 @@ import shoal as ray
 from shoal.exceptions import ActorDiedError, RaySystemError
 
 PACKAGES = {
-    "base": "LIMIT = 1",
+    "base": "LIMIT = 1\nclass Device:\n    def count(self): return 1",
     "heavy": """
-        import logging, os, sys, warnings, base
+        import ctypes, logging, os, sys, warnings, base
         IMPORTED_BY = os.getpid()
         try: import optional
         except ImportError: optional = None
@@ -27,6 +27,7 @@ PACKAGES = {
         def cpus(): return os.cpu_count()
         SEEN = (
             os.getenv("MODE"), cpus(), base.LIMIT, hasattr(base, "float"), os.getcwd(),
+            base.Device().count(), bool(ctypes.CDLL(None).getenv(b"HEAVY_MODE")),
             bool(optional), bool(absent), "is_strict" in globals(),
         )
         """,
@@ -42,6 +43,8 @@ CHANGES = {
     "function": "os.cpu_count = lambda: 99",
     "mock": "from unittest import mock; mock.patch('os.cpu_count', return_value=99).start()",
     "constant": "import base; base.LIMIT = 2",
+    "method": "import base; base.Device.count = lambda self: 2",
+    "variable of C": "os.putenv('HEAVY_MODE', 'late')",
     "new attribute": "import base; base.float = float",
     "installed patcher": "import patcher; patcher.prepare()",
     "blocked module": "sys.modules['optional'] = None",

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 
 LIBC = ctypes.CDLL(None, use_errno=True)
@@ -16,6 +17,12 @@ def last_error(path: str | None = None) -> OSError:
 def flush_c_streams() -> None:
     """Writes out what C code has buffered with `printf` or `fwrite`."""
     LIBC.fflush(None)
+
+
+def c_variables() -> set[bytes]:
+    """The environment as C code sees it, which `os.putenv` changes too. Each is `NAME=value`."""
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(LIBC, "environ")
+    return set(itertools.takewhile(bool, map(entries.__getitem__, itertools.count())))
 
 
 def call_in_loaded_library(path: str, functions: tuple[str, ...], argument: int) -> None:

@@ -15,7 +15,7 @@ import threading
 from functools import partial
 from typing import NamedTuple
 
-from shoal._core.owner.records import ObjectRecord
+from shoal._core.owner.records import ObjectRecord, published_records
 from shoal._runtime.client.children.holders import living_holders, renew_marker
 from shoal._runtime.client.holders import ActorTarget
 from shoal._runtime.client.shell import OwnerShell
@@ -43,12 +43,17 @@ class ForkedChildren:
         self._kept: dict[int, _Kept] = {}  # By the parent's end of the pipe.
         self._childs_ends: dict[int, int] = {}  # By the thread that is forking.
         self._was_collector_enabled = False
+        # Each of its own records refers to the origin, so a higher count says that there are some.
+        self._uses_without_records = sys.getrefcount(shell.references.origin)
         renew_marker()
 
     def before_fork(self) -> None:
         shell = self._shell
         self._was_collector_enabled = shell.reactor.is_collector_enabled()
         if shell.reactor.failure is not None or shell.reactor.is_mid_step:
+            return
+        has_own = sys.getrefcount(shell.references.origin) > self._uses_without_records
+        if not has_own and published_records.is_empty():  # Borrowed records are all published.
             return
         holders = [
             (holder, record)

@@ -66,6 +66,8 @@ def _find_fields() -> _Fields | None:
     """The size is followed by flags, of which the second is `resizable`, and then the allocator."""
     own, other = _allocate(_SAMPLE_BYTES), _allocate(_SAMPLE_BYTES)
     borrowed = _borrow(bytearray(_SAMPLE_BYTES))
+    if not (hasattr(borrowed, "_cdata") and hasattr(borrowed, "resizable")):
+        return None
 
     def read(kind: Any, offset: int) -> tuple[int, ...]:
         return tuple(

@@ -6,10 +6,12 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
 from types import ModuleType
+from typing import Any
 
+from shoal._runtime.linux.libc import c_variables
 from shoal._runtime.worker.preloading.package import PreloadedPackage
 from shoal._support.heavy_packages import THREAD_VARIABLES, top_level
 from shoal._support.module_graph import (
@@ -20,6 +22,7 @@ from shoal._support.module_graph import (
 )
 
 _ABSENT = object()
+_IMMUTABLE_TYPE = 1 << 8  # Of `type.__flags__`.
 
 # Programs change these as a matter of course. The import's output and warnings are replayed.
 _ROUTINELY_CHANGED = {
@@ -34,6 +37,7 @@ class ImportConditions:
 
     def __init__(self, packages: list[PreloadedPackage], variables: dict[str, str]) -> None:
         self._variables = variables
+        self._c_variables = c_variables()
         self._folder = os.getcwd()
         self._path = list(sys.path)
         self._import_hooks = [*sys.meta_path, *sys.path_hooks]
@@ -42,13 +46,17 @@ class ImportConditions:
             name for name in sys.modules if top_level(name) in sys.stdlib_module_names
         ]
         used = [name for package in packages for name in _used_of_others(package)]
-        self._attributes = {
-            name: dict(module_globals(sys.modules[name]))
-            for name in sys.modules.keys() & {*self._pythons_modules, *used}
-        }
+        self._attributes: dict[str, dict[str, object]] = {}  # By module.
+        self._classes: dict[str, list[tuple[type, dict[str, object]]]] = {}  # Likewise.
+        for name in sys.modules.keys() & {*self._pythons_modules, *used}:
+            attributes = self._attributes[name] = dict(module_globals(sys.modules[name]))
+            classes: list[Any] = [each for each in attributes.values() if _is_open_class(each)]
+            self._classes[name] = [(cls, dict(vars(cls))) for cls in classes]
 
     def changed_variables(self) -> set[str]:
-        return {variable for variable, _ in os.environ.items() ^ self._variables.items()}
+        changed = {variable for variable, _ in os.environ.items() ^ self._variables.items()}
+        in_c = (entry.partition(b"=")[0] for entry in c_variables() ^ self._c_variables)
+        return changed.union(set(map(os.fsdecode, in_c)).difference(THREAD_VARIABLES))
 
     def changes_seen_by(self, packages: list[PreloadedPackage]) -> Iterator[str]:
         """For packages that are still hidden. Each completes a sentence about the worker."""
@@ -91,17 +99,30 @@ class ImportConditions:
         for name in *self._pythons_modules, *used:
             if name not in sys.modules or name not in self._attributes:
                 continue
-            module, before = self._modules[name], self._attributes[name]
-            now = module_globals(module)
-            if len(now) == len(before) and all(map(operator.is_, [*now.values()], before.values())):
-                continue
-            for attribute in now.keys() | before.keys():
-                old, new = before.get(attribute, _ABSENT), now.get(attribute, _ABSENT)
-                if old is new or not _is_patch(module, attribute, old, new):
-                    continue
+            module = self._modules[name]
+            for attribute, old, new in _differences(self._attributes[name], module_globals(module)):
                 # Installed packages patch much that no import of these has any use for.
-                if _is_users(new) or any(_mentions(each, attribute) for each in packages):
-                    yield f"{name}.{attribute}"
+                if _is_patch(module, attribute, old, new):
+                    if _is_users(new) or _is_mentioned(attribute, packages):
+                        yield f"{name}.{attribute}"
+            for cls, before in self._classes[name]:
+                for attribute, _, new in _differences(before, vars(cls)):
+                    if _is_users(new) and _is_mentioned(attribute, packages):
+                        yield f"{name}.{cls.__name__}.{attribute}"
+
+
+def _is_open_class(value: Any) -> bool:
+    return issubclass(type(value), type) and not value.__flags__ & _IMMUTABLE_TYPE
+
+
+def _differences(
+    before: Mapping[str, object], now: Mapping[str, object]
+) -> list[tuple[str, object, object]]:
+    """Each attribute that differs, with its old and its new value."""
+    if len(now) == len(before) and all(map(operator.is_, [*now.values()], before.values())):
+        return []
+    pairs = ((name, before.get(name, _ABSENT), now.get(name, _ABSENT)) for name in {*before, *now})
+    return [(name, old, new) for name, old, new in pairs if old is not new]
 
 
 def _used_of_others(package: PreloadedPackage) -> list[str]:
@@ -135,10 +156,11 @@ def _is_users(value: object) -> bool:
     return module in ("__main__", "unittest.mock") or (type(path) is str and is_users_file(path))
 
 
-def _mentions(package: PreloadedPackage, attribute: str) -> bool:
+def _is_mentioned(attribute: str, packages: list[PreloadedPackage]) -> bool:
     word = re.compile(rf"\b{re.escape(attribute)}\b")
-    paths = (str(module_globals(module).get("__file__")) for module in package.modules.values())
-    return any(attribute in source and word.search(source) for source in map(_source, paths))
+    modules = (module for package in packages for module in package.modules.values())
+    sources = (_source(str(module_globals(module).get("__file__"))) for module in modules)
+    return any(attribute in source and word.search(source) for source in sources)
 
 
 @functools.cache

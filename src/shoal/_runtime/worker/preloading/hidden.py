@@ -87,7 +87,7 @@ class HiddenPackages:
                 names.append(name)
                 packages.append(unchecked[name])
         # The search takes as long as the rest of a worker's start, and mostly nothing has run yet.
-        if self._has_imported_others or not self._stale.is_loading_first_code():
+        if self._has_imported_others or not self._stale.is_at_start_of_work():
             for change in self._conditions.changes_seen_by(packages):
                 self._stale.give_up(package.name, change)
         try:

@@ -47,7 +47,7 @@ class Preloaded:
         self._packages: dict[str, PreloadedPackage] = {}
         self._named: set[str] = set()  # Packages that the user has vouched for.
         self._variables: dict[str, str] = {}
-        self._conditions = ImportConditions([], {})
+        self._conditions: ImportConditions  # Set by each `add`.
         self._inputs = InputRecorder()
         self._output = ImportOutput()
         self._filters = WarningFilters()

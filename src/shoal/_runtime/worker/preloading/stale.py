@@ -5,11 +5,14 @@ free while the work is still being unpickled. After that it takes a retry or a r
 """
 
 import contextlib
+import dis
+import itertools
 import os
 import pickle
 import sys
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import NoReturn
 
 from shoal._core.protocol.messages import ExitReason, StopPreloading, WorkerExiting
@@ -18,6 +21,11 @@ from shoal._runtime.worker.arguments import load_arguments, load_function
 from shoal._runtime.worker.runner import MainRunner
 from shoal._support.heavy_packages import PRELOAD_VARIABLE
 from shoal.exceptions import ActorDiedError, RaySystemError
+
+_PARTS_OF_IMPORTS = frozenset(
+    {"RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "EXTENDED_ARG", "LOAD_CONST", "LOAD_SMALL_INT"}
+    | {"IMPORT_NAME", "IMPORT_FROM", "STORE_FAST", "STORE_DEREF", "POP_TOP", "SWAP"}
+)
 
 
 class StaleImports:
@@ -28,9 +36,19 @@ class StaleImports:
         self._runner = runner
         self._pid = os.getpid()
 
-    def is_loading_first_code(self) -> bool:
-        """Whether this thread is unpickling the worker's first function, or its actor's class."""
-        return not self._runner.has_finished_a_call and _is_within(load_function)
+    def is_at_start_of_work(self) -> bool:
+        """Whether the worker is unpickling its first work, or that has done nothing but import."""
+        if self._runner.has_finished_a_call:
+            return False
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            module = str(frame.f_globals.get("__name__"))
+            if module == MainRunner.__module__:
+                return True
+            if not module.startswith(("shoal._runtime.", "importlib.")) and not _has_only_imported(
+                frame
+            ):
+                break
+        return _is_within(load_function)
 
     def give_up(self, package: str, change: str) -> NoReturn:
         """`change` completes a sentence about the worker."""
@@ -57,6 +75,12 @@ class StaleImports:
             reason = ExitReason.STALE_IMPORT if has_begun else ExitReason.STALE_IMPORT_AT_START
             error = ActorDiedError(f"Actor {actor.class_name}: {text}", actor.actor_id.hex())
             runner.exit.leave(WorkerExiting(reason, pickle.dumps(error)))
+
+
+def _has_only_imported(frame: FrameType) -> bool:
+    instructions = dis.get_instructions(frame.f_code)
+    done = itertools.takewhile(lambda each: each.offset < frame.f_lasti, instructions)
+    return all(each.opname in _PARTS_OF_IMPORTS for each in done)
 
 
 def _is_within(function: Callable[..., object]) -> bool:
