@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from importlib.machinery import PathFinder
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from shoal._runtime.linux.libc import c_variables
@@ -49,7 +49,10 @@ class ImportConditions:
         self._attributes: dict[str, dict[str, object]] = {}  # By module.
         self._classes: dict[str, list[tuple[type, dict[str, object]]]] = {}  # Likewise.
         for name in sys.modules.keys() & {*self._pythons_modules, *used}:
-            attributes = self._attributes[name] = dict(module_globals(sys.modules[name]))
+            attributes = dict(module_globals(sys.modules[name]))
+            if attributes.get("__spec__") is None:  # Such as the one in which Cython keeps types.
+                continue
+            self._attributes[name] = attributes
             classes: list[Any] = [each for each in attributes.values() if _is_open_class(each)]
             self._classes[name] = [(cls, dict(vars(cls))) for cls in classes]
 
@@ -140,8 +143,11 @@ def _is_patch(module: ModuleType, attribute: str, old: object, new: object) -> b
         return False
     if new is sys.modules.get(f"{name}.{attribute}", _ABSENT) is not _ABSENT:
         return False
-    if top_level(module_defining(new)) in ("shoal", "ray"):
+    source = top_level(_module_with_code_of(new))
+    if source in ("shoal", "ray"):
         return False
+    if source == top_level(name) and getattr(new, "__name__", attribute) == attribute:
+        return False  # Another of the package's modules has put it there.
     if old is _ABSENT and callable(make_lazily := namespace.get("__getattr__")):
         with contextlib.suppress(Exception):
             if make_lazily(attribute) is new:
@@ -151,9 +157,16 @@ def _is_patch(module: ModuleType, attribute: str, old: object, new: object) -> b
 
 def _is_users(value: object) -> bool:
     """Whether the user's code has defined it, or has made it as a mock."""
-    module = module_defining(value)
+    module = _module_with_code_of(value)
     path = module_globals(sys.modules.get(module)).get("__file__")
     return module in ("__main__", "unittest.mock") or (type(path) is str and is_users_file(path))
+
+
+def _module_with_code_of(value: object) -> str:
+    """A wrapper may have taken on the `__module__` of the function that it wraps."""
+    if type(value) is FunctionType:
+        return str(value.__globals__.get("__name__"))
+    return module_defining(value)
 
 
 def _is_mentioned(attribute: str, packages: list[PreloadedPackage]) -> bool:
