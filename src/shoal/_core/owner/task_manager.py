@@ -39,9 +39,9 @@ from shoal._core.protocol.messages import (
     SerializedValue,
     StreamDropped,
     TaskDone,
+    TaskNeedsColdWorker,
     TaskPreempted,
 )
-from shoal._core.protocol.messages.calls import TaskNeedsColdWorker
 from shoal._core.protocol.public_ids import TaskID
 from shoal.exceptions import ObjectRefStreamEndOfStreamError, TaskCancelledError
 

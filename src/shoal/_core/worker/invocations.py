@@ -9,8 +9,13 @@ from shoal._core.ids import TaskId, make_task_id
 from shoal._core.owner.records import Value, failure_of, system_failure
 from shoal._core.owner.references import InputValues
 from shoal._core.protocol.addresses import process_id_of
-from shoal._core.protocol.messages import Assignment, BlobLocation, CallOptions, InterruptTask
-from shoal._core.protocol.messages.calls import TaskNeedsColdWorker
+from shoal._core.protocol.messages import (
+    Assignment,
+    BlobLocation,
+    CallOptions,
+    InterruptTask,
+    TaskNeedsColdWorker,
+)
 from shoal._core.protocol.wrapped_errors import as_interruption
 from shoal.exceptions import TaskCancelledError
 

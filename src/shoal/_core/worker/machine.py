@@ -33,13 +33,13 @@ from shoal._core.protocol.messages import (
     RunDeposit,
     RunTask,
     TaskDone,
+    TaskNeedsColdWorker,
     TaskPreempted,
     TaskTimeLimit,
     WireValue,
     WorkerExiting,
     WorkerIdle,
 )
-from shoal._core.protocol.messages.calls import TaskNeedsColdWorker
 from shoal._core.protocol.tickets import WorkerGate
 from shoal._core.worker.backpressure import Backpressure
 from shoal._core.worker.callers import Callers

@@ -90,6 +90,7 @@ from shoal._core.protocol.messages.calls import (
     RunActorCall,
     RunTask,
     TaskDone,
+    TaskNeedsColdWorker,
     TaskPreempted,
 )
 from shoal._core.protocol.messages.children import (
