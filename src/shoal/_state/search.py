@@ -12,7 +12,7 @@ from shoal._state.tasks import TaskRow, error_type_of
 
 _ID_DIGITS = re.compile("[0-9a-f]{6,}")  # Fewer would match many ids by chance.
 # The pages show a task's id as the start of its owner's id and its number: "3fa9c1·17".
-_SHORT_TASK_ID = re.compile(r"(?P<owner>[0-9a-f]{6})\s*[·.:-]\s*(?P<number>[0-9]{1,20}|init)?")
+SHORT_TASK_ID = re.compile(r"(?P<owner>[0-9a-f]{6})\s*[·.:-]\s*(?P<number>[0-9]{1,20}|init)?")
 
 
 def task_search(cluster: StateReader, text: str) -> Callable[[Attempt], bool]:
@@ -54,7 +54,7 @@ def actor_search(text: str) -> Callable[[Row], bool]:
 def object_search(text: str) -> Callable[[Row], bool]:
     """A test of whether the text is in an object's id, its maker, its owner or its holders."""
     text = text.strip().lower()
-    short = _SHORT_TASK_ID.fullmatch(text)
+    short = SHORT_TASK_ID.fullmatch(text)
 
     def matches(row: Row) -> bool:
         if short is not None:
@@ -74,7 +74,7 @@ def _id_test(text: str) -> Callable[[Attempt], bool] | None:
     if _ID_DIGITS.fullmatch(text):
         digits = text[: 2 * TASK_ID_SIZE]
         return lambda attempt: digits in attempt.task_id.hex() or digits in attempt.actor_id.hex()
-    short = _SHORT_TASK_ID.fullmatch(text)
+    short = SHORT_TASK_ID.fullmatch(text)
     if short is None:
         return None
     owner, number = ProcessId(bytes.fromhex(short["owner"])), short["number"]

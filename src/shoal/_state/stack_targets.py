@@ -20,12 +20,11 @@ from shoal._core.protocol.messages import (
 )
 from shoal._state.attempts import RUNNING, Attempt, current_worker
 from shoal._state.reader import StateReader
+from shoal._state.search import SHORT_TASK_ID
 
 _ID_PREFIX = re.compile("[0-9a-f]{4,}")
 _PID = re.compile("[1-9][0-9]*")
 _TASK_ID_START = "0" * 8  # It begins with a counter.
-# As the dashboard shows a task: the start of its owner's id, and its number.
-_SHORT_TASK_ID = re.compile(r"([0-9a-f]{6})[·.](\d+|init)")
 
 
 class Target(NamedTuple):
@@ -76,9 +75,9 @@ def find_targets(cluster: StateReader, text: str) -> list[Target]:
 def means_task(text: str, task: TaskId) -> bool:
     """Whether the text is the task's id or its start, its short form, or the id of its result."""
     hex_id = task.hex()
-    if short := _SHORT_TASK_ID.fullmatch(text):
-        number = "f" * 16 if short[2] == "init" else f"{int(short[2]):016x}"
-        return hex_id.startswith(number + short[1])
+    if (short := SHORT_TASK_ID.fullmatch(text)) and short["number"]:
+        number = "f" * 16 if short["number"] == "init" else f"{int(short['number']):016x}"
+        return hex_id.startswith(number + short["owner"])
     if len(text) == 2 * OBJECT_ID_SIZE:
         text = text[: 2 * TASK_ID_SIZE]
     return means_id(text, hex_id)
@@ -136,7 +135,7 @@ def _processes_by_id(cluster: StateReader, text: str) -> list[Target]:
 
 
 def _tasks_by_id(cluster: StateReader, text: str) -> list[Target]:
-    if not (_ID_PREFIX.fullmatch(text) or _SHORT_TASK_ID.fullmatch(text)):
+    if not (_ID_PREFIX.fullmatch(text) or SHORT_TASK_ID.fullmatch(text)):
         return []
     latest: dict[TaskId, Attempt] = {}
     for attempt in cluster.attempts():

@@ -92,7 +92,7 @@ class SessionTerminal(io.TextIOBase):
     def is_task(self) -> bool:
         return self._call is not None and self._call.ticket != 0
 
-    def write(self, text: str) -> int:  # type: ignore[override]
+    def write(self, text: str) -> int:
         # While a command runs, this is `sys.stdout`, to which a thread may print inside a step.
         if self._reactor.is_mid_step:
             self._sessions.write(self._session, encodable(text))

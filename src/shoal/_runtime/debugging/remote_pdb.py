@@ -198,7 +198,7 @@ class RemotePdb(pdb.Pdb):
             if is_runtime(path) or "/asyncio/" in path:
                 return False
             if caller in self._callers:
-                return self.outermost in outwards(caller)
+                return any(each is self.outermost for each in outwards(caller))
         return False
 
     def _interrupt(self) -> None:

@@ -60,7 +60,7 @@ def _flags_of_shoal_start() -> list[click.Parameter]:
 @without_effect("Workers send their output to the driver themselves.", "--include-log-monitor")
 @without_effect("A node logs to node.log in its folder.", "--no-redirect-output", is_flag=True)
 @without_effect("Lost objects are always rebuilt.", "--enable-object-reconstruction", is_flag=True)
-@without_effect("There is no remote debugger.", "--ray-debugger-external", is_flag=True)
+@without_effect("`ray debug` works from any machine.", "--ray-debugger-external", is_flag=True)
 @refused(_NO_ISOLATION, "--enable-resource-isolation", is_flag=True)
 @refused(_NO_ISOLATION, "--system-reserved-cpu", "--system-reserved-memory", "--cgroup-path")
 @refused("Nor does Ray any longer. Write --port.", "--redis-port", "--gcs-server-port")
