@@ -61,5 +61,11 @@ def event_row(event: ClusterEvent) -> Row:
     }
 
 
+def mentions(event: ClusterEvent, text: str) -> bool:
+    """Whether its message or an id in it contains the text, in either case."""
+    text = text.strip().lower()
+    return any(text in each.lower() for each in (event.message, *event.subjects.values()))
+
+
 def local_date(unix_time: float) -> str:
     return time.strftime("%F %T", time.localtime(unix_time))

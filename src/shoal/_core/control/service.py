@@ -86,7 +86,7 @@ class ControlService:
         self.node_manager = NodeManager(
             settings, nodes, outbox, clock, questions, fence, has_link_to, recorder, events=self
         )
-        self.actors = ActorManager(outbox, clock, nodes, questions, records, first_number)
+        self.actors = ActorManager(outbox, clock, nodes, questions, records, recorder, first_number)
         self.accounts = accounts = AccountTable(clock, nodes, records)
         self.account_manager = AccountManager(
             accounts,

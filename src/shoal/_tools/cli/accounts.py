@@ -1,7 +1,6 @@
 """`shoal account` and `shoal usage`: who may use how much of a cluster, and who has."""
 
 import json
-import re
 import time
 from datetime import datetime
 
@@ -22,7 +21,7 @@ from shoal._state.accounts import account_row
 from shoal._support.durations import format_duration, parse_duration
 from shoal._tools.cli.columns import columns
 from shoal._tools.cli.flags import address_option
-from shoal._tools.cli.parsing import parse_quota
+from shoal._tools.cli.parsing import parse_moment, parse_quota
 from shoal.job_submission._head import HeadConnection, unless_refused
 
 _HOUR_S = 3600
@@ -127,14 +126,7 @@ def usage_command(address: str | None, since: str | None, as_json: bool) -> None
 
 
 def _parse_since(text: str) -> float:
-    """As a Unix time. A date without a zone is in local time."""
-    try:
-        if not re.match(r"\d{4}-\d+-", text.strip()):
-            return time.time() - parse_duration(text)
-        since = datetime.fromisoformat(text.strip()).timestamp()
-    except ValueError as error:
-        examples = "--since=7d, --since=2026-03-01 or --since=2026-03-01T14:30"
-        raise ValueError(f"--since: {error}\nWrite {examples}") from None
+    since = parse_moment("--since", text)
     if since > time.time():
         raise ValueError(f"--since: {text} is in the future.")
     return since

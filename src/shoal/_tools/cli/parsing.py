@@ -1,8 +1,13 @@
 """Reads the values of flags. Each error names the flag, and shows a correct example."""
 
 import contextlib
+import re
+import time
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
+
+import click
 
 from shoal._core.scheduling.labels import check_labels
 from shoal._core.scheduling.validation import check_resources
@@ -52,6 +57,24 @@ def parse_time(flag: str, text: str) -> float:
         return parse_duration(text)
     except ValueError as error:  # It has examples of its own.
         raise ValueError(f"{flag}: {error}") from None
+
+
+def parse_moment(flag: str, text: str) -> float:
+    """A Unix time, from a time ago or a date. A date without a zone is in local time."""
+    try:
+        if not re.match(r"\d{4}-\d+-", text.strip()):
+            return time.time() - parse_duration(text)
+        return datetime.fromisoformat(text.strip()).timestamp()
+    except ValueError as error:
+        examples = f"{flag}=7d, {flag}=2026-03-01 or {flag}=2026-03-01T14:30"
+        raise ValueError(f"{flag}: {error}\nWrite {examples}") from None
+
+
+def parse_filter(text: str) -> tuple[str, str, str]:
+    match = re.fullmatch(r"\s*(\w+)\s*(!=|==?)\s*(.*?)\s*", text)
+    if match is None:
+        raise click.UsageError(f"--filter {text!r} is not KEY=VALUE or KEY!=VALUE.")
+    return match[1], "!=" if match[2] == "!=" else "=", match[3]
 
 
 def read_labels_file(path: str) -> dict[str, str]:

@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from shoal._support.spelling import unknown
-from shoal._tools.cli.flags import address_option
+from shoal._tools.cli.flags import address_option, state_dir_option
 
-KINDS = ("tasks", "actors", "nodes", "objects", "placement-groups", "jobs", "workers")
+KINDS = ("tasks", "actors", "nodes", "objects", "placement-groups", "jobs", "workers", "events")
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _limit_option = click.option(
@@ -26,6 +26,8 @@ class Kind(click.Choice):  # type: ignore[type-arg]
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         word = value.lower().replace("_", "-").removesuffix("s") + "s"
+        if word == "cluster-events":  # Ray's name.
+            word = "events"
         if word not in self.choices:
             self.fail(unknown("kind", value, self.choices), param, ctx)
         return str(word)
@@ -42,7 +44,7 @@ class Kind(click.Choice):  # type: ignore[type-arg]
     metavar="KEY=VALUE",
     help="Show only rows that match. Also KEY!=VALUE. May be repeated.",
 )
-@click.option("--search", metavar="TEXT", help="Find tasks or actors by name, id or error.")
+@click.option("--search", metavar="TEXT", help="Find tasks, actors or events by name, id or error.")
 @click.option(
     "--sort",
     "order",
@@ -52,12 +54,27 @@ class Kind(click.Choice):  # type: ignore[type-arg]
 @_internal_option
 @_limit_option
 @click.option("--detail", is_flag=True, help="Show every field, errors among them.")
+@click.option("--since", help="Of events: a time ago, such as 2h, or a date, as 2026-03-01T14:30.")
+@click.option("--until", help="Of events: the end of the range, written like --since.")
+@click.option("--follow", is_flag=True, help="Of events: keep printing new ones.")
+@state_dir_option
 @_json_option
-def list_command(**flags: Any) -> None:
-    """List tasks, actors, nodes, objects, placement groups, jobs or workers."""
+def list_command(kind: str, **flags: Any) -> None:
+    """List tasks, actors, nodes, objects, placement groups, jobs, workers or events."""
+    if kind == "events":
+        from shoal._tools.cli.events import show_events
+
+        order, with_internal = flags.pop("order"), flags.pop("with_internal")
+        if order is not None or with_internal:
+            raise click.UsageError("Events come in order of time, with no --sort or --internal.")
+        show_events(**flags)
+        return
+    for name in "since", "until", "follow", "state_dir":
+        if flags.pop(name) not in (None, False):
+            raise click.UsageError(f"--{name.replace('_', '-')} is only for `shoal list events`.")
     from shoal._tools.cli.state_actions import show_list
 
-    show_list(**flags)
+    show_list(kind=kind, **flags)
 
 
 @click.command("summary")

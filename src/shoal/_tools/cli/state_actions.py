@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from shoal._state.trace import trace_events
 from shoal._tools.cli import list_options
 from shoal._tools.cli.columns import columns, escape_controls
 from shoal._tools.cli.memory_text import memory_entry, memory_total
+from shoal._tools.cli.parsing import parse_filter
 from shoal.util.state import _query
 
 # For each kind of record, its table and the columns that are shown without --detail.
@@ -52,6 +52,7 @@ _TABLES: dict[str, tuple[_query.Table[Any], tuple[str, ...]]] = {
         ("placement_group_id", "name", "state", "strategy", "creator_job_id"),
     ),
     "jobs": (_query.JOBS, ("job_id", "submission_id", "type", "status", "entrypoint")),
+    "events": (_query.EVENTS, ()),  # `events.py` shows them in its own way.
     "workers": (
         _query.WORKERS,
         ("worker_id", "worker_type", "is_alive", "pid", "node_id", "exit_type"),
@@ -73,7 +74,7 @@ def show_list(
     as_json: bool,
 ) -> None:
     table, shown = _TABLES[kind]
-    conditions = list(map(_parse_filter, filters))
+    conditions = list(map(parse_filter, filters))
     with _read_cluster(address) as cluster:
         rows = table.select(cluster, conditions)
         if search is not None:
@@ -109,7 +110,7 @@ def read_records(
 ) -> list[Row]:
     """The records of a list, for a command that prints them in its own way."""
     table, _ = _TABLES[kind]
-    conditions = list(map(_parse_filter, filters))
+    conditions = list(map(parse_filter, filters))
     with _read_cluster(address, timeout_s) as cluster:
         rows = table.select(cluster, conditions)
         _note_limit(len(rows), limit)
@@ -177,13 +178,6 @@ def _read_cluster(address: str | None, timeout_s: float = _TIMEOUT_S) -> Iterato
     cluster = StateReader(connect(address, timeout_s))
     yield cluster
     _note(dict.fromkeys([*cluster.gaps, *cluster.notices]))
-
-
-def _parse_filter(text: str) -> tuple[str, str, str]:
-    match = re.fullmatch(r"\s*(\w+)\s*(!=|==?)\s*(.*?)\s*", text)
-    if match is None:
-        raise click.UsageError(f"--filter {text!r} is not KEY=VALUE or KEY!=VALUE.")
-    return match[1], "!=" if match[2] == "!=" else "=", match[3]
 
 
 def _note(notices: Iterable[str]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from shoal._core.ids import short_id
 from shoal._state import summaries
 from shoal._state.actors import actor_rows
+from shoal._state.events import event_rows
 from shoal._state.groups import group_rows
 from shoal._state.nodes import node_rows, worker_rows
 from shoal._state.objects import reference_rows
@@ -40,7 +41,7 @@ class Table(Generic[S]):
     rows: Callable[[StateReader], Iterable[Fields]]
 
     def select(self, cluster: StateReader, filters: Filters | None) -> list[Fields]:
-        tests = [self._test(each) for each in _checked(filters)]
+        tests = [self.test(each) for each in _checked(filters)]
         rows = list(self.rows(cluster))
         for test in tests:
             rows = list(filter(test, rows))
@@ -59,7 +60,7 @@ class Table(Generic[S]):
     def record(self, row: Fields, detail: bool = True) -> S:
         return self.schema(**{name: row.get(name) for name in self.schema.list_columns(detail)})
 
-    def _test(self, condition: tuple[str, str, object]) -> Callable[[Fields], bool]:
+    def test(self, condition: tuple[str, str, object]) -> Callable[[Fields], bool]:
         """Values are compared as text, without regard to case, so a command line can give any."""
         column, predicate, value = condition
         if column.lower() not in self.schema.filterable_columns():
@@ -84,6 +85,7 @@ GROUPS = Table(common.PlacementGroupState, group_rows)
 JOBS = Table(common.JobState, job_rows)
 WORKERS = Table(common.WorkerState, worker_rows)
 OBJECTS = Table(common.ObjectState, reference_rows)
+EVENTS = Table(common.ClusterEventState, event_rows)
 
 
 def summarize(cluster: StateReader, kind: str, with_internal: bool = True) -> Row:

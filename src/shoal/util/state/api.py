@@ -21,6 +21,7 @@ from shoal.util.state.common import (
     DEFAULT_LIMIT,
     DEFAULT_RPC_TIMEOUT,
     ActorState,
+    ClusterEventState,
     JobState,
     NodeState,
     ObjectState,
@@ -37,6 +38,7 @@ __all__ = [
     "list_placement_groups",
     "list_jobs",
     "list_workers",
+    "list_cluster_events",
     "list_logs",
     "get_task",
     "get_actor",
@@ -141,6 +143,19 @@ def list_workers(
     """Workers and drivers: the live ones first, and then the newest first."""
     with read_cluster(address, timeout, raise_on_missing_output) as cluster:
         return _query.WORKERS.records(cluster, filters, limit, detail)
+
+
+def list_cluster_events(
+    address: str | None = None,
+    filters: Filters | None = None,
+    limit: int = DEFAULT_LIMIT,
+    timeout: float = DEFAULT_RPC_TIMEOUT,
+    detail: bool = False,
+    raise_on_missing_output: bool = True,
+) -> list[ClusterEventState]:
+    """What has happened to nodes, workers, actors and jobs. As in Ray, the oldest comes first."""
+    with read_cluster(address, timeout, raise_on_missing_output) as cluster:
+        return _query.EVENTS.records(cluster, filters, limit, detail)
 
 
 def get_actor(

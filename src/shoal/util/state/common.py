@@ -10,6 +10,7 @@ __all__ = [
     "RAY_MAX_LIMIT_FROM_API_SERVER",
     "DEFAULT_RPC_TIMEOUT",
     "ActorState",
+    "ClusterEventState",
     "JobState",
     "NodeState",
     "ObjectState",
@@ -69,6 +70,27 @@ class StateSchema:
 
     def __setitem__(self, key: str, value: Any) -> None:
         setattr(self, key, value)
+
+
+class ClusterEventState(StateSchema):
+    """Something that has happened in the cluster. The fields after `custom_fields` are Shoal's."""
+
+    severity: str
+    time: str = _unfilterable()
+    source_type: str = ""
+    message: str = _unfilterable()
+    event_id: str = ""
+    custom_fields: dict[str, str] | None = _detail()
+    timestamp: float | None = _detail()
+    kind: str | None = _detail(filterable=True)
+    node_id: str | None = _detail(filterable=True)
+    job_id: str | None = _detail(filterable=True)
+    submission_id: str | None = _detail(filterable=True)
+    actor_id: str | None = _detail(filterable=True)
+    placement_group_id: str | None = _detail(filterable=True)
+    pid: str | None = _detail(filterable=True)
+    account: str | None = _detail(filterable=True)
+    user: str | None = _detail(filterable=True)
 
 
 class TaskState(StateSchema):

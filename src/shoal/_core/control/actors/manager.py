@@ -9,11 +9,14 @@ import pickle
 from collections.abc import Callable
 
 from shoal._core.control.actors.deaths import DeadActors, DeathReason
+from shoal._core.control.actors.fault_events import record_death, record_restart
 from shoal._core.control.actors.leases import ActorLeaseRequester
 from shoal._core.control.actors.states import Actor, ActorPhase
 from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.records import Records, SavedActor, SavedDeath, SavedPlacement
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.ids import ActorId
+from shoal._core.protocol.error_summaries import summarize_error
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
     ActorConstructed,
@@ -53,6 +56,7 @@ class ActorManager:
         nodes: NodeTable,
         questions: Questions,
         records: Records,
+        recorder: EventRecorder,
         first_queue: int,
     ) -> None:
         self.live: dict[ActorId, Actor] = {}
@@ -61,6 +65,7 @@ class ActorManager:
         self._outbox = outbox
         self._questions = questions
         self._records = records
+        self._recorder = recorder
         self._leases = ActorLeaseRequester(outbox, nodes, first_queue)
         self._names: dict[tuple[str, str], Actor] = {}  # By namespace and name.
         self._by_peer: dict[str, dict[ActorId, Actor]] = {}  # Those that it made or follows.
@@ -149,6 +154,7 @@ class ActorManager:
         if actor is None:
             return
         if message.error:
+            record_death(self._recorder, actor, summarize_error(message.error).text)
             self._end(actor, DeathReason.UNSPECIFIED, error=message.error)
         else:
             self._leases.request_again(actor)
@@ -176,6 +182,10 @@ class ActorManager:
         elif exit.reason is ExitReason.STALE_IMPORT_AT_START:
             self._restart(actor, is_counted=False)
         elif exit.reason.forbids_restart:
+            if exit.reason is ExitReason.SETUP_RAISED:
+                record_death(
+                    self._recorder, actor, summarize_error(exit.error).text if exit.error else text
+                )
             is_intended = exit.reason.is_user_exit
             self._end(actor, DeathReason.WORKER_DIED, text, exit.error, is_intended=is_intended)
         else:
@@ -310,6 +320,7 @@ class ActorManager:
 
     def _kill_for_good(self, actor: Actor, message: KillActor) -> None:
         if message.error:
+            record_death(self._recorder, actor, summarize_error(message.error).text)
             reason = DeathReason.UNSPECIFIED
         elif message.gracefully:
             reason = DeathReason.OUT_OF_SCOPE
@@ -336,9 +347,11 @@ class ActorManager:
         on_drain: bool = False,
     ) -> None:
         if self._may_restart(actor):
+            record_restart(self._recorder, actor, text)
             self._restart(actor)
         else:
             text += f" It has no restarts left (max_restarts={actor.info.max_restarts})."
+            record_death(self._recorder, actor, text)
             self._end(actor, reason, text, error, on_drain=on_drain)
 
     def _restart(self, actor: Actor, is_counted: bool = True, is_preempted: bool = False) -> None:

@@ -21,7 +21,7 @@ _ID_COLUMNS = {
     "tasks": "task_id",
     "workers": "worker_id",
 }
-_NOT_KEPT = ("runtime-envs", "cluster-events")
+_NOT_KEPT = ("runtime-envs",)
 _NOTHING = "No resource in the cluster"
 _RULE = "-" * 30
 
@@ -54,7 +54,7 @@ def list_command(
     timeout_s: float,
     address: str,
 ) -> None:
-    """List tasks, actors, nodes, objects, placement groups, jobs or workers."""
+    """List tasks, actors, nodes, objects, placement groups, jobs, workers or cluster events."""
     records = state_actions.read_records(address, kind, filters, limit, detail, timeout_s)
     if style == "json":
         click.echo(json.dumps(records))

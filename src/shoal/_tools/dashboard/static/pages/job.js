@@ -4,8 +4,8 @@ import { combined, get } from "../api.js";
 import { h } from "../dom.js";
 import { duration, lasted, number, shape } from "../format.js";
 import { jobLink, nodeLink } from "../links.js";
-import { log } from "../log.js";
-import { badge, card, empty, facts, time } from "../parts.js";
+import { loadLog, logCard } from "../log.js";
+import { badge, card, empty, facts, progress, time } from "../parts.js";
 import { pager, table, tabs } from "../table.js";
 import { href } from "../url.js";
 import { eventsCard, latestEvents } from "./events.js";
@@ -27,13 +27,12 @@ function joined(elements, separator = ", ") {
 }
 
 function workLinks(programs = []) {
-  const lines = programs.map((job) => {
-    const links = ["Tasks", "Actors", "Timeline"].map((title) => (
-      h("a", { href: href(title.toLowerCase(), { job }) }, title)
-    ));
-    return h("", programs.length > 1 && h("span.mono", `${job}: `), joined(links, " · "));
-  });
-  return lines.length > 0 && lines;
+  function line(job) {
+    const link = (title) => h("a", { href: href(title.toLowerCase(), { job }) }, title);
+    const label = programs.length > 1 && h("span.mono", `${job}: `);
+    return h("", label, joined(["Tasks", "Actors", "Timeline"].map(link), " · "));
+  }
+  return programs.length > 0 && programs.map(line);
 }
 
 function commandResources(row) {
@@ -85,6 +84,12 @@ function summaryCard(id, row, programs) {
   }));
 }
 
+function functionsCard(functions) {
+  const link = ({ job_id: job, name }) => h("a", { href: href("tasks", { job, name }) }, name);
+  const columns = [{ title: "Function", cell: link }, { title: "Tasks", cell: progress }];
+  return card("Progress", null, table(columns, functions));
+}
+
 function runsCard(row, runs) {
   const list = runs.count
     ? [table(RUNS, runs.rows), pager(runs)]
@@ -101,13 +106,15 @@ export const job = {
     if (!found.job) return found;
     const source = found.job.submission_id ? { submission: id } : { job: id };
     const events = !found.job.array_id && latestEvents({ job: id });
-    return combined(found, events, !found.runs && get("logs", source));
+    return combined(found, events, !found.runs && loadLog(source));
   },
-  render({ job: row, problem, programs, runs, events, pieces }, { id }) {
+  render(data, { id }) {
+    const { job: row, problem, programs, functions, runs, events } = data;
     if (!row) return card("", null, empty("There is no such job", problem));
     return [
       summaryCard(id, row, programs),
-      runs ? runsCard(row, runs) : card("Log", null, log(pieces, !row.submission_id)),
+      functions?.length > 0 && functionsCard(functions),
+      runs ? runsCard(row, runs) : logCard(data),
       events && eventsCard(events),
     ];
   },

@@ -46,8 +46,12 @@ function filterLink(name) {
   return (row) => row[name] && h("a", { href: hrefWith({ [name]: row[name], page: "" }) }, row[name]);
 }
 
-function state(row) {
-  return row.run_counts && row.run_time ? runsBar(row) : row.message;
+function tasksBar(row) {
+  return row.tasks && progress(row.tasks);
+}
+
+function details(row) {
+  return row.run_counts && row.run_time ? runsBar(row) : [row.message, tasksBar(row)];
 }
 
 const SUBMITTED = [
@@ -60,19 +64,21 @@ const SUBMITTED = [
   { title: "Submitted", cell: (row) => time(row.start_time), kind: "time", sortKey: "submitted" },
   { title: "Waited", cell: waited, kind: "number", sortKey: "waited" },
   { title: "Ran", cell: ran, kind: "number", sortKey: "ran" },
-  { title: "Details", cell: state, kind: "wrap" },
+  { title: "Details", cell: details, kind: "wrap" },
   { title: "Command", cell: command },
 ];
 const CONNECTED = [
   { title: "Job", cell: (row) => jobLink(row.job) },
   { title: "Account", cell: (row) => row.account, sortBy: (row) => row.account },
   { title: "Command", cell: command },
+  { title: "Tasks", cell: tasksBar },
   ...SHARE_COLUMNS,
 ];
 const LEFT = [
   { title: "Job", cell: (row) => jobLink(row.job_id) },
   { title: "Status", cell: (row) => h("span", { title: row.message }, badge(row.status)) },
   { title: "Command", cell: command },
+  { title: "Tasks", cell: tasksBar },
   { title: "Began", cell: (row) => time(row.start_time), kind: "time", sortKey: "began" },
   {
     title: "Lasted",
