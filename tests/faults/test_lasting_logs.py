@@ -1,17 +1,20 @@
 """Logs on a real cluster whose head is killed and restarted, and whose other node then leaves."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 from cluster_tools import SMALL, Machine
 from faulting import control_service
 from support import eventually, is_running
 
 import shoal
+from shoal._tools.cli.commands import shoal as command_line
 from shoal.util import state
 
 
@@ -80,3 +83,12 @@ def test_a_follower_misses_nothing_and_a_node_that_leaves_has_no_gap(tmp_path):
         # A gap would be a warning, and so an error.
         text = "".join(state.get_log(address, actor_id="talker"))
         assert text.splitlines() == [*said, "last words"]
+    printed = machine.shoal("logs", "talker", "--tail=2", f"--state-dir={tmp_path / 'state'}")
+    assert re.fullmatch(r"\(Talker pid=\d+\) unheard 2\n\(Talker pid=\d+\) last words\n", printed)
+
+
+def test_the_state_folder_of_the_first_release_says_that_it_kept_none():
+    folder = Path(__file__).parents[1] / "formats" / "state-format-1"
+    result = CliRunner().invoke(command_line, ["logs", f"--state-dir={folder}"])
+    assert result.exit_code == 0 and "Nothing has been printed" not in result.stderr
+    assert "ran an older release, which did not keep its logs" in result.stderr

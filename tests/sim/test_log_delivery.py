@@ -225,6 +225,20 @@ def test_when_the_head_is_full_large_logs_are_cut_to_their_ends_and_a_crash_is_k
     assert rig.read(pid=101) == ["segmentation fault\n"]
 
 
+def test_failures_have_a_bound_of_their_own_and_the_newest_stay(small_bounds, monkeypatch):
+    monkeypatch.setattr(table, "PROTECTED_BYTES", 2**16)
+    rig = Rig()
+    for number in range(300):
+        rig.print(1, f"{number}\n", task(number))
+        rig.world.run_for(0.2 * (number % 7 == 0))
+        rig.fail(1, task(number))
+    rig.flood(1, 2048, pause_s=0.02)
+    assert rig.read(task=task(294).hex())[0] == "294\n"
+    assert rig.read(task=task(299).hex())[0] == "299\n"
+    (gap,) = rig.read(task=task(0).hex())
+    assert "may include this task's" in gap and accounted_lines(rig.rows()) == 2348
+
+
 def test_logs_that_are_forgotten_whole_are_still_owned_up_to(monkeypatch):
     monkeypatch.setattr(budget, "SMALL_LOGS_IN_ALL", 2**12)
     monkeypatch.setattr(store, "_EMPTIED_LOGS_KEPT", 2)
@@ -246,6 +260,22 @@ def test_output_waits_on_the_nodes_while_the_heads_disk_is_full(rig, monkeypatch
         assert rig.read() == [] and rig.cluster.disk == before
         assert "not yet sent" in rig.notices[0] and "disk is nearly full" in rig.notices[1]
     assert rig.read() == ["held\n"] and not rig.notices
+
+
+def test_lines_that_never_reached_the_disk_leave_a_gap(rig):
+    rig.print(1, "saved\n")
+    rig.world.run_for(1)
+    saved = dict(rig.cluster.disk)
+    rig.print(1, "acknowledged\n")
+    rig.world.run_for(1)
+    rig.cluster.disk = saved
+    rig.restart_head()
+    rig.print(1, "later\n")
+    assert rig.read() == [
+        "saved\n",
+        "Dropped here: 1 line (the head had no room to keep them).",
+        "later\n",
+    ]
 
 
 def test_an_actor_is_found_by_its_log_when_the_cluster_has_forgotten_it(rig, monkeypatch):

@@ -656,7 +656,8 @@ class Head(Struct):
 class LogChunk(Struct):
     """Consecutive lines of a worker's output, or a gap where they were.
 
-    `data` is msgpack: a list of [time, whether it is stderr, label, task id, text].
+    `data` is msgpack: a list of [time, whether it is stderr, label, task id, text]. The causes of
+    a gap are WORKER_BOUND, CLUSTER_BOUND, TOO_FAST, HEAD_AWAY and HEAD_LOST.
     """
 
     serial: int
@@ -666,7 +667,7 @@ class LogChunk(Struct):
     ended_at: float
     tasks: list[bytes] | None  # None if they are many.
     data: bytes
-    gap_causes: list[str]  # WORKER_BOUND, CLUSTER_BOUND, TOO_FAST or HEAD_AWAY. Empty unless a gap.
+    gap_causes: list[str]  # Empty unless it is a gap.
     is_protected: bool
 
 

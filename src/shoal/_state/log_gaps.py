@@ -6,8 +6,10 @@ suddenly may have had lines that the head never got, and nobody knows how many.
 
 import math
 import time
+from functools import cached_property
 from typing import NamedTuple
 
+from shoal._core.ids import job_of
 from shoal._core.logs.table import BYTES_PER_WORKER
 from shoal._core.protocol.addresses import name_of, node_key_from_id, node_key_of
 from shoal._core.protocol.messages import (
@@ -28,6 +30,7 @@ _CAUSES = {
     GapCause.CLUSTER_BOUND: "the cluster's logs outgrew the room that the head has for them",
     GapCause.TOO_FAST: "they were printed faster than the head takes them",
     GapCause.HEAD_AWAY: "the head was down or its disk was full, and the node could hold no more",
+    GapCause.HEAD_LOST: "the head had no room to keep them",
 }
 
 
@@ -99,7 +102,7 @@ class GapFinder:
                 found.append(NodeGap(logs.forgotten_until, self._id(node_key), text))
             if (text := self._describe_end(node_key, logs)) and any(
                 stay.ended_at > logs.complete_until
-                and (stay.node_key or stay.began_at < logs.ended_at or _is_unheard(logs))
+                and (stay.node_key or stay.began_at < logs.ended_at)
                 for stay in stays
             ):
                 found.append(NodeGap(logs.ended_at, self._id(node_key), text))
@@ -129,37 +132,37 @@ class GapFinder:
             self._recorded = self._recorded_stays()
         query = self._query
         if not (query.task or query.actor_id or query.pid or query.worker):
-            return self._recorded or [Stay()]
+            return self._lives_of_jobs
         recorded = {stay.worker for stay in self._recorded}
         others = [stay for worker, stay in self._seen.items() if worker not in recorded]
-        return self._recorded + others or [Stay()]
+        return self._recorded + others or self._lives_of_jobs
 
     def _recorded_stays(self) -> list[Stay]:
         query, cluster = self._query, self._cluster
         if query.task:
-            return [
-                _stay_at(each.worker, each.start_time, each.end_time)
-                for each in cluster.attempts(query.task)
-            ]
+            attempts = cluster.attempts(query.task, with_preempted=True)
+            return [_stay_at(each.worker, each.start_time, each.end_time) for each in attempts]
         if query.actor_id and (actor := cluster.actors.get(query.actor_id)):
-            return [_stay_at(worker, actor.created_at, actor.ended_at) for worker in actor.workers]
-        if not query.job_ids:
-            return []
-        return [
-            Stay(began_at=job.began_at, ended_at=job.ended_at or math.inf)
-            for job in cluster.jobs_by_driver.values()
-            if job.job_id in query.job_ids
-        ]
+            life = Stay(began_at=actor.created_at, ended_at=actor.ended_at or math.inf)
+            stays = [_stay_at(worker, life.began_at, life.ended_at) for worker in actor.workers]
+            return stays or [life]
+        return []
+
+    @cached_property
+    def _lives_of_jobs(self) -> list[Stay]:
+        """For a subject of which no more is known than its job, if that."""
+        job_ids = [job_of(self._query.task)] if self._query.task else self._query.job_ids
+        if not job_ids:
+            return [Stay()]
+        jobs = [job for job in self._cluster.jobs_by_driver.values() if job.job_id in job_ids]
+        lives = [Stay(began_at=job.began_at, ended_at=job.ended_at or math.inf) for job in jobs]
+        return lives or [Stay()]
 
 
 def _stay_at(address: str, began_at: float | None, ended_at: float | None) -> Stay:
     if not address:  # It has not had a worker, so it has printed nowhere.
         return Stay(began_at=math.inf, ended_at=0.0)
     return Stay(node_key_of(address), name_of(address), began_at or 0.0, ended_at or math.inf)
-
-
-def _is_unheard(logs: NodeLogs) -> bool:
-    return logs.state is NodeLogState.UNHEARD
 
 
 def _date(unix_time: float) -> str:

@@ -17,7 +17,14 @@ from shoal._core.control.settings import ControlSettings
 from shoal._core.events.recorder import discard
 from shoal._core.protocol.framing import FrameReader, encode
 from shoal._core.protocol.machine import Clock, Outbox, Router
-from shoal._core.protocol.messages import Answer, ListEvents, Question, ReplyT
+from shoal._core.protocol.messages import (
+    Answer,
+    ClusterReport,
+    ListEvents,
+    QueryCluster,
+    Question,
+    ReplyT,
+)
 from shoal._core.protocol.questions import decode_reply
 from shoal._formats.control_records import DurableRecords
 from shoal._runtime.node.head.database import read_rows
@@ -67,6 +74,8 @@ class StateFolder:
         return f"{source} Its head was last known to be up at {date}, and had not been stopped."
 
     def ask(self, question: Question[ReplyT]) -> ReplyT:
+        if isinstance(question, QueryCluster):  # No node is there to be asked.
+            return decode_reply(question, question.answer(ClusterReport([], [])))
         router = self._events if isinstance(question, ListEvents) else self._service
         question.number = 1
         router.handlers[type(question)](_ASKER, question)

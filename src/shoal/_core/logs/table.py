@@ -18,6 +18,7 @@ BYTES_PER_WORKER = 8 * 2**20
 PROTECTED_BYTES = 32 * 2**20
 _JOINED_AT_ONCE = 32
 _SMALL_CHUNK_BYTES = 2**10
+_MOST_CHUNKS_SEARCHED = 512  # For the last lines of a task.
 
 
 class TableEvents(Protocol):
@@ -31,12 +32,17 @@ class TableEvents(Protocol):
 
 
 class _Log:
-    __slots__ = ("chunks", "size", "small_run")
+    __slots__ = ("chunks", "size", "small_run", "cut_line")
 
     def __init__(self) -> None:
         self.chunks: list[LogChunk] = []
         self.size = 0  # Of the chunks that are neither gaps nor protected.
         self.small_run = 0  # How many small chunks have been added in a row.
+        self.cut_line = 0  # Before this line there are only gaps and protected chunks.
+
+    def index_of(self, line: int) -> int:
+        """Of the first chunk that begins at this line or later."""
+        return bisect.bisect_left(self.chunks, line, key=attrgetter("first_line"))
 
 
 class LogTable:
@@ -76,17 +82,21 @@ class LogTable:
             self._cut(worker, BYTES_PER_WORKER, self._events.gap_cause(is_over_own_bound=True))
         self._keep_to_budget()
 
-    def protect(self, worker: str, task: TaskId) -> None:
-        """Protects the last lines of a task or, for `NO_TASK`, those of the worker."""
+    def protect(self, worker: str, task: TaskId) -> bool:
+        """Protects the last lines of a task or, for `NO_TASK`, those of the worker.
+
+        Returns whether that was all: otherwise chunks that have been taken may hold some of them.
+        """
         chunks = self.chunks_of(worker)
 
         def has_its_lines(index: int) -> bool:
             chunk = chunks[index]
             return chunk.gap is None and (task == NO_TASK or may_hold_task(chunk, task))
 
-        last = next(filter(has_its_lines, reversed(range(len(chunks)))), None)
+        searched = range(len(chunks))[-_MOST_CHUNKS_SEARCHED:]
+        last = next(filter(has_its_lines, reversed(searched)), None)
         if last is None:
-            return
+            return False
         # The last chunk may have only a line of it, so the one before is taken too.
         for index in filter(has_its_lines, range(max(0, last - 1), last + 1)):
             if not (chunk := chunks[index]).is_protected:
@@ -97,6 +107,7 @@ class LogTable:
         self._logs[worker].small_run = 0
         self._update_budget(worker)
         self._keep_to_budget()
+        return last > 0
 
     def take_oldest(self, worker: str) -> LogChunk:
         """Removes a chunk without leaving a gap. The worker moves to the end of `workers()`."""
@@ -135,15 +146,16 @@ class LogTable:
             self._cut(worker, size, self._events.gap_cause(is_over_own_bound=False))
         while key := self._protected.next_to_drop():
             worker, _, line = key.partition("/")
-            chunks = self._logs[worker].chunks
-            index = bisect.bisect_left(chunks, int(line), key=attrgetter("first_line"))
+            index = self._logs[worker].index_of(int(line))
             self._drop(worker, index, self._events.gap_cause(is_over_own_bound=False))
 
     def _cut(self, worker: str, size: int, cause: GapCause) -> None:
-        log, index = self._logs[worker], 0
+        log = self._logs[worker]
+        index = log.index_of(log.cut_line)
         while log.size > size:
             if log.chunks[index].gap is None and not log.chunks[index].is_protected:
                 index = self._drop(worker, index, cause)
+            log.cut_line = log.chunks[index].end_line
             index += 1
 
     def _drop(self, worker: str, index: int, cause: GapCause) -> int:

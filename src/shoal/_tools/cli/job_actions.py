@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from shoal._core.scheduling.phrases import counted
+from shoal._state.submission_logs import describe_lost_end
 from shoal._tools.cli import job_text
 from shoal._tools.cli.parsing import (
     parse_entrypoint_resources,
@@ -131,6 +132,8 @@ def show_log(
     else:
         for piece in client._read_log(job_id, follows, rank):
             click.echo(piece.data, nl=False)
+        if lost_end := describe_lost_end(piece.report):
+            click.echo(f"[{lost_end}]", err=True)
 
 
 def wait(

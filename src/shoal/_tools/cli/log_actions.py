@@ -12,24 +12,36 @@ from shoal._state.log_reader import LogReader, as_text
 from shoal._state.logs import LogFilter
 from shoal._state.reader import Row, connect
 from shoal._tools.cli.columns import escape_controls
+from shoal._tools.cli.state_folders import folder_to_read
 from shoal.util.state._logs import connect_to_follow
+
+_USUAL_TAIL = 1000
 
 
 def show_logs(
-    address: str | None, subject: str | None, tail: int, follow: bool, as_json: bool, **given: Any
+    address: str | None,
+    state_dir: str | None,
+    subject: str | None,
+    tail: int | None,
+    follow: bool,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     wanted = LogFilter(**given)
     if subject and re.fullmatch(f"[0-9a-f]{{{2 * TASK_ID_SIZE},}}", subject):
         wanted.task = subject
     elif subject:
         wanted.actor = subject
-    reader = LogReader(connect_to_follow(address) if follow else connect(address), wanted)
+    if folder := folder_to_read(address, state_dir, follow):
+        reader = LogReader(folder.ask, wanted)
+    else:
+        reader = LogReader(connect_to_follow(address) if follow else connect(address), wanted)
     for_json: list[Row] = []
     is_silent = True
-    for rows in reader.read(tail, follow):
+    for rows in reader.read(_USUAL_TAIL if tail is None else tail, follow):
         notices = reader.take_notices()
-        if reader.has_earlier and tail and is_silent:
-            notices.append(f"Showing the last {tail:,} lines. Use --tail -1 for all that is kept.")
+        if reader.has_earlier and tail is None and is_silent:
+            notices.append(f"These are the last {_USUAL_TAIL:,} lines. For all, give --tail -1.")
         is_silent = is_silent and not (rows or notices)
         for notice in notices:
             click.echo(notice, err=True)
@@ -43,6 +55,8 @@ def show_logs(
         click.echo(json.dumps(for_json, indent=2))
     elif is_silent and tail != 0:
         click.echo("Nothing has been printed.", err=True)
+        if wanted.task:
+            click.echo("For what C code or a subprocess wrote, give the worker's --pid.", err=True)
 
 
 def _print_rows(rows: list[Row]) -> None:

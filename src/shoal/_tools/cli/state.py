@@ -91,17 +91,17 @@ def summary_command(**flags: Any) -> None:
 
 @click.command("logs")
 @address_option
+@state_dir_option
 @click.argument("subject", required=False, metavar="[ID]")
 @click.option("--task", help="A task's id, or that of its result.")
 @click.option("--actor", help="An actor's name or id.")
-@click.option("--node", help="A node's name or id.")
+@click.option("--node", help="A node's name or id, also if it is dead.")
 @click.option("--job", help="A job's id. For its driver's output, see `shoal job logs`.")
 @click.option("--pid", type=click.IntRange(1), help="A worker's process id.")
 @click.option("--err/--out", "is_stderr", default=None, help="Show only stderr, or only stdout.")
 @click.option(
     "--tail",
     type=click.IntRange(-1),
-    default=1000,
     help="How many lines to show, or -1 for all. Default: 1000.",
 )
 @click.option("--follow", "-f", is_flag=True, help="Keep printing new lines.")

@@ -5,8 +5,10 @@ import sys
 import warnings
 
 import pytest
+from support import eventually
 
 import shoal
+from shoal.job_submission import JobSubmissionClient
 from shoal.util import state
 
 from .browsing import expect, open_page, shows
@@ -37,6 +39,13 @@ def before_the_node_dies(incident):
     incident.notes.narrate_id = ref.task_id().hex()
     incident.notes.diarist_id = diarist._actor_id.hex()
     incident.notes.diarist_job = shoal.get_runtime_context().get_job_id()
+    client = JobSubmissionClient(incident.address)
+    client.submit_job(
+        entrypoint=r"seq 1500; printf '1%%\r2%%\n'; sleep 600",
+        submission_id="counting",
+        entrypoint_resources={"doomed": 1},
+    )
+    eventually(lambda: "2%" in client.get_job_logs("counting"))
     assert list(state.get_log(actor_id="diarist")) == ["dear diary\n"]
 
 
@@ -59,6 +68,15 @@ def test_a_dead_nodes_logs_are_found_in_every_way(incident):
         assert "dear diary\n" in "".join(state.get_log(incident.address, filename=name))
 
 
+def test_a_submitted_jobs_log_is_paged_and_searched_too(incident):
+    last = incident.view("logs", submission="counting")
+    first = incident.view("logs", submission="counting", before=last["earlier"])
+    text = first["pieces"][0]["text"] + last["pieces"][0]["text"]
+    assert text.split("\n") == [*map(str, range(1, 1501)), "2%", ""] and not first["earlier"]
+    found, gap = incident.view("logs", submission="counting", find="333")["pieces"]
+    assert found["text"] == "333\n1333\n" and DIED in gap["gap"]
+
+
 def test_a_bad_query_is_refused(incident):
     assert "before is a place" in incident.view("logs", before="1e999:x")["error"]
     assert "pid is a number" in incident.view("logs", pid="-1")["error"]
@@ -78,3 +96,7 @@ def test_the_page_has_gaps_earlier_lines_search_and_a_download(page, incident):
     with page.expect_download() as download:
         page.get_by_role("link", name="Download").click()
     assert download.value.path().read_text().count("narrated line") == 2500
+    open_page(page, incident.dashboard, f"actor?id={incident.notes.diarist_id}")
+    shows(page, "dear diary", DIED)
+    open_page(page, incident.dashboard, f"task?id={incident.notes.narrate_id}&stream=stderr")
+    shows(page, "100% narrated")

@@ -39,7 +39,7 @@ _SHARE_OF_HEADS_BUDGET = 0.25
 _HEAD_AWAY_S = 2.0
 _LONGEST_WAIT_S = 2.0  # Less than a state query waits for an agent.
 _TIME_STEP_S = 1e-6
-_MOST_FAILED_TASKS = 100  # Of a worker in a batch. Later ones have their lines in the batch itself.
+_MOST_FAILED_TASKS = 100  # Of one worker in a batch, since the head must search for each.
 _TURNS_TO_SETTLE = 2
 
 
@@ -151,9 +151,8 @@ class LogSender:
 
     def _protect(self, worker: str, task: TaskId) -> None:
         self._chunkers[worker].close_chunk()
-        self._unsent.protect(worker, task)
         failed_tasks = self._changed[worker]
-        if len(failed_tasks) < _MOST_FAILED_TASKS:
+        if not self._unsent.protect(worker, task) and len(failed_tasks) < _MOST_FAILED_TASKS:
             failed_tasks.append(task)
 
     def _settle(self) -> None:

@@ -30,13 +30,13 @@ class NodeLogTable:
         self._by_key = records.restore(_KIND, NodeLogs)
         self._behind: set[str] = set()  # Those whose last batch left something unsent.
         for node_id, record in (nodes.dead | nodes.alive).items():
-            not_kept = NodeLogs(NodeLogState.NOT_KEPT, ended_at=record.ended_at or record.began_at)
+            not_kept = NodeLogs(NodeLogState.NOT_KEPT, ended_at=record.ended_at or clock.date())
             logs = self._by_key.setdefault(node_key_from_id(node_id), not_kept)
             if record.view.is_guest:  # It runs no worker, so nothing of it can be missing.
                 logs.state = NodeLogState.CLOSED
             elif logs.state is NodeLogState.OPEN:
                 logs.state = NodeLogState.UNHEARD
-                logs.ended_at = logs.complete_until
+                logs.ended_at = clock.date()
 
     def incomplete(self) -> dict[str, NodeLogs]:
         whole = NodeLogState.OPEN, NodeLogState.CLOSED

@@ -146,7 +146,7 @@ class LogStore:
         source, worker = output.source, output.source.worker
         for task in output.failed_tasks:  # First, before the chunks that follow can push them out.
             self._table.protect(worker, task)
-        for chunk in output.chunks:
+        for chunk in self._with_missing_lines(output):
             self._newest += 1
             self._table.add(worker, replace(chunk, serial=self._newest))
         if source.unfinished is None:
@@ -154,6 +154,22 @@ class LogStore:
         else:
             self._drawing[worker] = None
         self._update_source(source)
+
+    def _with_missing_lines(self, output: WorkerOutput) -> list[LogChunk]:
+        """Earlier lines are missing if the log was forgotten, or could not be written to disk."""
+        kept = self._table.chunks_of(output.source.worker)
+        end_line = kept[-1].end_line if kept else 0
+        if not output.chunks or (first := output.chunks[0]).first_line <= end_line:
+            return output.chunks
+        gap = LogChunk(
+            first_line=end_line,
+            lines=first.first_line - end_line,
+            began_at=kept[-1].ended_at if kept else 0.0,
+            ended_at=first.began_at,
+            tasks=None,
+            gap=GapCause.HEAD_LOST,
+        )
+        return [gap, *output.chunks]
 
     def _update_source(self, source: LogSource) -> None:
         worker = source.worker

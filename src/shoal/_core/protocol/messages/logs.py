@@ -29,6 +29,7 @@ class GapCause(enum.Flag):
     CLUSTER_BOUND = 2
     TOO_FAST = 4  # They were printed faster than the head takes them.
     HEAD_AWAY = 8  # The head took nothing for a while.
+    HEAD_LOST = 16  # The head had them, and has no record of what became of them.
 
 
 class LogChunk(Part):

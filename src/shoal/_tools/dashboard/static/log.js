@@ -1,6 +1,6 @@
 // What tasks, actors and jobs have printed, as a part of a page. A page loads it with
 // `loadLog({task: id})` (or actor, job, node or submission), and shows it with `logCard(data)`.
-// The URL's `find`, `stream` and `before` say which lines are shown.
+// The URL's `find`, `stream` and `log_page` say which lines are shown.
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
@@ -14,7 +14,7 @@ const WIDEST_SOURCE = 28;
 const STREAMS = [["", "Both streams"], ["stdout", "stdout"], ["stderr", "stderr"]];
 
 export async function loadLog(subject) {
-  const { find, stream, before } = currentParams();
+  const { find, stream, log_page: before } = currentParams();
   const { notices, ...log } = await get("logs", { ...subject, find, stream, before });
   return { notices, log: { ...log, subject } };
 }
@@ -35,7 +35,7 @@ export function logCard({ log }, { title = "Log", filters = [] } = {}) {
 
 /** Says which part of the log this is, unless it is the whole. */
 function position({ earlier }) {
-  const { before, find } = currentParams();
+  const { log_page: before, find } = currentParams();
   if (!earlier && !before) return null;
   const kind = find ? "matching lines" : "lines";
   let text = `The last 1,000 ${kind}. Earlier ones are kept too.`;
@@ -43,23 +43,24 @@ function position({ earlier }) {
   return h(
     ".pager.row",
     h("span.soft.grow", text),
-    earlier && h("a.button", { href: hrefWith({ before: earlier }) }, "Earlier lines"),
-    before && h("a.button", { href: hrefWith({ before: "" }) }, "Latest lines"),
+    earlier && h("a.button", { href: hrefWith({ log_page: earlier }) }, "Earlier lines"),
+    before && h("a.button", { href: hrefWith({ log_page: "" }) }, "Latest lines"),
   );
 }
 
-function nothing({ is_certain }) {
-  const { before, find, stream } = currentParams();
+function nothing({ is_certain, subject }) {
+  const { log_page: before, find, stream } = currentParams();
   if (find || stream || before) return empty("No line matches", "All that is kept was searched.");
   if (!is_certain) return empty("Nothing has reached the head", "The notice above says what may be missing.");
-  return empty("Nothing has been printed", "What is printed appears here.");
+  const hint = "What C code or a subprocess writes belongs to its worker, and is on the Logs page.";
+  return empty("Nothing has been printed", subject.task ? hint : "What is printed appears here.");
 }
 
 function lines(pieces, hasSources) {
   const longest = Math.max(...pieces.map((piece) => sourceName(piece).length));
   const width = Math.min(WIDEST_SOURCE, longest);
   const rows = pieces.map((piece) => [hasSources && source(piece, width), piece.gap ? gap(piece) : text(piece)]);
-  return h("pre.block.log", { "data-follow": true, "data-key": currentParams().before }, rows);
+  return h("pre.block.log", { "data-follow": true, "data-key": currentParams().log_page }, rows);
 }
 
 function sourceName(piece) {
@@ -83,8 +84,4 @@ function gap(piece) {
 function text(piece) {
   const plain = piece.text.replace(ESCAPE_CODES, "").replace(/\n?$/, "\n");
   return h(piece.stream === "stderr" ? "span.toned.warn" : "span", plain);
-}
-
-export function log(pieces, hasSources) {
-  return pieces.length ? lines(pieces, hasSources) : nothing({ is_certain: true });
 }

@@ -6,7 +6,7 @@ import { h } from "../dom.js";
 import { checkBox, filterBar, jobFilter, nodeFilter, searchBox } from "../filters.js";
 import { lasted, number, shape, short } from "../format.js";
 import { actorLink, jobLink, nodeLink } from "../links.js";
-import { log } from "../log.js";
+import { loadLog, logCard } from "../log.js";
 import { badge, card, empty, facts, time } from "../parts.js";
 import { pager, table, tabs } from "../table.js";
 import { href } from "../url.js";
@@ -50,9 +50,9 @@ export const actor = {
   parent: "actors",
   async load({ id }) {
     const data = await get("actor", { id });
-    return combined(data, data.actor && get("logs", { actor: id }));
+    return combined(data, data.actor && loadLog({ actor: id }));
   },
-  render({ actor: row, explanation, pieces }) {
+  render({ actor: row, explanation, log }) {
     if (!row) {
       const hint = "The id is wrong, or the actor died and is no longer kept.";
       return card("", null, empty("There is no such actor", hint));
@@ -61,7 +61,7 @@ export const actor = {
       actorCard(row),
       stackPanel(row.actor_id, row.state !== "DEAD"),
       explanation && card("Explanation", null, h("pre.prose", explanation)),
-      card("Log", null, log(pieces)),
+      logCard({ log }),
     ];
   },
 };

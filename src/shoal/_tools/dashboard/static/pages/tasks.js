@@ -6,7 +6,7 @@ import { h } from "../dom.js";
 import { checkBox, filterBar, filterChips, jobFilter, nodeFilter, searchBox } from "../filters.js";
 import { duration, number, shape, shortTask, words } from "../format.js";
 import { actorLink, jobLink, nodeLink, taskLink } from "../links.js";
-import { log } from "../log.js";
+import { loadLog, logCard } from "../log.js";
 import { badge, card, empty, facts, progress, time } from "../parts.js";
 import { pager, table, tabs } from "../table.js";
 import { hrefWith } from "../url.js";
@@ -71,12 +71,12 @@ export const tasks = {
 export const task = {
   title: "Task",
   parent: "tasks",
-  load: ({ id }) => combined(get("task", { id }), get("logs", { task: id })),
-  render: ({ attempts, explanation, pieces }) => [
+  load: ({ id }) => combined(get("task", { id }), loadLog({ task: id })),
+  render: ({ attempts, explanation, log }) => [
     attempts.length ? attempts.map((row) => attemptCard(row, attempts.length)) : notInHistory(),
     stackPanel(attempts[0]?.task_id, attempts.some((each) => each.state === "RUNNING")),
     explanation && card("Explanation", null, h("pre.prose", explanation)),
-    card("Log", null, log(pieces)),
+    logCard({ log }),
   ],
 };
 
