@@ -27,6 +27,8 @@ def names(lab, wanted=None, start=0, limit=50, **fields):
 
 def test_running_jobs_come_first_then_the_queue_then_the_latest_ends(lab):
     assert names(lab) == ["huge", "urgent", "first", "held", "slow", "bad"]
+    reports = lab.ask(PageSubmissions(SubmissionFilter(), 0, 4)).reports
+    assert [report.place for report in reports] == [2, 1, 3, None]
     assert names(lab, start=2, limit=2) == ["first", "held"]
     assert names(lab, start=400, limit=4) == ["slow", "bad"]
     page = lab.ask(PageSubmissions(SubmissionFilter(["FAILED"]), 0, 50))

@@ -19,6 +19,7 @@ from shoal._core.scheduling.labels import check_labels
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.resources import STORE, UNIT, to_floats, to_units
 from shoal._runtime.client import current
+from shoal._runtime.submitted_job import current_user
 
 
 def nodes() -> list[dict[str, Any]]:
@@ -62,7 +63,8 @@ def drain_node(node_id: str, deadline_s: float = 30.0) -> None:
 
     It leaves when its work has ended, or after `deadline_s` seconds. This returns at once.
     """
-    order = DrainNode(_as_hex(node_id), to_units("deadline_s", deadline_s) / UNIT)
+    cause = f"{current_user()} asked for that."
+    order = DrainNode(_as_hex(node_id), to_units("deadline_s", deadline_s) / UNIT, cause)
     if refusal := existing_client().ask(order):
         raise ValueError(refusal.message)
 

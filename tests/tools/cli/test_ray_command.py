@@ -184,7 +184,7 @@ def test_stop_ends_the_nodes_that_start_made_and_no_others(machine):
         ("start --head --enable-resource-isolation", 1, "does not support --enable-resource"),
         ("start --head --redis-port=6379", 1, "Nor does Ray any longer. Write --port."),
         ("health-check --component=x", 1, "does not support --component"),
-        ("list cluster-events", 1, "keeps no list of cluster-events"),
+        ("list runtime-envs", 1, "keeps no list of runtime-envs"),
         ("up cluster.yaml", 2, "shoal up"),
     ],
 )

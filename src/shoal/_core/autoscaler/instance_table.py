@@ -9,9 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from shoal._core.autoscaler.instances import AsyncProvider, Instance, Phase, slug
-from shoal._core.ids import short_id
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import LaunchFailure, NodeRecord, PendingLaunch
+from shoal._core.scheduling import phrases
 from shoal._core.scheduling.node_type import NODE_GROUP, NodeType
 from shoal._core.scheduling.node_view import NodeView
 
@@ -61,12 +63,18 @@ class InstanceTable:
     """Launches and terminates instances, and follows each until it has joined or failed."""
 
     def __init__(
-        self, cluster: str, provider: AsyncProvider, clock: Clock, backoff_ended: Callable[[], None]
+        self,
+        cluster: str,
+        provider: AsyncProvider,
+        clock: Clock,
+        recorder: EventRecorder,
+        backoff_ended: Callable[[], None],
     ) -> None:
         self.workers: dict[str, ManagedInstance] = {}
         self._cluster = cluster
         self._provider = provider
         self._clock = clock
+        self._recorder = recorder
         self._backoff_ended = backoff_ended
         self._terminated_at: dict[str, float] = {}  # For those that are still listed.
         self._backoffs: dict[str, _Backoff] = {}
@@ -102,12 +110,13 @@ class InstanceTable:
             for type_name, each in self._backoffs.items()
         }
 
-    def launch(self, node_type: NodeType, count: int) -> None:
+    def launch(self, node_type: NodeType, count: int, cause: str) -> None:
         prefix = self._name_prefix(node_type.name)
         names = [prefix + self._provider.new_suffix() for _ in range(count)]
         for name in names:
             self.workers[name] = ManagedInstance(name, node_type.name, self._clock.now())
-        self._provider.note(f"Launching {count} of type {node_type.name}.")
+        text = f"Launching {count} of type {node_type.name}: {phrases.listing(names)}. {cause}"
+        self._recorder.record(EventKind.INSTANCE_LAUNCHED, text)
         self._provider.launch(node_type, names)
 
     def launched(self, name: str, problem: str) -> None:
@@ -168,12 +177,14 @@ class InstanceTable:
         return type_name is not None and record.info.name.startswith(self._name_prefix(type_name))
 
     def remove(self, worker: ManagedInstance, why: str) -> None:
-        self._provider.note(f"Removing {worker.name}. {why}")
+        node_id = worker.node.node_id if worker.node else ""
+        text = f"Removing {worker.name}. {why}"
+        self._recorder.record(EventKind.INSTANCE_REMOVED, text, node_id=node_id)
         del self.workers[worker.name]
         self._terminate(worker.name)
 
     def note_drain(self, worker: ManagedInstance, why: str) -> None:
-        self._provider.note(f"Draining {worker.name}. {why}")
+        self._recorder.record(EventKind.INSTANCE_DRAINING, f"Draining {worker.name}. {why}")
         worker.is_leaving = True
 
     def join_deadline(self, worker: ManagedInstance) -> float:
@@ -197,7 +208,6 @@ class InstanceTable:
 
     def _note_node(self, worker: ManagedInstance, node: NodeView) -> None:
         if not worker.has_joined:
-            self._provider.note(f"{worker.name} has joined, as node {short_id(node.node_id)}.")
             backoff = self._backoffs.get(worker.type_name)
             if backoff is not None and worker.launched_at > backoff.failed_at:
                 del self._backoffs[worker.type_name]
@@ -220,7 +230,8 @@ class InstanceTable:
         backoff = self._backoffs.setdefault(worker.type_name, _Backoff())
         if worker.launched_at > backoff.failed_at:  # Launches of one batch count as one failure.
             backoff.count += 1
-            self._provider.note(f"A launch of type {worker.type_name} has failed. {reason}")
+            text = f"A launch of type {worker.type_name} has failed. {reason}"
+            self._recorder.record(EventKind.INSTANCE_LAUNCH_FAILED, text)
         pause_s = min(_FIRST_BACKOFF_S * 2 ** min(backoff.count - 1, 20), _LONGEST_BACKOFF_S)
         backoff.reason = reason
         backoff.failed_at = self._clock.now()

@@ -57,9 +57,6 @@ class AsyncProvider(Protocol):
     def new_suffix(self) -> str:
         """Random letters and digits, to make an instance's name unique."""
 
-    def note(self, event: str) -> None:
-        """Writes a line to the log."""
-
 
 def slug(name: str, longest: int) -> str:
     """The name in lower-case letters, digits and dashes. Different names stay different."""

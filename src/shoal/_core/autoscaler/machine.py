@@ -22,6 +22,9 @@ from shoal._core.autoscaler.planner.model import Demand, ScalingPlan
 from shoal._core.autoscaler.planner.plan import plan
 from shoal._core.autoscaler.polling import ProviderPoller
 from shoal._core.autoscaler.scale_down import ScaleDown
+from shoal._core.events.kinds import EventSource
+from shoal._core.events.recorder import EventSink, discard
+from shoal._core.events.reporter import EventReporter
 from shoal._core.protocol.addresses import CONTROL, node_key_of
 from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.messages import (
@@ -34,6 +37,7 @@ from shoal._core.protocol.messages import (
 from shoal._core.protocol.questions import Questions
 from shoal._core.query.collector import SnapshotCollector, waiting_owners
 from shoal._core.query.snapshot import ClusterSnapshot
+from shoal._core.scheduling import phrases
 from shoal._core.scheduling.fit import can_ever_run
 from shoal._core.scheduling.labels import ACCELERATOR_TYPE, NODE_ID
 from shoal._core.scheduling.node_type import MARKET_TYPE, REGION, SPOT, ZONE, Limits, NodeType
@@ -60,6 +64,7 @@ class Autoscaler:
         outbox: Outbox,
         clock: Clock,
         fence: Callable[[str], None],
+        log_event: EventSink = discard,
     ) -> None:
         """`fence` ends the connections to a node that has left the cluster."""
         self._limits = limits
@@ -68,10 +73,14 @@ class Autoscaler:
         self._clock = clock
         self._fence = fence
         self._questions = Questions(outbox)
+        origin = f"autoscaler-{provider.new_suffix()}"
+        events = EventReporter(EventSource.AUTOSCALER, origin, clock, self._questions, log_event)
         self._collector = SnapshotCollector(self._questions, clock, known_nodes={})
         self._next_round = Alarm(clock, self._start_round)
-        self.instance_table = table = InstanceTable(cluster, provider, clock, self._plan_soon)
-        self._poller = ProviderPoller(provider, table, clock)
+        self.instance_table = table = InstanceTable(
+            cluster, provider, clock, events.recorder, self._plan_soon
+        )
+        self._poller = ProviderPoller(provider, table, clock, events.recorder)
         self._scale_down = ScaleDown(
             table, self._questions, clock, self._next_round, self._plan_soon
         )
@@ -172,7 +181,7 @@ class Autoscaler:
                 if count and node_type.grows_gradually:
                     count = min(count, self.instance_table.room_to_double(node_type.name))
                 if count:
-                    self.instance_table.launch(node_type, count)
+                    self.instance_table.launch(node_type, count, _describe_demand(demand))
         self._scale_down.run(self._limits, planned.needed, has_waiting_work=bool(demand.requests))
         self._publish_status()
 
@@ -279,6 +288,20 @@ class Autoscaler:
         if status != self._published:
             self._published = status
             self._outbox[CONTROL].append(status)
+
+
+def _describe_demand(demand: Demand) -> str:
+    waiting = [
+        phrases.counted(count, noun)
+        for count, noun in [
+            (sum(each.copies for each in demand.requests), "request"),
+            (len(demand.groups), "placement group"),
+        ]
+        if count
+    ]
+    if waiting:
+        return f"Waiting for room: {phrases.listing(waiting)}."
+    return "No work waits, but min_workers or request_resources asks for more nodes."
 
 
 def _without_node_id(labels: Mapping[str, str]) -> dict[str, str]:

@@ -5,6 +5,8 @@ import math
 from shoal._core.autoscaler.alarm import Alarm
 from shoal._core.autoscaler.instance_table import InstanceTable
 from shoal._core.autoscaler.instances import AsyncProvider, Instance, Phase
+from shoal._core.events.kinds import EventKind
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.protocol.machine import Clock
 
 _SHORTEST_PAUSE_S = 0.05
@@ -17,12 +19,15 @@ _POLLS_PER_AGE = 10  # A launch is polled at a tenth of its age, so a slow one i
 class ProviderPoller:
     """Keeps one listing at most under way, and passes each to the instance table."""
 
-    def __init__(self, provider: AsyncProvider, table: InstanceTable, clock: Clock) -> None:
+    def __init__(
+        self, provider: AsyncProvider, table: InstanceTable, clock: Clock, recorder: EventRecorder
+    ) -> None:
         self.instances: list[Instance] | None = None  # None until a listing has succeeded.
         self.problem = ""  # Why the latest listing failed.
         self._provider = provider
         self._table = table
         self._clock = clock
+        self._recorder = recorder
         self._alarm = Alarm(clock, self._list)
         self._is_listing = False
         self._wants_another = False
@@ -38,8 +43,10 @@ class ProviderPoller:
         has_changed = instances != self.instances or problem != self.problem
         self._is_listing = False
         self._not_before = now + max(_SHORTEST_PAUSE_S, _PAUSE_FACTOR * (now - self._began_at))
-        if problem != self.problem:
-            self._provider.note(f"Cannot list the nodes. {problem}" if problem else _RECOVERED)
+        if problem and problem != self.problem:
+            self._recorder.record(EventKind.AUTOSCALER_FAILED, f"Cannot list the nodes. {problem}")
+        elif self.problem and not problem:
+            self._recorder.record(EventKind.AUTOSCALER_RECOVERED, _RECOVERED)
         self.problem = problem
         if instances is not None:
             self.instances = instances

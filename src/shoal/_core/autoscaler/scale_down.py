@@ -156,7 +156,7 @@ class ScaleDown:
             self._table.remove(worker, _SURPLUS)
         else:
             self._table.note_drain(worker, _SURPLUS)
-            self._questions.ask(CONTROL, DrainNode(worker.node.node_id, _SURPLUS_DRAIN_S))
+            self._questions.ask(CONTROL, DrainNode(worker.node.node_id, _SURPLUS_DRAIN_S, _SURPLUS))
 
 
 def _order_of_removal(worker: ManagedInstance) -> tuple[bool, str, bool, float]:

@@ -54,10 +54,13 @@ class EventStore:
         for event in message.events:
             if event.event_id not in self._ids:
                 add(event)
-        self._outbox[peer].append(message.answer(None))
+        if message.wants_answer:
+            self._outbox[peer].append(message.answer(None))
 
     def on_list_events(self, peer: str, message: ListEvents) -> None:
-        newer = list(itertools.takewhile(message.after.__lt__, reversed(self._events)))
+        # A position beyond the last is that of an earlier cluster at the same address.
+        after = message.after if message.after <= self._last_position else 0
+        newer = list(itertools.takewhile(lambda each: each > after, reversed(self._events)))
         positions = newer[::-1][:_PAGE_SIZE]
         page = EventPage(
             events=[self._events[position] for position in positions],

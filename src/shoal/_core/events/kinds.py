@@ -65,8 +65,10 @@ class EventKind(enum.Enum):
 
     INSTANCE_LAUNCHED = enum.auto()
     INSTANCE_LAUNCH_FAILED = enum.auto()
+    INSTANCE_DRAINING = enum.auto()
     INSTANCE_REMOVED = enum.auto()
     AUTOSCALER_FAILED = enum.auto()
+    AUTOSCALER_RECOVERED = enum.auto()
 
     EVENTS_DROPPED = enum.auto()
 

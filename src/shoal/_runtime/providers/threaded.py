@@ -3,7 +3,6 @@
 import logging
 import os
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from typing import Any
 
 from shoal._core.autoscaler.instances import LabelChanges
 from shoal._core.autoscaler.machine import Autoscaler
+from shoal._core.events.recorder import EventSink
 from shoal._core.scheduling.node_type import Limits, NodeType
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
@@ -33,17 +33,16 @@ class ThreadedProvider:
         launch_timeout_s: float,
         loop: EventLoop,
         endpoint: Endpoint,
-        prints_events: bool,
+        log_event: EventSink,
     ) -> None:
         self._provider = provider
         self.poll_s = provider.poll_s
         self.idle_poll_s = provider.idle_poll_s
         self.launch_timeout_s = launch_timeout_s
         self._loop = loop
-        self._prints_events = prints_events
         self._thread = ThreadPoolExecutor(1, "shoal-provider")
         self._machine = Autoscaler(
-            cluster, limits, self, endpoint.outbox, loop.clock, endpoint.channels.fence
+            cluster, limits, self, endpoint.outbox, loop.clock, endpoint.channels.fence, log_event
         )
         self._machine.join(endpoint.router)
         threading.Thread(target=self._provider.watch, args=[self._on_change], daemon=True).start()
@@ -75,10 +74,6 @@ class ThreadedProvider:
 
     def new_suffix(self) -> str:
         return os.urandom(4).hex()
-
-    def note(self, event: str) -> None:
-        if self._prints_events:
-            print(time.strftime("%Y-%m-%d %H:%M:%S"), "Autoscaler:", event, flush=True)
 
     def close(self) -> None:
         """Waits for a launch that is under way, so that the next listing shows it."""

@@ -17,6 +17,7 @@ from shoal._core.protocol.messages import (
 from shoal._core.scheduling import phrases
 from shoal._core.scheduling.resources import Shape
 from shoal._core.scheduling.validation import check_account, check_quota, check_weight
+from shoal._runtime.submitted_job import current_user
 from shoal._state.accounts import account_row
 from shoal._support.durations import format_duration, parse_duration
 from shoal._tools.cli.columns import columns
@@ -45,7 +46,7 @@ def account_command() -> None:
 @click.option("--quota", help="The most that it may hold, such as CPU=8,GPU=1, or none.")
 def set_account(address: str | None, name: str, weight: float | None, quota: str | None) -> None:
     """Set an account's weight or quota. What is not given stays as it is."""
-    question = SetAccount(check_account(name))
+    question = SetAccount(check_account(name), user=current_user())
     if weight is not None:
         question.weight = check_weight(weight)
     if quota is not None:
@@ -60,7 +61,7 @@ def set_account(address: str | None, name: str, weight: float | None, quota: str
 @click.argument("name")
 def remove(address: str | None, name: str) -> None:
     """Forget an account's weight and quota. Its work goes on, and its usage is kept."""
-    unless_refused(HeadConnection(address).ask(RemoveAccount(name)))
+    unless_refused(HeadConnection(address).ask(RemoveAccount(name, current_user())))
     click.echo(f"Removed account {name}. Work under that name has a weight of 1 and no quota.")
 
 
@@ -89,7 +90,7 @@ def half_life(address: str | None, duration: str | None) -> None:
         half_life_s = parse_duration(duration)
         if not _SHORTEST_HALF_LIFE_S <= half_life_s <= _LONGEST_HALF_LIFE_S:
             raise ValueError(f"A half-life lies between 1s and 3650d, unlike {duration}.")
-        HeadConnection(address).ask(SetHalfLife(half_life_s))
+        HeadConnection(address).ask(SetHalfLife(half_life_s, current_user()))
     click.echo(_half_life_text(half_life_s))
 
 

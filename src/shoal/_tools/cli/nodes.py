@@ -9,6 +9,7 @@ from shoal._api.lifecycle import init
 from shoal._core.ids import short_id
 from shoal._core.protocol.messages import CordonNode, ListNodes, NodeRecord
 from shoal._core.scheduling.phrases import listing
+from shoal._runtime.submitted_job import current_user
 from shoal._support.pairs import split_pair
 from shoal._support.spelling import suggestion
 from shoal._tools.cli.flags import address_option
@@ -83,7 +84,7 @@ def uncordon(address: str | None, node: str) -> None:
 def _set_cordon(address: str | None, node: str, *, is_cordoned: bool) -> str:
     head = HeadConnection(address)
     node_id = _find_node(node, head.ask(ListNodes())).view.node_id
-    unless_refused(head.ask(CordonNode(node_id, is_cordoned)))
+    unless_refused(head.ask(CordonNode(node_id, is_cordoned, current_user())))
     return node_id
 
 

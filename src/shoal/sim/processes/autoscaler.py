@@ -56,8 +56,5 @@ class AutoscalerProcess(Process):
     def new_suffix(self) -> str:
         return self.world.random_hex(4)
 
-    def note(self, event: str) -> None:
-        self.world.note(event)
-
     def check(self) -> None:
         self.machine.check()

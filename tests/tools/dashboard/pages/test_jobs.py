@@ -44,7 +44,7 @@ def test_the_running_job_comes_first_and_then_the_queue_in_its_order(page, incid
     expect(rows.nth(1).locator("td").nth(0)).to_have_text("urgent")
     expect(rows.nth(1).locator("td").nth(3)).to_have_text("7")
     expect(rows.nth(2)).to_contain_text("queued-0")
-    shows(page, f"Queued {QUEUED + 1}", f"1 to 50 of {QUEUED + 4}")
+    shows(page, f"Pending {QUEUED + 1}", f"1 to 50 of {QUEUED + 4}")
     rows.nth(0).get_by_role("link", name="runner").click()
     shows(page, "Began", f"echoed {MARKUP}", "Job runner was submitted by")
 

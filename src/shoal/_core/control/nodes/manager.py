@@ -321,6 +321,8 @@ class NodeManager:
         node_id, title = record.view.node_id, _title(record.view, record.info)
         if not is_intended:
             text = f"{title} has died. {record.death}"
+            if jobs := sorted(record.view.usage):
+                text += f" At its last report it ran work of job {phrases.listing(jobs)}."
             self._recorder.record(EventKind.NODE_DIED, text, node_id=node_id)
         elif node_id == self._settings.head_id:
             self._events.head_stopped()

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from shoal._core.control.submissions.reports import JobReporter, is_of_wanted_owner
-from shoal._core.control.submissions.states import SubmittedJob
+from shoal._core.control.submissions.states import SubmissionState, SubmittedJob
 from shoal._core.control.submissions.table import SubmissionTable, by_rank, set_member
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import PageSubmissions, SubmissionPage, SubmissionStatus
@@ -55,6 +55,13 @@ class JobPages:
         if array is not None:
             shown += self._unrecorded(array, max(0, start - len(jobs)), end - start - len(shown))
         reports = self._reporter.listing(enumerate(shown, start))
+        for job, report in zip(shown, reports, strict=True):
+            if (
+                job.runs is not None
+                and job.state is SubmissionState.RUNNING
+                and job.runs.waiting_count
+            ):
+                report.place = self._table.jobs_ahead_of(job) + 1  # That of its waiting runs.
         page = SubmissionPage(reports, start, counts, dict(self._table.queued_accounts))
         self._outbox[peer].append(message.answer(page))
 

@@ -4,25 +4,27 @@ The process keeps no state. So when cluster.yaml changes it simply exits, the he
 another, and that one finds the existing nodes by listing them.
 """
 
-import logging
 import os
 import socket
 import traceback
+import zlib
 from typing import NoReturn
 
 import msgspec
 
+from shoal._core.events.kinds import EventKind, EventSource
+from shoal._core.events.recorder import EventRecorder
 from shoal._core.protocol.addresses import CONTROL
-from shoal._core.protocol.messages import AutoscalerStatus
+from shoal._core.protocol.messages import AutoscalerStatus, ClusterEvent, ReportEvents
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.node.config import CLUSTER_FILE, MAX_SETUP_BYTES
 from shoal._runtime.node.head.autoscaler_supervisor import AutoscalerSetup
+from shoal._runtime.node.node_log import NodeLog
 from shoal._runtime.providers.deployments import parse_deployment
 from shoal._runtime.providers.threaded import ThreadedProvider, attempt
 from shoal._support.yamlfiles import read_yaml_text
 
-_log = logging.getLogger("shoal")
 _FILE_POLL_S = 0.5
 _RETRY_S = 10.0
 
@@ -40,6 +42,8 @@ def run_autoscaler(channel: socket.socket) -> NoReturn:
 class _AutoscalerProcess:
     def __init__(self, setup: AutoscalerSetup, channel: socket.socket) -> None:
         self._setup = setup
+        self._node_log = NodeLog(setup.site.folder)
+        self._node_log.date_warnings()
         self._loop = EventLoop()
         self._endpoint = Endpoint(self._loop, setup.site, "autoscaler")
         self._path = os.path.join(setup.site.folder, CLUSTER_FILE)
@@ -53,7 +57,7 @@ class _AutoscalerProcess:
         if not problem:
             provider, problem = attempt(self._start, text)
         if provider is None:
-            _log.error("The autoscaler cannot start: %s", problem)
+            self._record_failed_start(problem)
             self._endpoint.outbox[CONTROL].append(AutoscalerStatus(problem=problem))
             self._loop.clock.after(_RETRY_S, self._exit)
         self._exit_if_file_differs(text)
@@ -76,8 +80,19 @@ class _AutoscalerProcess:
             deployment.launch_timeout_s,
             self._loop,
             self._endpoint,
-            prints_events=setup.started_by == "start",
+            log_event=self._node_log.write_event,
         )
+
+    def _record_failed_start(self, problem: str) -> None:
+        """Each new try fails alike. Their events have one id, so the head keeps only the first."""
+
+        def report(event: ClusterEvent) -> None:
+            self._node_log.write_event(event)
+            self._endpoint.outbox[CONTROL].append(ReportEvents([event]))
+
+        event_id = f"autoscaler-{self._setup.site.key}-{zlib.crc32(ascii(problem).encode()):x}"
+        recorder = EventRecorder(EventSource.AUTOSCALER, iter([event_id]), self._loop.clock, report)
+        recorder.record(EventKind.AUTOSCALER_FAILED, f"The autoscaler cannot start: {problem}")
 
     def _exit_if_file_differs(self, text: str | None) -> None:
         current, problem = attempt(read_yaml_text, self._path)

@@ -25,6 +25,7 @@ from shoal._runtime.net.discovery import tls_from_environment
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import PortRanges, Site, temp_root
+from shoal._runtime.node.node_log import event_line
 from shoal._runtime.providers.base import Deployment
 from shoal._runtime.providers.kuberay.idle_termination import IdleTermination
 from shoal._runtime.providers.kuberay.pod import shared_token_file
@@ -65,7 +66,13 @@ def run_sidecar(namespace: str, name: str, ports: PortRanges) -> NoReturn:
         # The names of launches begin with the second argument. No pod's name may, or its node
         # would be taken for one whose pod is gone until the next listing.
         ThreadedProvider(
-            provider, f"for-{name}", Limits([], 0), timeout_s, loop, endpoint, prints_events=True
+            provider,
+            f"for-{name}",
+            Limits([], 0),
+            timeout_s,
+            loop,
+            endpoint,
+            log_event=lambda event: print(event_line(event), flush=True),
         )
         is_over = threading.Event()
         threading.Thread(target=_watch, args=[provider, site, loop, is_over], daemon=True).start()

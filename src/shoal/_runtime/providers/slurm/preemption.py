@@ -99,7 +99,8 @@ def _drain(address: str, name: str, deadline_s: float) -> bool:
     site = Site("", "", address, networked=True, token_file=token_file, tls=tls)
     for node in ask_control(site, ListNodes(), _TIMEOUT_S):
         if node.info.name == name and node.is_alive:
-            return ask_control(site, DrainNode(node.view.node_id, deadline_s), _TIMEOUT_S) is None
+            order = DrainNode(node.view.node_id, deadline_s, "Slurm is preempting its job.")
+            return ask_control(site, order, _TIMEOUT_S) is None
     return False
 
 

@@ -43,7 +43,7 @@ export function eventsCard({ rows, count, filter }) {
 export const events = {
   title: "Events",
   subtitle: "What has happened to nodes, workers, actors and jobs, and why.",
-  icon: "M8 2v6l3.5 2M14 8a6 6 0 1 1-12 0a6 6 0 0 1 12 0",
+  icon: "M4 11.5v-4.5a4 4 0 0 1 8 0v4.5M2.5 11.5h11M6.5 14h3",
   load: (params) => combined(get("events", params), get("choices")),
   render(data) {
     const kinds = [["", "All kinds"], ...data.kinds.map((kind) => [kind, words(kind)])];

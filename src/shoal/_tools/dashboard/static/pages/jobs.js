@@ -12,7 +12,7 @@ import { SHARE_COLUMNS } from "./accounts.js";
 
 export const STATUS_TABS = {
   RUNNING: "Running",
-  PENDING: "Queued",
+  PENDING: "Pending",
   SUCCEEDED: "Succeeded",
   FAILED: "Failed",
   STOPPED: "Stopped",
