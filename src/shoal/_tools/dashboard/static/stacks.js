@@ -16,6 +16,7 @@ let panel; // That of the task or actor which was opened last.
 
 /** For a page's `render`. Once the work has ended, the panel stays only if it shows something. */
 export function stackPanel(id, isRunning) {
+  if (!id) return null;
   if (panel?.id !== id) panel = { id, element: h(""), answers: {}, pending: new Set() };
   panel.isRunning = isRunning;
   draw(panel);
