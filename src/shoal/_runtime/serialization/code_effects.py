@@ -3,6 +3,7 @@
 `harmless_code.py` decides from that whether work may have a warm worker.
 """
 
+import contextlib
 import dis
 import importlib.util
 import os
@@ -67,8 +68,9 @@ class Effects:
 
     def _read_import(self, index: int) -> None:
         level, names, module = (self._at(at).argval for at in range(index - 2, index + 1))
-        if level and self._package:
-            module = importlib.util.resolve_name("." * level + module, self._package)
+        if level:
+            with contextlib.suppress(ImportError):  # Then the statement itself will fail.
+                module = importlib.util.resolve_name("." * level + module, self._package)
         modules = [module, *(f"{module}.{name}" for name in names or () if name != "*")]
         self.imports += modules
         if self._has_called:
