@@ -109,6 +109,8 @@ class CodeSurvey:
                 effects = _effects_of_file(path, name)
                 top_levels += effects[:1]
                 functions += effects[1:]
+                if any(map(_changes_others, effects)):
+                    break  # That settles it, and reading takes 20 ms for a thousand lines.
                 found += [module for each in effects for module in each.imports]
             elif "." not in name and _file_of(name):
                 unknown_packages.add(name)
