@@ -97,6 +97,9 @@ def test_queued_jobs_wait_and_the_overview_counts_the_same(page, incident, submi
     refs = [stuck.remote() for _ in range(3)]
     eventually(lambda: "as many as it may" in str(rows_named(incident, "throttled")))
     assert len(rows_named(incident, "too-large", "throttled", "stuck")) == 3
+    assert "as many as it may" in incident.machine.shoal(
+        "job", "list", "--array=throttled", "--json"
+    )
     total = sum(row["count"] for row in incident.view("waiting")["rows"])
 
     open_page(page, incident.dashboard, "overview")

@@ -92,6 +92,8 @@ class JobReporter:
             report.place = ahead + 1
             has_rivals = len(self._table.queued_accounts) > 1
             report.message = report.notice = status_text.place_in_queue(ahead, has_rivals)
+            if (runs := job.whole.runs) is not None and not runs.startable_count:
+                report.message = report.notice = status_text.why_throttled(len(runs.active))
         return report
 
     def matching(self, wanted: SubmissionFilter, start: int) -> Iterator[tuple[int, SubmittedJob]]:

@@ -109,7 +109,7 @@ function showStatus() {
   const notices = (shown?.notices ?? []).map((text) => notice(text));
   if (problem) {
     const age = shown ? ` What is shown is from ${dateTime(shown.at)}.` : "";
-    notices.unshift(notice(problem.text + age, "bad"));
+    notices.unshift(notice([problem.text, age, problem.status === "Error" && resetLink()], "bad"));
     showLiveButton(problem.status, "bad");
   } else if (isHeld() && shown) {
     showLiveButton(`Paused at ${dateTime(shown.at)}`, "idle");
@@ -118,6 +118,13 @@ function showStatus() {
   }
   update(document.querySelector("#notices"), notices);
   body.classList.toggle("stale", problem !== null);
+}
+
+/** A parameter that the server refuses may have no control on the screen. */
+function resetLink() {
+  const { id, ...others } = visit.params;
+  const link = h("a", { href: href(visit.name, { id }) }, "Open it without filters.");
+  return Object.keys(others).length > 0 && [" ", link];
 }
 
 function showLiveButton(text, tone) {

@@ -1,6 +1,6 @@
-// The first page: totals, charts and the latest failures.
+// The first page: totals, charts, what has gone wrong lately, and progress.
 
-import { get } from "../api.js";
+import { combined, get } from "../api.js";
 import { chart, rates } from "../chart.js";
 import { h } from "../dom.js";
 import { bytes, number, percent } from "../format.js";
@@ -9,6 +9,7 @@ import { card, empty, gauges, progress, stat, time } from "../parts.js";
 import { table } from "../table.js";
 import { href } from "../url.js";
 import { clusterUtilization } from "../utilization.js";
+import { eventsCard, latestEvents } from "./events.js";
 import { waitingKinds } from "./waiting.js";
 
 const FAILED_TASKS = href("tasks", { state: "FAILED" });
@@ -27,12 +28,13 @@ export const overview = {
   title: "Overview",
   subtitle: "The cluster now. The charts go back up to 15 minutes, to when the dashboard started.",
   icon: "M1.5 8.5h3l2-5 3 9 2-4h3",
-  load: () => get("overview"),
+  load: () => combined(get("overview"), latestEvents({ state: "ERROR" })),
   render: (data) => [
     totals(data),
     charts(data.samples.length ? data.samples : [data.now], data.now.time),
-    functionsCard(data),
+    eventsCard(data.events),
     data.failures.length > 0 && failuresCard(data.failures),
+    functionsCard(data),
     h(
       ".pair",
       card("Reserved", null, gauges(data.now.resources)),
