@@ -30,7 +30,7 @@ _CANNOT_NAME_ITS_CALLS = (SampleOutcome.DUMPED, SampleOutcome.SILENT, SampleOutc
 _NOTES = {
     SampleOutcome.DUMPED: "It does not answer, as happens in a call that holds the GIL.",
     SampleOutcome.SILENT: (
-        "It did not answer, perhaps because a call holds the GIL. Try again, or use py-spy."
+        "It did not answer, as when a call or many threads keep the GIL. Try again, or use py-spy."
     ),
     SampleOutcome.STOPPED: "Its process has been stopped, by SIGSTOP or a native debugger.",
     SampleOutcome.ENDED: "Its process has ended.",

@@ -4,16 +4,13 @@ from collections import defaultdict
 
 import pytest
 
-from shoal._core.agent.stack_sampling import StackSampler
+from shoal._core.agent.stack_sampling import StackSampler, ThreadActivity, is_gil_held_throughout
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import Ping, ProcessStacks, SampleOutcome, SampleStacks
 from shoal._core.protocol.questions import Questions
 
 
 class Dumper:
-    def thread_count(self, process):
-        return 2
-
     def dump(self, process, then):
         then(ProcessStacks(process, SampleOutcome.DUMPED))
 
@@ -34,3 +31,24 @@ def test_a_process_that_sends_no_stacks(answers_pings, outcome):
                 questions.on_answer("worker", message.answer(None))
     (answer,) = outbox["control"]
     assert answer.body == [ProcessStacks("worker", outcome)]
+
+
+IDLE, WAITER = ThreadActivity(0, 0), ThreadActivity(0.0015, 98)
+COMPUTING = ThreadActivity(0.5, 0)
+
+
+@pytest.mark.parametrize(
+    ("threads", "is_held"),
+    [
+        ([COMPUTING, WAITER], True),
+        ([IDLE, WAITER], True),  # It sleeps with the GIL.
+        ([COMPUTING] * 8 + [WAITER] * 40, True),
+        ([COMPUTING, IDLE], False),  # Nobody wants the GIL: the runtime's lock is what is held.
+        ([ThreadActivity(0.25, 50)] * 2, False),
+        ([ThreadActivity(0.012, 96)] * 30 + [WAITER] * 10, False),  # They take turns.
+        ([WAITER] * 500, False),
+        ([], False),
+    ],
+)
+def test_threads_that_take_turns_at_the_gil_are_told_from_one_that_keeps_it(threads, is_held):
+    assert is_gil_held_throughout(threads) == is_held

@@ -1,12 +1,12 @@
 """Gets the stacks of a node's processes, even of one that cannot answer because of the GIL.
 
 A process is asked first. Only if it then answers no ping is it made to dump its stacks from a
-signal's handler. That handler reads the frames without the GIL, which is safe only while no Python
-code is running, and an unanswered ping is the evidence for that.
+signal's handler. That handler reads the frames without the GIL, and can crash the process if Python
+code is running. Many busy threads delay a ping too, so `is_gil_held_throughout` must agree.
 """
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Collection
+from typing import NamedTuple, Protocol
 
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
@@ -18,21 +18,44 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.questions import PendingReply, Questions, ask_all
 
+OBSERVATION_S = 0.5  # For how long the threads of a process are watched before a dump.
+
 _PING_INTERVAL_S = 0.2
+_PING_TIMEOUT_S = 0.5
 _PROFILE_GRACE_S = 3.0  # For a call to let go of the GIL, since a dump would cost the profile.
-_LONGEST_DELAY_S = 5.0  # For a process that answers pings, but has not sent its stacks.
-_SHORTEST_PING_TIMEOUT_S = 1.0
-_LONGEST_PING_TIMEOUT_S = 10.0
-_PING_TIMEOUT_PER_THREAD_S = 0.05  # Each may take its turn at the GIL several times meanwhile.
+_LONGEST_DELAY_S = 12.0  # For a process that runs Python code, but has not sent its stacks.
+
+# A thread that waits for the GIL wakes every 5 ms, and at once goes back to sleep.
+_FEWEST_SLEEPS = 10
+_COSTLIEST_SLEEP_S = 50e-6
+_SHORTEST_TURN_S = 0.001
+_MOST_WAITERS = 100  # With more, their turns are too rare to be told from noise.
+
+
+class ThreadActivity(NamedTuple):
+    """What a thread has done during `OBSERVATION_S`."""
+
+    cpu_s: float
+    sleeps: int
+
+
+def is_gil_held_throughout(threads: Collection[ThreadActivity]) -> bool:
+    """Whether some threads have been waiting for the GIL, and it has not gone round among them."""
+    sleepers = [thread for thread in threads if thread.sleeps >= _FEWEST_SLEEPS]
+    if not 0 < len(sleepers) <= _MOST_WAITERS:
+        return False
+    sleep_cost_s = min(_COSTLIEST_SLEEP_S, *(each.cpu_s / each.sleeps for each in sleepers))
+    working = [
+        each for each in sleepers if each.cpu_s > 3 * sleep_cost_s * each.sleeps + _SHORTEST_TURN_S
+    ]
+    return len(working) <= 1 and len(working) < len(sleepers)  # The holder may sleep now and then.
 
 
 class StackDumper(Protocol):
-    """What the operating system tells of a process, and can make it do."""
+    """Makes a process write its stacks."""
 
-    def thread_count(self, process: str) -> int: ...
-
-    def dump(self, process: str, then: Callable[[ProcessStacks], None]) -> None:
-        """Calls `then` within a few seconds, with the stacks or with why there are none."""
+    def dump(self, process: str, then: Callable[[ProcessStacks | None], None]) -> None:
+        """Calls `then` within a few seconds. None means that Python code may be running."""
 
 
 class StackSampler:
@@ -47,14 +70,16 @@ class StackSampler:
         self._dumper = dumper
 
     def sample(self, peer: str, message: SampleStacks) -> None:
-        found: list[ProcessStacks] = []
+        found: dict[str, ProcessStacks] = {}
+        processes = set(message.processes)
 
         def note(stacks: ProcessStacks) -> None:
-            found.append(stacks)
-            if len(found) == len(message.processes):
-                self._outbox[peer].append(message.answer(found))
+            if stacks.process not in found:  # It may have answered while it was being dumped.
+                found[stacks.process] = stacks
+                if len(found) == len(processes):
+                    self._outbox[peer].append(message.answer(list(found.values())))
 
-        for process in message.processes:
+        for process in sorted(processes):
             self._sample(process, message.duration_s, note)
 
     def _sample(
@@ -68,24 +93,20 @@ class StackSampler:
 
         def ping() -> None:
             if not asked.settled:
-                timeout_s = self._ping_timeout_s(process)
-                ask_all(questions, clock, {process: Ping()}, timeout_s, after_ping)
+                ask_all(questions, clock, {process: Ping()}, _PING_TIMEOUT_S, after_ping)
 
         def after_ping(replies: dict[str, None], silent: list[str]) -> None:
-            if asked.settled:
-                return
-            if silent:
-                questions.abandon(asked)
-                self._dumper.dump(process, then)
-            elif clock.now() > until + _LONGEST_DELAY_S:
-                questions.abandon(asked)
-                then(ProcessStacks(process, SampleOutcome.SILENT))
+            if silent and not asked.settled:
+                self._dumper.dump(process, finish_or_wait)
             else:
+                finish_or_wait(None)
+
+        def finish_or_wait(dumped: ProcessStacks | None) -> None:
+            if dumped is None and clock.now() < until + _LONGEST_DELAY_S:
                 clock.after(_PING_INTERVAL_S, ping)
+            else:
+                questions.abandon(asked)
+                then(dumped or ProcessStacks(process, SampleOutcome.SILENT))
 
         asked = questions.ask(process, SampleProcess(until if duration_s else 0.0), hear)
         clock.after(duration_s + _PROFILE_GRACE_S if duration_s else _PING_INTERVAL_S, ping)
-
-    def _ping_timeout_s(self, process: str) -> float:
-        for_threads_s = _PING_TIMEOUT_PER_THREAD_S * self._dumper.thread_count(process)
-        return min(_SHORTEST_PING_TIMEOUT_S + for_threads_s, _LONGEST_PING_TIMEOUT_S)

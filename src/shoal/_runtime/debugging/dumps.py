@@ -1,8 +1,8 @@
 """For an agent: has a worker that holds the GIL dump its stacks, and reads them.
 
 The worker has registered `faulthandler` for a signal that programs do not use (`worker/main.py`).
-The signal goes to the runtime's own thread, so no system call of the program is interrupted. The
-dump is appended to the file of the worker's gate, whose first line is the id of that thread.
+The signal goes to a thread that is in no system call of the program's, usually the runtime's own.
+The dump is appended to the file of the worker's gate, whose first line is the id of that thread.
 """
 
 import contextlib
@@ -13,16 +13,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from shoal._core.agent.stack_sampling import OBSERVATION_S, ThreadActivity, is_gil_held_throughout
 from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.messages import ProcessStacks, SampleOutcome, Stack
 from shoal._runtime.debugging.frames import program_positions
 from shoal._runtime.debugging.sampling import SAMPLE_INTERVAL_S, describe_place
 from shoal._runtime.linux.threads import (
-    ThreadState,
+    blocked_signals,
     caught_signals,
+    is_stopped,
     signal_thread,
-    thread_count,
-    thread_state,
+    thread_totals,
 )
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.shortages import start_thread
@@ -47,15 +48,9 @@ class SignalDumper:
     def __init__(self, loop: EventLoop, workers: WorkerFiles) -> None:
         self._loop = loop
         self._workers = workers
-        self._waiting: dict[str, list[Callable[[ProcessStacks], None]]] = {}  # By process.
+        self._waiting: dict[str, list[Callable[[ProcessStacks | None], None]]] = {}  # By process.
 
-    def thread_count(self, process: str) -> int:
-        worker = self._workers.pid_and_gate(name_of(process))
-        with contextlib.suppress(OSError):
-            return thread_count(worker[0]) if worker else 0
-        return 0
-
-    def dump(self, process: str, then: Callable[[ProcessStacks], None]) -> None:
+    def dump(self, process: str, then: Callable[[ProcessStacks | None], None]) -> None:
         if process in self._waiting:  # Two dumps at once would be mixed up.
             self._waiting[process].append(then)
             return
@@ -69,22 +64,19 @@ class SignalDumper:
         then(ProcessStacks(process, SampleOutcome.SILENT))
 
     def _dump_in_thread(self, process: str, pid: int, file: int) -> None:
-        found = ProcessStacks(process, SampleOutcome.SILENT)
+        found: ProcessStacks | None = ProcessStacks(process, SampleOutcome.SILENT)
         try:
-            if thread_state(pid, pid) is ThreadState.STOPPED:
-                found.outcome = SampleOutcome.STOPPED
-            elif text := _dump(pid, file):
-                found = ProcessStacks(process, SampleOutcome.DUMPED, parse_dump(text))
+            found = _dump(process, pid, file)
         except (FileNotFoundError, ProcessLookupError):
-            found.outcome = SampleOutcome.ENDED
+            found = ProcessStacks(process, SampleOutcome.ENDED)
         except OSError:
             pass
         finally:
             os.close(file)
-            self._loop.post(self._finish, found)
+            self._loop.post(self._finish, process, found)
 
-    def _finish(self, found: ProcessStacks) -> None:
-        for then in self._waiting.pop(found.process):
+    def _finish(self, process: str, found: ProcessStacks | None) -> None:
+        for then in self._waiting.pop(process):
             then(found)
 
 
@@ -102,23 +94,42 @@ def parse_dump(text: str) -> list[Stack]:
     return stacks
 
 
-def _dump(pid: int, file: int) -> str:
-    """Empty if the worker cannot safely be made to write its stacks."""
+def _dump(process: str, pid: int, file: int) -> ProcessStacks | None:
+    if is_stopped(pid):
+        return ProcessStacks(process, SampleOutcome.STOPPED)
     header, is_whole, _ = os.pread(file, _LONGEST_HEADER, 0).partition(b"\n")
     if not is_whole or not _has_our_handler(pid):
-        return ""
-    thread, start = int(header), len(header) + 1
+        return ProcessStacks(process, SampleOutcome.SILENT)
+    start = len(header) + 1
     os.ftruncate(file, start)
-
-    def is_asleep() -> bool:
-        return thread_state(pid, thread) is ThreadState.SLEEPING
-
-    # If it never sleeps, it lacks a core and not the GIL, and Python code may well be running.
-    if not _wait_until(is_asleep):
-        return ""
+    threads = _observe_threads(pid)
+    if not is_gil_held_throughout(threads.values()) or not _has_our_handler(pid):
+        return None
+    # A main thread that only computes has no system call to interrupt. And while it runs the
+    # handler, it cannot return from its call and change the frames that are being read.
+    main = threads.get(pid)
+    is_computing = main is not None and main.cpu_s > 0 and not main.sleeps
+    thread = pid if is_computing else int(header)
     signal_thread(pid, thread, STACK_DUMP_SIGNAL)
-    _wait_until(lambda: os.fstat(file).st_size > start and is_asleep())
-    return os.pread(file, os.fstat(file).st_size, start).decode(errors="replace")
+
+    def is_written() -> bool:
+        has_begun = os.fstat(file).st_size > start
+        return has_begun and STACK_DUMP_SIGNAL not in blocked_signals(pid, thread)
+
+    if not _wait_until(is_written):
+        return ProcessStacks(process, SampleOutcome.SILENT)
+    text = os.pread(file, os.fstat(file).st_size, start).decode(errors="replace")
+    return ProcessStacks(process, SampleOutcome.DUMPED, parse_dump(text))
+
+
+def _observe_threads(pid: int) -> dict[int, ThreadActivity]:
+    before = thread_totals(pid)
+    time.sleep(OBSERVATION_S)
+    activity = {}
+    for thread, (cpu_s, sleeps) in thread_totals(pid).items():
+        cpu_before_s, sleeps_before = before.get(thread, (0.0, 0))
+        activity[thread] = ThreadActivity(cpu_s - cpu_before_s, sleeps - sleeps_before)
+    return activity
 
 
 def _has_our_handler(pid: int) -> bool:

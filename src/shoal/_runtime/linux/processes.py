@@ -91,7 +91,7 @@ def pending_signals(pid: int) -> set[int]:
     return signal_set(pid, b"ShdPnd")
 
 
-def signal_set(pid: int, field: bytes) -> set[int]:
+def signal_set(pid: int | str, field: bytes) -> set[int]:
     """One of the masks in /proc/PID/status."""
     with open(f"/proc/{pid}/status", "rb") as status:
         (mask,) = [int(line.split()[1], 16) for line in status if line.startswith(field)]

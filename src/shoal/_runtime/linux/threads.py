@@ -1,34 +1,41 @@
 """What /proc says about the threads of another process, and how to signal just one of them."""
 
+import contextlib
 import ctypes
-import enum
 import errno
 import os
+import re
 
 from shoal._runtime.linux.libc import LIBC, last_error
 from shoal._runtime.linux.processes import signal_set, stat_fields
 
 # glibc has a function for this system call only since 2.30.
 _SYS_TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250, "s390x": 241}
+_SLEEPS = re.compile(rb"^voluntary_ctxt_switches:\s*(\d+)", re.MULTILINE)
 
 
-class ThreadState(enum.Enum):
-    """What the kernel is doing with a thread."""
-
-    SLEEPING = enum.auto()
-    STOPPED = enum.auto()
-    OTHER = enum.auto()
+def is_stopped(pid: int) -> bool:
+    return stat_fields(pid)[0] in (b"T", b"t")
 
 
-_STATES = {b"S": ThreadState.SLEEPING, b"T": ThreadState.STOPPED, b"t": ThreadState.STOPPED}
+def thread_totals(pid: int) -> dict[int, tuple[float, int]]:
+    """For each thread, its CPU seconds and how often it has gone to sleep."""
+    totals = {}
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        folder = f"/proc/{pid}/task/{thread}"
+        with (
+            contextlib.suppress(FileNotFoundError, ProcessLookupError),  # It has ended.
+            open(f"{folder}/schedstat", "rb") as times,
+            open(f"{folder}/status", "rb") as status,
+        ):
+            if sleeps := _SLEEPS.search(status.read()):
+                totals[int(thread)] = int(times.read().split()[0]) / 1e9, int(sleeps[1])
+    return totals
 
 
-def thread_state(pid: int, thread: int) -> ThreadState:
-    return _STATES.get(stat_fields(f"{pid}/task/{thread}")[0], ThreadState.OTHER)
-
-
-def thread_count(pid: int) -> int:
-    return len(os.listdir(f"/proc/{pid}/task"))
+def blocked_signals(pid: int, thread: int) -> set[int]:
+    """Those that a thread has masked, or whose handler it is running."""
+    return signal_set(f"{pid}/task/{thread}", b"SigBlk")
 
 
 def caught_signals(pid: int) -> set[int]:
