@@ -69,12 +69,13 @@ def utilization_totals(measurements: Mapping[str, NodeUtilization], live_nodes: 
 def utilization_row(node: NodeUtilization, age_s: float) -> Row:
     """The figures of the node as a whole. `own` are those of its own processes."""
     traffic, network = node.disk_traffic, node.network
+    sizes = [each.memory for each in node.processes]
     return {
         "age_s": age_s,
         "interval_s": node.interval_s,
         "machine": node.machine,
         "cpu": _level_row(node.cpu) | {"own": _sum([each.cpus for each in node.processes])},
-        "memory": _level_row(node.memory) | {"own": _sum([each.memory for each in node.processes])},
+        "memory": _level_row(node.memory) | {"own": None if None in sizes else _sum(sizes)},
         "disks": [
             {"folder": disk.folder, "used": disk.used, "total": disk.used + disk.free}
             for disk in node.disks

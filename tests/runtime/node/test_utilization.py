@@ -1,6 +1,8 @@
 """What a node measures of its machine and its processes, on files and tables that stand in."""
 
+import mmap
 import os
+from types import SimpleNamespace
 
 import pytest
 from support import run_python
@@ -8,7 +10,8 @@ from support import run_python
 from shoal._core.protocol.messages.utilization import ProcessRole, Scope
 from shoal._runtime.linux import counters
 from shoal._runtime.linux.counters import CpuTicks, ProcessStat
-from shoal._runtime.node.utilization import processes
+from shoal._runtime.linux.process_memory import memory_shares
+from shoal._runtime.node.utilization import process_memory, processes
 from shoal._runtime.node.utilization.machine import MachineCounters, MachineMeter
 from shoal._runtime.node.utilization.processes import (
     Charge,
@@ -111,8 +114,8 @@ def test_traffic_that_passes_several_devices_counts_once(tmp_path):
     assert counters.network_counters(str(tmp_path)) == (700, 900, True)
 
 
-def stat(parent=0, group=0, session=0, start=0, own=0, reaped=0):
-    return ProcessStat(parent, group, session, start, own, reaped, is_zombie=False)
+def stat(parent=0, group=0, session=0, start=0, own=0, reaped=0, pages=0):
+    return ProcessStat(parent, group, session, start, own, reaped, pages, is_zombie=False)
 
 
 def test_each_process_is_charged_once_and_another_node_not_at_all(monkeypatch):
@@ -157,6 +160,33 @@ def test_cpu_time_is_counted_when_it_is_used(charge, before, after, ticks):
     readings = [
         ProcessCounters({charge: ProcessTree(stats, None)}, stats) for stats in (before, after)
     ]
-    measured = processes.measure_processes(*readings, interval_s=1)[charge]
+    measured = processes.measure_processes(*readings, shares={}, interval_s=1)[charge]
     assert measured.cpus == ticks / counters.TICKS_PER_S
-    assert measured.read_per_s is None
+    assert (measured.read_per_s, measured.memory) == (None, None)
+
+
+def test_with_many_processes_memory_is_read_in_turns_and_never_outdated(monkeypatch):
+    read = []
+
+    def memory_shares(pid):
+        read.append(pid)
+        return pid, pid
+
+    monkeypatch.setattr(process_memory, "memory_shares", memory_shares)
+    monkeypatch.setattr(process_memory, "time", SimpleNamespace(monotonic=lambda: 0.3 * len(read)))
+    stats = {pid: stat(pages=1000 * pid) for pid in range(1, 6)}
+    reader = process_memory.ProcessMemoryReader()
+    assert sorted(reader.read(stats)) == [3, 4, 5]
+    assert sorted(reader.read(stats)) == [1, 2, 3, 4, 5]
+    assert read == [5, 4, 3, 2, 1, 5]
+    grown = {pid: stat(pages=2000 * pid) for pid in stats}
+    assert sorted(reader.read(grown)) == [3, 4, 5]
+
+
+def test_shared_memory_of_a_processs_own_counts_for_it():
+    before, _ = memory_shares(os.getpid())
+    with mmap.mmap(-1, 64 * MIB) as shared:
+        for _ in range(64):
+            shared.write(bytes(MIB))
+        held, resident = memory_shares(os.getpid())
+    assert before + 50 * MIB < held <= resident

@@ -19,6 +19,7 @@ _SESSION = 3
 _OWN_TIMES = slice(11, 13)
 _CHILDREN_TIMES = slice(13, 15)
 _START_TIME = 19
+_RESIDENT_PAGES = 21
 
 
 class CpuTicks(NamedTuple):
@@ -46,6 +47,7 @@ class ProcessStat(NamedTuple):
     start_time: int
     own_ticks: int
     reaped_ticks: int  # Of the children that it has waited for.
+    resident_pages: int
     is_zombie: bool
 
 
@@ -129,6 +131,7 @@ def process_stats() -> dict[int, ProcessStat]:
             start_time=int(fields[_START_TIME]),
             own_ticks=sum(map(int, fields[_OWN_TIMES])),
             reaped_ticks=sum(map(int, fields[_CHILDREN_TIMES])),
+            resident_pages=int(fields[_RESIDENT_PAGES]),
             is_zombie=fields[_STATE] == b"Z",
         )
     return stats

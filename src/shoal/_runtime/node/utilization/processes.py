@@ -7,7 +7,6 @@ from typing import NamedTuple
 from shoal._core.protocol.messages.utilization import ProcessRole, ProcessUtilization
 from shoal._runtime.linux import counters
 from shoal._runtime.linux.counters import ProcessStat
-from shoal._runtime.linux.process_memory import memory_shares
 from shoal._runtime.linux.processes import command_line, initial_variable
 from shoal._runtime.node.config import WORKER_VARIABLE
 
@@ -44,6 +43,9 @@ class ProcessTree(NamedTuple):
 class ProcessCounters(NamedTuple):
     trees: dict[Charge, ProcessTree]
     all_stats: dict[int, ProcessStat]  # Also of processes that are not the node's.
+
+    def node_stats(self) -> dict[int, ProcessStat]:
+        return {pid: stat for tree in self.trees.values() for pid, stat in tree.stats.items()}
 
 
 def read_processes(known: NodeProcesses) -> ProcessCounters:
@@ -109,14 +111,19 @@ def _charge_of_child(
 
 
 def measure_processes(
-    before: ProcessCounters, after: ProcessCounters, interval_s: float
+    before: ProcessCounters,
+    after: ProcessCounters,
+    shares: dict[int, tuple[int, int] | None],
+    interval_s: float,
 ) -> dict[Charge, ProcessUtilization]:
+    """`shares` are those of a `ProcessMemoryReader`."""
     measured = {}
     for charge, tree in after.trees.items():
         live = [pid for pid, stat in tree.stats.items() if not stat.is_zombie]
         if not live:
             continue
-        memory, resident = _sum_pairs(map(memory_shares, live)) or (None, None)
+        sizes = _sum_pairs(map(shares.get, live)) if shares.keys() >= set(live) else None
+        memory, resident = sizes or (None, None)
         read_per_s, written_per_s = _disk_rates(charge, before, tree, interval_s)
         measured[charge] = ProcessUtilization(
             role=charge.role,

@@ -19,6 +19,7 @@ from shoal._core.protocol.messages.utilization import (
 from shoal._runtime.linux.processes import boot_id
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.node.utilization import machine
+from shoal._runtime.node.utilization.process_memory import ProcessMemoryReader
 from shoal._runtime.node.utilization.processes import (
     Charge,
     NodeProcesses,
@@ -58,6 +59,7 @@ class UtilizationSampler:
         self._folders = folders
         self._gpu_count = gpu_count
         self._machine = machine.MachineMeter()
+        self._process_memory = ProcessMemoryReader()
         self._last: _Reading | None = None
 
     def start(self, then: WhenMeasured) -> None:
@@ -87,7 +89,8 @@ class UtilizationSampler:
         time.sleep(max(0.0, before.time + _SHORTEST_INTERVAL_S - time.monotonic()))
         after = self._last = self._read(known)
         interval_s = after.time - before.time
-        processes = measure_processes(before.processes, after.processes, interval_s)
+        shares = self._process_memory.read(after.processes.node_stats())
+        processes = measure_processes(before.processes, after.processes, shares, interval_s)
         gpus = self._measure_gpus(processes, after.processes, interval_s) if self._gpu_count else []
         memory, machine_memory = self._machine.memory()
         return NodeUtilization(
@@ -114,11 +117,10 @@ class UtilizationSampler:
         interval_s: float,
     ) -> list[GpuUtilization]:
         """Also fills in what each of `processes` uses of them."""
-        from shoal._runtime.node.utilization.gpus import read_gpus, total_of  # NVML's is large.
+        from shoal._runtime.node.utilization.gpus import read_gpus, total_of  # Only for GPUs.
 
         since = time.time() - max(interval_s, 2 * _GPU_SAMPLE_PERIOD_S)
-        node_pids = {pid for tree in counters.trees.values() for pid in tree.stats}
-        readings = read_gpus(self._gpu_count, since, node_pids)
+        readings = read_gpus(self._gpu_count, since, counters.node_stats())
         for charge, process in processes.items():
             pids = counters.trees[charge].stats
             process.gpu_memory = total_of(pids, [each.memory_by_pid for each in readings])

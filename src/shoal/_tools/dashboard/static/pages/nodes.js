@@ -53,9 +53,9 @@ function nodeCard(node) {
     node.state === "ALIVE" && [
       h("h2", reservedTitle(node)),
       gauges(node.reserved),
-      gpuList(node.gpus),
       h("h2", "Used"),
       nodeUtilization(node.utilization),
+      gpuList(node.gpus),
     ],
   );
   element.dataset.key = node.node_id;
