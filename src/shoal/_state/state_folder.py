@@ -9,6 +9,7 @@ import os
 import time
 from collections import defaultdict
 from functools import cached_property
+from typing import cast
 
 from shoal._core.control.events import EventStore
 from shoal._core.control.records import SavedHead
@@ -75,7 +76,7 @@ class StateFolder:
 
     def ask(self, question: Question[ReplyT]) -> ReplyT:
         if isinstance(question, QueryCluster):  # No node is there to be asked.
-            return decode_reply(question, question.answer(ClusterReport([], [])))
+            return cast(ReplyT, ClusterReport([], []))
         router = self._events if isinstance(question, ListEvents) else self._service
         question.number = 1
         router.handlers[type(question)](_ASKER, question)

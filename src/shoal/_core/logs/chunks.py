@@ -56,7 +56,7 @@ def may_hold_task(chunk: LogChunk, task: TaskId) -> bool:
     """It is certain unless the chunk is a gap that does not name its tasks."""
     if chunk.tasks is not None:
         return task in chunk.tasks
-    return chunk.gap is not None or task in chunk.data
+    return chunk.gap is not None or bytes(task) in chunk.data
 
 
 def join_chunks(chunks: Sequence[LogChunk]) -> LogChunk:

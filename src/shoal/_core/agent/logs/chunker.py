@@ -39,7 +39,7 @@ class Chunker:
         if piece.is_stderr not in self._screens and text.endswith("\n") and is_plain(text):
             self._append(piece)
             return
-        screen, last = self._screens.pop(piece.is_stderr, None) or (Screen(), piece)
+        screen, last = self._screens.pop(piece.is_stderr, (Screen(), piece))
         # An actor's bar may be redrawn by one call after another. Any other line is one task's.
         if last.task != piece.task and not (self.source.actor_id and not is_plain(text)):
             self._append(last._replace(text=screen.finish()))
