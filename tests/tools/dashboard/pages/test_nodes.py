@@ -181,6 +181,7 @@ def test_nothing_is_shown_as_fact_of_a_node_that_does_not_answer(page, frozen):
     with ThreadPoolExecutor() as pool:  # Each waits for the node.
         status = pool.submit(frozen.machine.shoal, "status")
         objects = pool.submit(frozen.dashboard.view, "objects")
+        jobs = pool.submit(frozen.dashboard.view, "jobs")
         metrics = pool.submit(scrape, frozen.dashboard)
         open_page(page, frozen.dashboard, "nodes?q=frozen")
         shows(page, "Not answering", "Reserved, when it last reported", "Holders unknown")
@@ -191,6 +192,7 @@ def test_nothing_is_shown_as_fact_of_a_node_that_does_not_answer(page, frozen):
     )
     assert "That of 1 node is unknown" in status.result()
     assert [row["place"] for row in objects.result()["rows"]] == ["unknown"]
+    assert any("What jobs hold on nodes" in each for each in jobs.result()["notices"])
     up = re.findall(r'^shoal_node_up{IsHeadNode="(\w+)".* (\S+)$', metrics.result(), re.MULTILINE)
     assert sorted(up) == [("false", "0.0"), ("true", "1.0")]
     assert len(re.findall("^ray_node_mem_used{", metrics.result(), re.MULTILINE)) == 1

@@ -37,9 +37,7 @@ def jobs(cluster: StateReader, query: Query) -> Row:
     left = one_page(ended, query, lambda job: "", _DRIVER_SORT_KEYS, prefix="left_")
     left["rows"] = [driver_row(cluster, job) for job in left["rows"]]
     snapshot = leases_snapshot()
-    if silent := [
-        short_id(node.node_id) for agent, node in snapshot.nodes.items() if agent in snapshot.silent
-    ]:
+    if silent := [short_id(node_id) for node_id in snapshot.members if node_id in snapshot.silent]:
         names = phrases.listing(silent)
         cluster.gaps.append(f"What jobs hold on nodes that did not answer is left out: {names}.")
     shares, submitted = job_shares(snapshot), _page_of_submissions(cluster, wanted, query)

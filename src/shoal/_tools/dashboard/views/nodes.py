@@ -6,8 +6,9 @@ from shoal._core.protocol.messages import NodeRecord
 from shoal._core.scheduling.resources import STORE
 from shoal._state.node_details import NodeDetails
 from shoal._state.reader import Row, StateReader
+from shoal._state.sorting import SortKeys
 from shoal._tools.dashboard.views.base import Query, View
-from shoal._tools.dashboard.views.paging import SortKeys, one_page
+from shoal._tools.dashboard.views.paging import one_page
 
 
 def nodes(cluster: StateReader, query: Query) -> Row:

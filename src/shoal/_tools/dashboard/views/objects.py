@@ -3,8 +3,9 @@
 from shoal._state.objects import memory_rows, memory_totals
 from shoal._state.reader import Row, StateReader
 from shoal._state.search import object_search
+from shoal._state.sorting import SortKeys
 from shoal._tools.dashboard.views.base import Query, View
-from shoal._tools.dashboard.views.paging import SortKeys, one_page
+from shoal._tools.dashboard.views.paging import one_page
 
 _SORT_KEYS: SortKeys[Row] = {
     "size": lambda row: row["size"],
