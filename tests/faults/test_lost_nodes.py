@@ -21,6 +21,7 @@ from shoal._core.owner import lineage
 from shoal.exceptions import ObjectLostError, ObjectReconstructionFailedError
 from shoal.util import placement_group, placement_group_table
 from shoal.util.scheduling_strategies import PlacementGroupSchedulingStrategy as InGroup
+from shoal.util.state import list_cluster_events
 
 
 @pytest.fixture
@@ -238,6 +239,8 @@ def test_a_frozen_node_is_declared_dead_fenced_and_rejoins_as_a_new_one(boot, cl
     assert not record_of(slow)["Alive"]
     where = ray.remote(label_selector={"it": "is"})(lambda: ray.get_runtime_context().get_node_id())
     assert ray.get(where.remote(), timeout=30) != slow.node_id
+    own = [("node_id", "=", slow.node_id), ("kind", "=", "NODE_REJOINING")]
+    eventually(lambda: len(list_cluster_events(filters=own)) == 1)  # Recorded when it was fenced.
 
 
 def test_a_node_whose_workers_hold_the_gil_for_longer_than_the_timeout_stays(boot):

@@ -20,6 +20,7 @@ from shoal.sim.engine.world import World
 from shoal.sim.processes.submission import submit
 from shoal.sim.programs.driver import Driver
 from shoal.sim.task_script import TaskScript
+from shoal.util.state import list_cluster_events
 
 
 def test_ten_times_the_store_passes_through_and_its_files_go(start, tmp_path):
@@ -91,6 +92,9 @@ def test_an_actor_that_is_killed_for_memory_says_so(start, monkeypatch):
     with pytest.raises(ray.exceptions.OutOfMemoryError) as caught:
         ray.get(Counter.remote().__ray_call__.remote(lambda _: time.sleep(600)), timeout=30)
     assert isinstance(caught.value, ray.exceptions.RayActorError)
+    eventually(lambda: list_cluster_events(filters=[("kind", "=", "OUT_OF_MEMORY")]))
+    (event,) = list_cluster_events(filters=[("kind", "=", "OUT_OF_MEMORY")])
+    assert "for lack of memory" in event.message and "top memory users" in event.message
 
 
 def test_idle_workers_go_first_then_retriable_tasks_then_the_others_then_actors():

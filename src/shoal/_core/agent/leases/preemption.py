@@ -73,7 +73,7 @@ class Preemptor:
         else:
             self._revoker.revoke(lease, cause="preempted", is_preempted=True)
             self._revoker.interrupt_task(lease, grace_s, cause="preempted")
-        if lease.state is LeaseState.STOPPING:  # Otherwise nothing was running.
+        if lease.state is not LeaseState.RELEASED:  # Otherwise nothing was running.
             text = (
                 f"A worker that runs {lease.describe_work()}, at priority "
                 f"{lease.request.priority}, is preempted, with {grace_s:g} s of grace. {cause}"
