@@ -4,12 +4,14 @@ import asyncio
 import bdb
 import json
 import linecache
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 from debugging_tools import command, live_cluster, wait_for_file  # noqa: F401
+from forwarding import Forward
 from support import eventually, run_python
 
 import shoal
@@ -206,3 +208,40 @@ def test_the_end_of_a_driver_ends_what_it_left_paused(live_cluster):  # noqa: F8
     assert done.stderr.count("is paused at a breakpoint") == 4
     assert "Waiting" not in done.stderr and "Traceback" not in done.stderr
     paused(0)
+
+
+def test_a_driver_and_a_debugger_that_have_only_the_heads_port(live_cluster, tmp_path):  # noqa: F811
+    forward = Forward(live_cluster.address)
+    token_file = os.path.join(live_cluster.head_node.get_session_dir_path(), "token")
+    (tmp_path / "app.py").write_text(
+        f"""if True:
+        import linecache, os, subprocess, sys, time, shoal
+
+        shoal.init("ray://{forward.address}")
+        linecache.getlines(__file__)
+        os.unlink(__file__)
+
+        @shoal.remote
+        def far(x):
+            breakpoint()
+            return x  # its line
+
+        ref = far.remote(1)
+        while shoal.explain(ref).reason != "breakpoint":
+            time.sleep(0.05)
+        for name in "stack", "debug":
+            command = [sys.executable, "-m", "shoal", name, "--address", "ray://{forward.address}"]
+            subprocess.run(command, input=b"0\\nx = 'changed'\\ncontinue\\n", check=True)
+        print(shoal.get(ref))
+        """
+    )
+    variables = {**os.environ, "SHOAL_TOKEN_FILE": token_file, "SHOAL_TMPDIR": str(tmp_path)}
+    try:
+        done = subprocess.run(
+            [sys.executable, tmp_path / "app.py"], env=variables, capture_output=True, text=True
+        )
+    finally:
+        forward.cut()
+    assert done.stdout.endswith("changed\n"), done.stderr
+    assert done.stdout.count("# its line") == 2 and "subprocess.run(command" in done.stdout
+    assert f"--address {forward.address}" in done.stderr

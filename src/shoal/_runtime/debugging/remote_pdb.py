@@ -4,6 +4,7 @@ It shows and stops in the program's frames only, and lets go of the thread when 
 Several coroutines of one event loop may each have one, and share the thread's trace function.
 """
 
+import ctypes
 import dis
 import pdb
 import sys
@@ -174,6 +175,12 @@ class RemotePdb(pdb.Pdb):
 
     def precmd(self, line: str) -> str:
         return "continue" if self._terminal.is_cancelled else super().precmd(line)
+
+    def default(self, line: str) -> None:
+        """Before Python 3.13, `where` and `up` would undo an assignment to a local variable."""
+        super().default(line)
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self.curframe), 0)
 
     def lookupmodule(self, filename: str) -> str | None:
         """Lets `break script.py:12` name a file of the stack that is not on this node."""
