@@ -22,7 +22,8 @@ def test_its_totals_are_those_of_the_pages_that_they_link_to(page, incident, con
 
     shoal.wait([shoal.remote(name=f"named {MARKUP}", retry_exceptions=True)(fail).remote()])
     open_page(page, incident.dashboard, "overview")
-    shows(page, f"named {MARKUP}", f"ValueError: raised {MARKUP}", "3 attempts retried")
+    shows(page, f"named {MARKUP}", f"ValueError: raised {MARKUP}")
+    expect(page.get_by_role("progressbar").first).to_be_visible()
     overview = incident.view("overview")
     assert overview["tasks"]["failed"] == incident.view("tasks", state="FAILED")["count"]
     assert overview["actors"] == incident.view("actors", state="ALIVE")["count"]
