@@ -1,10 +1,11 @@
 """Actors as rows, under the names of Ray's fields."""
 
-from shoal._core.ids import ActorId, job_of
+from shoal._core.ids import ActorId, job_of, short_id
 from shoal._core.protocol.messages import (
     ActorProfile,
     ActorState,
     ErrorSummary,
+    NodeRecord,
     ProfileActors,
     StatePart,
     StateQuery,
@@ -77,13 +78,17 @@ def _actor_row(cluster: StateReader, actor: ActorProfile) -> Row:
             "reason": actor.death_reason,
             **{key: row[key] for key in ("actor_id", "class_name", "name", "pid")},
         }
-        row["death_summary"] = redact_error(_death_summary(actor, actor.death), environment)
+        summary = _death_summary(actor, actor.death, cluster.node_of(worker))
+        row["death_summary"] = redact_error(summary, environment)
         row["death_cause"] = {"actor_died_error_context": context}
     return row
 
 
-def _death_summary(actor: ActorProfile, death: ErrorSummary) -> str:
+def _death_summary(actor: ActorProfile, death: ErrorSummary, node: NodeRecord | None) -> str:
     """Why it died, in one line, and without the words that only name the actor."""
     info = actor.info
     name = f"Actor {info.class_name} ({info.name or info.actor_id.hex()})"
-    return death.headline.removeprefix(f"{death.kind}: {name}: ")
+    summary = death.headline.removeprefix(f"{death.kind}: {name}: ")
+    if node is None:
+        return summary
+    return summary.replace(node.view.node_id, f"{node.info.name} ({short_id(node.view.node_id)})")

@@ -1,6 +1,7 @@
 """What the control service has not kept, in the sentences that go with lists and pages."""
 
 import time
+from collections import Counter
 
 from shoal._core.protocol.messages import HISTORY_LIMIT, HistoryGaps, TaskOutcome
 from shoal._core.scheduling import phrases
@@ -16,21 +17,20 @@ def about_totals(gaps: HistoryGaps) -> list[str]:
 
 
 def about_attempts(gaps: HistoryGaps) -> list[str]:
-    unlisted = gaps.unlisted_attempts
-    if not unlisted:
-        return about_totals(gaps)
-    parts = [f"{unlisted[each]:,} {each.lower()}" for each in TaskOutcome if each in unlisted]
-    text = (
-        f"The history keeps the latest {HISTORY_LIMIT:,} attempts and each function's latest "
-        f"failures. {sum(unlisted.values()):,} older ones have been dropped ({', '.join(parts)}), "
-        "and are still counted in the totals."
-    )
-    if gaps.restarted_at:
-        text = (
-            f"The head restarted at {_date(gaps.restarted_at)}, which only failures, their retries "
-            f"and the totals outlast. {text}"
+    notices = []
+    if earlier := gaps.unlisted_at_restart:
+        which = "Failures" if earlier.keys() == {TaskOutcome.FINISHED} else "The latest failures"
+        notices.append(
+            f"The head restarted at {_date(gaps.restarted_at)}. {which} were kept. Other attempts "
+            f"from before then are counted, but no longer listed: {_by_outcome(earlier)}."
         )
-    return [text, *about_totals(gaps)]
+    if later := Counter(gaps.unlisted_attempts) - Counter(earlier):
+        notices.append(
+            f"The history keeps the latest {HISTORY_LIMIT:,} attempts, and each function's latest "
+            f"failures. {later.total():,} older ones have been dropped, and are only counted: "
+            f"{_by_outcome(later)}."
+        )
+    return notices + about_totals(gaps)
 
 
 def about_actors(gaps: HistoryGaps) -> list[str]:
@@ -44,6 +44,10 @@ def about_programs(gaps: HistoryGaps) -> list[str]:
         return []
     programs = phrases.counted(gaps.forgotten_programs, "program")
     return [f"The list lacks {programs} that ended earlier."]
+
+
+def _by_outcome(counts: dict[TaskOutcome, int]) -> str:
+    return ", ".join(f"{counts[each]:,} {each.lower()}" for each in TaskOutcome if each in counts)
 
 
 def _date(unix_time: float) -> str:

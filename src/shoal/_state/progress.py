@@ -30,7 +30,10 @@ RERUN_COLUMNS = ("retried", "preempted")
 def function_progress(
     cluster: StateReader, job_id: str = "", with_internal: bool = False
 ) -> list[Row]:
-    """A row for each name, of the cluster or of one job. Those with work left come first."""
+    """A row for each name, of the cluster or of one job.
+
+    Those with work left come first, then those with failures, then the others by size.
+    """
     counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for job, kind, column, count in _not_in_totals(cluster):
         if job_id in ("", job) and (with_internal or not kind.is_internal):
@@ -41,7 +44,7 @@ def function_progress(
             counts[key.name][key.outcome.lower()] += count
     cluster.notices += history_notices.about_totals(cluster.history_gaps)
     rows = [_row(name, each) for name, each in counts.items()]
-    return sorted(rows, key=lambda row: (not row["running"] + row["waiting"], -row["total"]))
+    return sorted(rows, key=_rank)
 
 
 def job_progress(cluster: StateReader) -> dict[str, Row]:
@@ -89,6 +92,12 @@ def _not_in_totals(cluster: StateReader) -> Iterator[tuple[str, TaskKind, str, i
     for actor in cluster.actors.values():
         if actor.has_failed and (creation := creation_of(actor)).outcome is TaskOutcome.FAILED:
             yield creation.job_id, creation.kind, "failed", 1
+
+
+def _rank(row: Row) -> tuple[bool, bool, int]:
+    has_ended = row["running"] + row["waiting"] == 0
+    has_succeeded = row["failed"] + row["lost"] == 0
+    return has_ended, has_succeeded, -row["total"]
 
 
 def _row(name: str, counts: Counter[str]) -> Row:

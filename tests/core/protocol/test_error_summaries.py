@@ -36,4 +36,4 @@ def test_the_runtimes_wrappers_are_looked_through():
     constructor = summarize_error(as_actor_death(raised(ValueError("a\nb")), "id"))
     assert constructor.headline == "ValueError: a" and constructor.raised_by_constructor
     argument = summarize_error(as_argument_error(pickle.dumps(WorkerCrashedError("Why.")), "f"))
-    assert argument.exception == "WorkerCrashedError" and argument.headline.endswith("Why.")
+    assert argument.headline == "WorkerCrashedError: Why."

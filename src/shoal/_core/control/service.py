@@ -184,6 +184,7 @@ class ControlService:
     def on_get_history_gaps(self, peer: str, message: GetHistoryGaps) -> None:
         gaps = HistoryGaps(
             unlisted_attempts=self.task_events.unlisted(),
+            unlisted_at_restart=self.task_events.unlisted_at_restart,
             forgotten_actors=self.actors.dead.forgotten,
             forgotten_programs=self.jobs.forgotten,
             restarted_at=self.task_events.restarted_at,

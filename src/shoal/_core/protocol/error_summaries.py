@@ -9,7 +9,7 @@ from typing import Any
 from shoal._core.protocol.messages import ErrorSummary
 from shoal._core.protocol.wrapped_errors import argument_error
 from shoal._support.pickle_names import ENTRY_POINTS
-from shoal.exceptions import ActorDiedError, RayError, RayTaskError, _revive
+from shoal.exceptions import ActorDiedError, RayError, RayTaskError, WorkerCrashedError, _revive
 
 LONGEST_TEXT = 4096
 _LONGEST_HEADLINE = 1000
@@ -51,6 +51,8 @@ def _root_cause(error: Any) -> tuple[str, str]:
         return RayTaskError.__name__, ""
     if isinstance(error, ActorDiedError) and error.detail:
         return type(error).__name__, error.detail
+    if isinstance(error, WorkerCrashedError):  # Its opening sentence only repeats its class.
+        return type(error).__name__, str(error).removeprefix(error._opening) or str(error)
     return type(error).__name__, str(error)
 
 

@@ -70,6 +70,7 @@ class TaskEventStore:
         self._unanswered: list[tuple[str, AddTaskEvents]] = []
         self._save_soon = Debounce(clock, self._save, _SAVE_INTERVAL_S)
         self.restarted_at = clock.date() if is_restart else 0.0
+        self.unlisted_at_restart = self.unlisted()
         # Only the state of a version that saved no history lacks this record after a restart.
         saved_start = records.restore("history start", float)
         self.counted_since = saved_start.get("", self.restarted_at)

@@ -178,6 +178,7 @@ class HistoryGaps(Part):
     """What the control service has not kept."""
 
     unlisted_attempts: dict[TaskOutcome, int]  # These are still in the totals.
+    unlisted_at_restart: dict[TaskOutcome, int]  # Those of them that were gone at the last one.
     forgotten_actors: int
     forgotten_programs: int
     restarted_at: float  # 0 if the service has never been restarted.

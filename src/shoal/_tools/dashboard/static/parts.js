@@ -20,9 +20,12 @@ const WORDING = {
 };
 const FIRST_RESOURCES = ["CPU", "GPU", "memory", "object_store_memory"];
 
-export function badge(state) {
-  const tone = Object.keys(TONES).find((key) => TONES[key].includes(state)) ?? "warn";
+export function badge(state, tone = toneOf(state)) {
   return h(`span.badge.${tone}`, { title: state }, WORDING[state] ?? words(state));
+}
+
+function toneOf(state) {
+  return Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "warn";
 }
 
 /** `extra` goes beside the title. */

@@ -4,12 +4,12 @@ import { h } from "./dom.js";
 import { dateTime, duration, nodeName } from "./format.js";
 import { href } from "./url.js";
 
-const GUTTER = 260;
+const WIDEST_GUTTER = 260; // For the workers' names.
 const AXIS = 26;
 const ROW = 24;
 const TALLEST = 8000; // With very many workers, rows get thinner.
 const NARROWEST_SPAN = 50;
-const COLOURS = ["#1b9aa5", "#7f62d9", "#3f7fe0", "#c98a1b", "#3aa165", "#b85fb0", "#6f8496", "#8a9a22"];
+const COLOURS = ["#1b9aa5", "#7f62d9", "#3f7fe0", "#4f5bb5", "#3aa165", "#b85fb0", "#6f8496", "#8a9a22"];
 export const OUTCOME_COLOURS = { "Failed or lost": "#e0485a", "Retried or preempted": "#f0852d" };
 const [FAILED, RERUN] = Object.values(OUTCOME_COLOURS);
 
@@ -49,16 +49,17 @@ export class Tracks {
   #end = 1;
   #window = null; // [from, to], or null for all.
   #drag = null;
+  #gutter = WIDEST_GUTTER;
   #width = 1; // Kept, because reading it from the canvas for every task is slow.
 
-  /** `onDrawn(count, span)` hears how many tasks are in view, and over how long. */
+  /** `onDrawn(count, span, start)` hears how many tasks are in view, over how long and from when. */
   constructor(onDrawn) {
     this.#onDrawn = onDrawn;
     const { canvas } = this;
     canvas.addEventListener("wheel", (event) => {
-      if (event.offsetX < GUTTER) return;
+      if (event.offsetX < this.#gutter) return;
       event.preventDefault();
-      this.zoom(1.002 ** event.deltaY, (event.offsetX - GUTTER) / this.#width);
+      this.zoom(1.002 ** event.deltaY, (event.offsetX - this.#gutter) / this.#width);
     }, { passive: false });
     canvas.onpointerdown = (event) => {
       canvas.setPointerCapture(event.pointerId);
@@ -117,8 +118,8 @@ export class Tracks {
   #find({ offsetX, offsetY }) {
     const [from, to] = this.#range;
     const perPixel = (to - from) / this.#width;
-    const time = from + (offsetX - GUTTER) * perPixel;
-    const track = offsetX >= GUTTER && this.#data.tracks[Math.floor((offsetY - AXIS) / this.#rowHeight)];
+    const time = from + (offsetX - this.#gutter) * perPixel;
+    const track = offsetX >= this.#gutter && this.#data.tracks[Math.floor((offsetY - AXIS) / this.#rowHeight)];
     const i = track ? bisect(track.starts, time + perPixel) - 1 : -1;
     return i >= 0 && time - perPixel <= track.starts[i] + track.lengths[i] && { track, i };
   }
@@ -145,13 +146,14 @@ export class Tracks {
     const { canvas } = this;
     if (!this.#data || !canvas.clientWidth) return;
     const [from, to] = this.#range;
-    this.#width = Math.max(1, canvas.clientWidth - GUTTER);
+    this.#gutter = Math.min(WIDEST_GUTTER, canvas.clientWidth / 3);
+    this.#width = Math.max(1, canvas.clientWidth - this.#gutter);
     const height = AXIS + this.#data.tracks.length * this.#rowHeight;
     canvas.style.height = `${height}px`;
     Object.assign(canvas, { width: canvas.clientWidth * devicePixelRatio, height: height * devicePixelRatio });
     const pen = canvas.getContext("2d");
     const style = getComputedStyle(canvas);
-    const x = (time) => GUTTER + ((time - from) / (to - from)) * this.#width;
+    const x = (time) => this.#gutter + ((time - from) / (to - from)) * this.#width;
     const faint = (alpha, draw) => {
       Object.assign(pen, { globalAlpha: alpha, fillStyle: style.color });
       draw();
@@ -169,11 +171,11 @@ export class Tracks {
     let count = 0;
     this.#data.tracks.forEach((track, row) => {
       const top = AXIS + row * this.#rowHeight;
-      if (track.node !== this.#data.tracks[row - 1]?.node) faint(0.15, () => pen.fillRect(0, top, GUTTER + this.#width, 1));
-      if (this.#rowHeight >= 12) faint(0.7, () => pen.fillText(`${nodeName(track.node).slice(0, 14)}  ${track.title}`, 0, top + this.#rowHeight / 2, GUTTER - 12));
+      if (track.node !== this.#data.tracks[row - 1]?.node) faint(0.15, () => pen.fillRect(0, top, this.#gutter + this.#width, 1));
+      if (this.#rowHeight >= 12) faint(0.7, () => pen.fillText(`${nodeName(track.node).slice(0, 14)}  ${track.title}`, 0, top + this.#rowHeight / 2, this.#gutter - 12));
       count += this.#drawTrack(pen, track, top, x);
     });
-    this.#onDrawn(count, duration((to - from) / 1e6));
+    this.#onDrawn(count, duration((to - from) / 1e6), dateTime(this.#data.origin * 1000 + from / 1000));
   }
 
   /** Paints each pixel once, however many tasks fall on it, but never hides a failure. */
@@ -184,8 +186,8 @@ export class Tracks {
     if (starts[first] + lengths[first] < from) first += 1;
     let painted = 0;
     for (let i = first; i < last; i++) {
-      const left = Math.max(GUTTER, x(starts[i]));
-      const right = Math.min(GUTTER + this.#width, x(starts[i] + lengths[i]));
+      const left = Math.max(this.#gutter, x(starts[i]));
+      const right = Math.min(this.#gutter + this.#width, x(starts[i] + lengths[i]));
       const { colour } = outcomeOf(states[i]);
       if (right <= painted && !colour) continue;
       const [name, width] = [this.#data.names[names[i]], right - left];

@@ -22,7 +22,7 @@ _MOST_FUNCTIONS = 100
 
 def task_record(attempt: Attempt, cluster: StateReader) -> Row:
     record = _query.TASKS.record(TaskRow(attempt, cluster)).asdict()
-    return record | {"took_s": attempt.duration_s, "is_estimate": attempt.is_estimate}
+    return record | {"is_estimate": attempt.is_estimate}
 
 
 def tasks(cluster: StateReader, query: Query) -> Row:
@@ -60,7 +60,6 @@ def _sort_keys(cluster: StateReader) -> SortKeys[Attempt]:
         "node": lambda each: node_names.get(node_key_of(each.worker)),
         "began": lambda each: each.start_time,
         "took": partial(elapsed_s, now=time.time()),
-        "error": lambda each: each.error.exception if each.error else None,
     }
 
 

@@ -94,12 +94,14 @@ function actorCard(row) {
       Age: age(row),
       Calls: h("a", { href: href("tasks", { actor: row.actor_id }) }, "See its calls"),
     }),
-    death && h(`pre.block.${deathTone(row)}`, death),
+    row.death_summary && h(`p.toned.${deathTone(row)}`, row.death_summary),
+    row.has_failed && h("pre.block.bad", death),
   );
 }
 
 function stateBadge(row) {
-  return badge(row.is_debugger_paused ? "PAUSED" : row.state);
+  if (row.is_debugger_paused) return badge("PAUSED");
+  return badge(row.state, row.has_failed ? "bad" : undefined);
 }
 
 function request(row) {

@@ -31,14 +31,13 @@ const SEQUELS = {
 };
 
 const COLUMNS = [
-  { title: "Name", cell: nameCell, sortKey: "name" },
+  { title: "Name and error", cell: nameCell, kind: "wrap", sortKey: "name" },
   { title: "Id", cell: (row) => h("span", { title: row.task_id }, shortTask(row.task_id)), kind: "mono" },
   { title: "State", cell: stateBadge, sortKey: "state" },
   { title: "Job", cell: (row) => jobLink(row.job_id), sortKey: "job" },
   { title: "Node", cell: (row) => nodeLink(row.node_id), sortKey: "node" },
   { title: "Began", cell: (row) => time(row.start_time_ms), kind: "time", sortKey: "began" },
   { title: "Took", cell: took, kind: "number", sortKey: "took" },
-  { title: "Error", cell: errorCell, kind: "wrap", sortKey: "error" },
 ];
 
 const FUNCTION_COLUMNS = [
@@ -140,15 +139,16 @@ function attemptKey(row) {
 
 function nameCell(row) {
   const retry = row.attempt_number > 0 && h("span.soft", ` retry ${row.attempt_number}`);
-  return [taskLink(row.task_id, row.name), retry];
+  return [taskLink(row.task_id, row.name), retry, errorLine(row)];
 }
 
 function stateBadge(row) {
   return badge(row.is_debugger_paused ? "PAUSED" : (row.outcome ?? row.state));
 }
 
-function errorCell(row) {
-  return row.error_summary && h(`span.toned.${errorTone(row)}`, row.error_summary);
+function errorLine(row) {
+  const summary = row.error_summary;
+  return summary && h(`.summary.toned.${errorTone(row)}`, { title: summary }, summary);
 }
 
 function errorTone(row) {

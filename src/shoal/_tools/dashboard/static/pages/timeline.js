@@ -43,8 +43,8 @@ export const timeline = {
   },
 };
 
-function showCaption(count, span) {
-  caption.textContent = `${counted(count, "task")} in ${span}`;
+function showCaption(count, span, start) {
+  caption.textContent = `${counted(count, "task")} in ${span}, from ${start}`;
 }
 
 function legendEntry([title, colour]) {
