@@ -57,6 +57,8 @@ def show_logs(
         click.echo("Nothing has been printed.", err=True)
         if wanted.task:
             click.echo("For what C code or a subprocess wrote, give the worker's --pid.", err=True)
+        elif not wanted.actor:
+            click.echo("Drivers are left out. For a submitted job, see `shoal job logs`.", err=True)
 
 
 def _print_rows(rows: list[Row]) -> None:

@@ -52,8 +52,12 @@ function nothing({ is_certain, subject }) {
   const { log_page: before, find, stream } = currentParams();
   if (find || stream || before) return empty("No line matches", "All that is kept was searched.");
   if (!is_certain) return empty("Nothing has reached the head", "The notice above says what may be missing.");
-  const hint = "What C code or a subprocess writes belongs to its worker, and is on the Logs page.";
-  return empty("Nothing has been printed", subject.task ? hint : "What is printed appears here.");
+  return empty("Nothing has been printed", whatIsLeftOut(subject));
+}
+
+function whatIsLeftOut({ task, actor, submission }) {
+  if (task) return "What C code or a subprocess writes belongs to its worker, and is on the Logs page.";
+  return actor || submission ? "What it prints appears here." : "Drivers are left out: only tasks and actors are shown.";
 }
 
 function lines(pieces, hasSources) {
