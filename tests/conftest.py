@@ -21,7 +21,8 @@ def _own_world():
     # A shell's background job ignores Ctrl-C, and so would the programs that the tests start.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
-    shutil.rmtree(folder)
+    # The fork server of a node that was killed may still be removing that node's folder.
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="module")
