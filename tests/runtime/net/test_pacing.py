@@ -7,6 +7,7 @@ from collections import deque
 from types import SimpleNamespace
 
 import pytest
+from support import eventually
 
 from shoal._core.protocol.framing import encode
 from shoal._core.protocol.messages import Ping, PutPackage
@@ -98,9 +99,13 @@ def test_messages_wait_in_the_sender_until_the_receiver_reads():
     assert near_loop.epoll.poll(0) == []  # It does not spin while it waits.
 
     far.send(encode([Ping()]))
-    for _ in range(100):
+
+    def has_all_arrived():
         for loop in far_loop, near_loop:
             loop.dispatch(loop.epoll.poll(0))
+        return len(at_far) == len(sent)
+
+    eventually(has_all_arrived)
     assert (at_far, at_near) == (sent, [Ping()])
     for each in near_socket, far_socket, near_loop, far_loop:
         each.close()

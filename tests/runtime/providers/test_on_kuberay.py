@@ -182,7 +182,7 @@ def test_edits_of_the_spec_and_restarts_of_the_sidecar_and_the_head(operator):
     eventually(lambda: operator.probe(host) == 200, 60)
     eventually(has_one_worker, 60)
     assert operator.made[made:] == [first]
-    explanation_with(operator, "type 'spot' is at its max_workers, 0")
+    explanation_with(operator, "type 'spot' is not ready: Its group is suspended")
     assert "\nshoal_node_up 1\n" in in_head(operator, f"wget -q -O- {host.ip}:8080/metrics")
 
     operator.head_process.terminate()

@@ -22,6 +22,7 @@ _STEP_BYTES = 2**14  # The receiver confirms so many at a time.
 _FEWEST_STEPS = 2
 _MOST_STEPS = 2**12
 _QUEUE_S = 1.0
+_CONFIRMATION_DELAY_S = 0.005
 
 
 class _Window:
@@ -135,12 +136,24 @@ class PacedConnection(Connection):
 
 
 class ConfirmingConnection(Connection):
-    """The cluster's end of a `PacedConnection`."""
+    """The cluster's end of a `PacedConnection`.
+
+    A confirmation waits a moment for a reply to travel with. Sent just before it, it would have
+    Nagle's algorithm in the tunnel hold the reply back for 40 ms.
+    """
 
     _unconfirmed_bytes = 0
 
+    def send(self, data: bytes) -> None:
+        steps, self._unconfirmed_bytes = divmod(self._unconfirmed_bytes, _STEP_BYTES)
+        super().send(encode([BytesArrived(steps * _STEP_BYTES)]) + data if steps else data)
+
     def _on_read(self, byte_count: int, messages: list[Message]) -> None:
-        steps, self._unconfirmed_bytes = divmod(self._unconfirmed_bytes + byte_count, _STEP_BYTES)
-        if steps:
-            self.send(encode([BytesArrived(steps * _STEP_BYTES)]))
+        if self._unconfirmed_bytes < _STEP_BYTES <= self._unconfirmed_bytes + byte_count:
+            self._loop.clock.after(_CONFIRMATION_DELAY_S, self._confirm)
+        self._unconfirmed_bytes += byte_count
         super()._on_read(byte_count, messages)
+
+    def _confirm(self) -> None:
+        if self.is_open and self._unconfirmed_bytes >= _STEP_BYTES:
+            self.send(b"")

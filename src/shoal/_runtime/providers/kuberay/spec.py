@@ -33,6 +33,7 @@ _TPU_GENERATIONS = {  # With the cores of a chip, by GKE's name.
     "tpu-v6e-slice": ("v6e", 1),
     "tpu7x": ("v7x", 2),
 }
+_SUSPENDED = NotReady("Its group is suspended.", has_failed=True)
 _RAYS_VARIABLES = "AUTOSCALER_"
 
 
@@ -94,7 +95,7 @@ def _scale(group: Object) -> Scale:
 
 def _node_type(group: Object, scale: Scale, options: Object) -> NodeType:
     """A group that cannot be read gets no launches for work, and does not hold up the others."""
-    not_ready = None
+    not_ready = _SUSPENDED if group.get("suspend") else None
     idle_s = group.get("idleTimeoutSeconds", options.get("idleTimeoutSeconds", _DEFAULT_IDLE_S))
     try:
         resources = _resources(group)

@@ -107,6 +107,11 @@ class SshDeployment(Deployment):
             started, results = self._head().start(setup, order, before, after)
         except ProviderError as error:
             raise ProviderError(f"The head, {self._head_host}: {error}") from None
+        except KeyboardInterrupt:
+            self.warnings.append(
+                "The head may be running already. `shoal up` goes on, and `shoal down` ends it."
+            )
+            raise
         self._keep_token(results["token"])
         workers = msgspec.json.decode(results["workers"], type=WorkersReport)
         self.warnings += dict.fromkeys(started.warnings + workers.warnings)
@@ -129,7 +134,7 @@ class SshDeployment(Deployment):
             lines = [f"Stopped the cluster {self.name!r}: its head and {stopped}."]
         elif head_problem:
             lines = [f"Could not stop the head, {self._head_host}: {head_problem}"]
-            lines.append(f"Stopped {stopped}.")
+            lines.append(f"Stopped {stopped}. A head that still runs will start its workers again.")
         else:
             lines = [f"No cluster {self.name!r} is running on {self._head_host}."]
             lines += [f"Stopped {stopped} that it had left."] if workers.done + direct.done else []
