@@ -10,6 +10,7 @@ from shoal._core.protocol.messages import ClusterEvent
 LONGEST_MESSAGE = 1500
 
 _LONGEST_SUBJECT = 300
+_CUT = " [...] "
 
 EventSink = Callable[[ClusterEvent], None]
 
@@ -54,8 +55,9 @@ class EventRecorder:
         self._sink(self.make(kind, message, **subjects))
 
     def make(self, kind: EventKind, message: str, **subjects: Unpack[Subjects]) -> ClusterEvent:
-        if len(message) > LONGEST_MESSAGE:
-            message = message[: LONGEST_MESSAGE - 3] + "..."
+        if len(message) > LONGEST_MESSAGE:  # The end of a traceback says the most.
+            kept = (LONGEST_MESSAGE - len(_CUT)) // 2
+            message = message[:kept] + _CUT + message[-kept:]
         named = {"node_id": self._node_id, **subjects}
         return ClusterEvent(
             event_id=next(self._event_ids),

@@ -51,7 +51,9 @@ function tasksBar(row) {
 }
 
 function details(row) {
-  return row.run_counts && row.run_time ? runsBar(row) : [row.message, tasksBar(row)];
+  const isUnderWay = row.run_counts && row.run_time;
+  const state = isUnderWay ? runsBar(row) : [h(".soft", row.message), tasksBar(row)];
+  return [command(row), state];
 }
 
 const SUBMITTED = [
@@ -64,8 +66,7 @@ const SUBMITTED = [
   { title: "Submitted", cell: (row) => time(row.start_time), kind: "time", sortKey: "submitted" },
   { title: "Waited", cell: waited, kind: "number", sortKey: "waited" },
   { title: "Ran", cell: ran, kind: "number", sortKey: "ran" },
-  { title: "Details", cell: details, kind: "wrap" },
-  { title: "Command", cell: command },
+  { title: "Command", cell: details, kind: "wrap" },
 ];
 const CONNECTED = [
   { title: "Job", cell: (row) => jobLink(row.job) },
@@ -121,6 +122,8 @@ export const jobs = {
   icon: "M2 5h12v8.5h-12zM5.5 5v-2.5h5v2.5M2 9h12",
   load: (params) => get("jobs", params),
   render({ shares, submitted, left }, params) {
-    return [connectedCard(shares), submittedCard(submitted, params), leftCard(left)];
+    const cards = [connectedCard(shares), submittedCard(submitted, params)];
+    if (!shares.length && submitted.count) cards.reverse();
+    return [cards, leftCard(left)];
   },
 };
