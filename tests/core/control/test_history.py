@@ -204,6 +204,19 @@ def test_neither_successes_nor_a_storm_push_out_a_lone_failure(rig, monkeypatch)
     assert sum(kind == "task failure" for kind, _ in rig.disk) == 20
 
 
+def test_only_the_task_that_a_preempted_worker_had_begun_is_recorded(rig):
+    begun, queued = rig.submit("f"), rig.submit("f")
+    in_flight = {begun.number: begun, queued.number: queued}
+    lease = SimpleNamespace(worker="w", in_flight=in_flight, is_ordered=True, busy_since=990.0)
+    begun.sent_to = queued.sent_to = lease
+    rig.buffer.note_interruption(lease)
+    rig.buffer.add_preempted(queued)
+    rig.buffer.add_preempted(begun)
+    rig.settle()
+    (run,) = rig.listed()
+    assert (run.number, run.outcome, run.took_s, run.is_estimate) == (1, "PREEMPTED", 10, True)
+
+
 def test_an_owner_that_must_drop_attempts_still_counts_them(rig, monkeypatch):
     monkeypatch.setattr(task_events, "MOST_UNCONFIRMED_BYTES", 1)
     for _ in range(4):
