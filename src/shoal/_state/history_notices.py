@@ -1,18 +1,18 @@
 """What the control service has not kept, in the sentences that go with lists and pages."""
 
-import time
 from collections import Counter
 
 from shoal._core.protocol.messages import HISTORY_LIMIT, HistoryGaps, TaskOutcome
 from shoal._core.scheduling import phrases
+from shoal._support.times import format_time
 
 
 def about_totals(gaps: HistoryGaps) -> list[str]:
     if not gaps.counted_since:
         return []
     return [
-        f"Tasks that ended before {_date(gaps.counted_since)} are not known: the version of Shoal "
-        "that ran the head until then did not save them."
+        f"Tasks that ended before {format_time(gaps.counted_since)} are not known: the version "
+        "of Shoal that ran the head until then did not save them."
     ]
 
 
@@ -21,8 +21,9 @@ def about_attempts(gaps: HistoryGaps) -> list[str]:
     if earlier := gaps.unlisted_at_restart:
         which = "Failures" if earlier.keys() == {TaskOutcome.FINISHED} else "The latest failures"
         notices.append(
-            f"The head restarted at {_date(gaps.restarted_at)}. {which} were kept. Other attempts "
-            f"from before then are counted, but no longer listed: {_by_outcome(earlier)}."
+            f"The head restarted at {format_time(gaps.restarted_at)}. {which} were kept. Other "
+            "attempts from before then are counted, but no longer listed: "
+            f"{_by_outcome(earlier)}."
         )
     if later := Counter(gaps.unlisted_attempts) - Counter(earlier):
         notices.append(
@@ -48,7 +49,3 @@ def about_programs(gaps: HistoryGaps) -> list[str]:
 
 def _by_outcome(counts: dict[TaskOutcome, int]) -> str:
     return ", ".join(f"{counts[each]:,} {each.lower()}" for each in TaskOutcome if each in counts)
-
-
-def _date(unix_time: float) -> str:
-    return time.strftime("%F %T %Z", time.localtime(unix_time))

@@ -5,7 +5,6 @@ suddenly may have had lines that the head never got, and nobody knows how many.
 """
 
 import math
-import time
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from shoal._core.protocol.messages import (
 from shoal._core.scheduling import phrases
 from shoal._state.reader import StateReader
 from shoal._support.sizes import format_size
+from shoal._support.times import format_time
 
 _SLACK_S = 1.0  # An agent notes a line a little after it was printed.
 _CAUSES = {
@@ -97,7 +97,7 @@ class GapFinder:
                 cause = _CAUSES[GapCause.CLUSTER_BOUND]
                 text = (
                     f"The logs of some workers of node {self._name(node_key)} that last printed "
-                    f"before {_date(logs.forgotten_until)} were dropped ({cause})."
+                    f"before {format_time(logs.forgotten_until)} were dropped ({cause})."
                 )
                 found.append(NodeGap(logs.forgotten_until, self._id(node_key), text))
             if (text := self._describe_end(node_key, logs)) and any(
@@ -110,7 +110,7 @@ class GapFinder:
 
     def _describe_end(self, node_key: str, logs: NodeLogs) -> str:
         node = f"Node {self._name(node_key)}"
-        missing = f"What was printed there after {_date(logs.complete_until)} may be missing."
+        missing = f"What was printed there after {format_time(logs.complete_until)} may be missing."
         return {
             NodeLogState.LOST: f"{node} died. {missing}",
             NodeLogState.UNHEARD: f"{node} has sent nothing since the head stopped. {missing}",
@@ -163,7 +163,3 @@ def _stay_at(address: str, began_at: float | None, ended_at: float | None) -> St
     if not address:  # It has not had a worker, so it has printed nowhere.
         return Stay(began_at=math.inf, ended_at=0.0)
     return Stay(node_key_of(address), name_of(address), began_at or 0.0, ended_at or math.inf)
-
-
-def _date(unix_time: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_time))
