@@ -96,7 +96,7 @@ def _scale(group: Object) -> Scale:
 def _node_type(group: Object, scale: Scale, options: Object) -> NodeType:
     """A group that cannot be read gets no launches for work, and does not hold up the others."""
     not_ready = _SUSPENDED if group.get("suspend") else None
-    idle_s = group.get("idleTimeoutSeconds", options.get("idleTimeoutSeconds", _DEFAULT_IDLE_S))
+    idle_s = (options | group).get("idleTimeoutSeconds", _DEFAULT_IDLE_S)
     try:
         resources = _resources(group)
         labels = _accelerator_label(group, resources) | _labels(group)
