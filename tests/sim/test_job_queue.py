@@ -160,6 +160,35 @@ def test_equal_jobs_launch_their_nodes_at_once():
     assert len(launches) == 6 and max(launches) - min(launches) < 2
 
 
+def test_a_jobs_status_says_what_the_autoscaler_does_for_it():
+    lab = Lab({"CPU": 0})
+    launches = lab.autoscale({"CPU": 2}, most=2)
+    fields = {"shape": shape(CPU=2), "time_limit_s": 3600.0}
+    launching = "The autoscaler is launching 1 node of type 'worker'."
+    lab.submit("driver"), lab.submit("on the head"), lab.submit("first", **fields)
+    lab.submit("large", shape=shape(CPU=3)), lab.submit("gang", nodes=3, shape=shape(CPU=1))
+    lab.world.run_for(2)
+    assert len(launches) == 1
+    waits = "It needs 2 CPU. It waits for a node that can run it."
+    assert lab.report("first").message == f"{waits} {launching}"
+    assert "autoscaler" not in lab.report("on the head").message
+    lab.ask(StopSubmission("on the head")), lab.ask(StopSubmission("driver"))
+    for name in "large", "gang":
+        assert "can launch none" in lab.report(name).message
+        lab.ask(StopSubmission(name))
+
+    lab.wait(lambda: lab.starts("first"))
+    lab.submit("second", **fields)
+    assert lab.report("second").estimated_start is None, "it will not wait for the first's limit"
+    lab.world.run_for(2)
+    assert lab.report("second").message.endswith(launching)
+
+    lab.wait(lambda: lab.starts("second"))
+    lab.submit("third", **fields)
+    lab.world.run_for(2)
+    assert lab.report("third").estimated_start and "autoscaler" not in lab.report("third").message
+
+
 def test_the_autoscaler_counts_the_jobs_and_runs_that_have_no_request_yet():
     lab = Lab({"CPU": 0})
     launches = lab.autoscale({"CPU": 100}, most=10)
@@ -372,6 +401,35 @@ def test_an_arrays_failed_runs_are_run_again(environment):
     assert lab.ended("runs").run_counts == {"SUCCEEDED": 5, "FAILED": 1}
     assert [len(lab.starts(f"runs_{index}")) for index in range(6)] == [1, 1, 2, 1, 1, 1]
     assert lab.ask(ReadSubmissionLog("runs_2", 0)).data == b"runs_2\n[It is run again.]\nruns_2"
+
+
+@pytest.mark.parametrize("environment", ["", '{"working_dir": "shoal://code"}'])
+def test_one_run_is_run_again_alone_before_or_after_its_arrays_end(environment):
+    lab = Lab({"CPU": 2}, checked=True)
+    lab.cluster.control.control.packages._data["code"] = b""
+    lab.submit("runs", 1.0, 7, 0, array=array(6), shape=shape(CPU=1), environment=environment)
+    lab.ask(StopSubmission("runs_4")), lab.ask(StopSubmission("runs_5"))
+    assert lab.ask(RerunSubmission("runs_3", reruns=0)).reason is RefusalReason.JOB_NOT_ENDED
+    assert lab.ended("runs_0").status == "FAILED" and lab.report("runs").status == "RUNNING"
+    assert [lab.ask(RerunSubmission("runs_0", reruns=0)) for _ in range(2)] == [1, 1]
+    printed = lab.ask(ListSubmissions(SubmissionFilter(array="runs", has_log=True)))
+    assert printed[0].index == 0 and 4 not in [each.index for each in printed]
+    assert lab.ended("runs").run_counts == {"SUCCEEDED": 3, "FAILED": 1, "STOPPED": 2}
+
+    assert lab.ask(RerunSubmission("runs_4", reruns=0)) == 1
+    lab.restart_control()
+    assert lab.ended("runs").run_counts == {"SUCCEEDED": 4, "FAILED": 1, "STOPPED": 1}
+    assert [len(lab.starts(f"runs_{index}")) for index in range(6)] == [2, 1, 1, 1, 1, 0]
+
+
+def test_one_run_is_not_run_again_if_others_would_begin_with_it():
+    lab = Lab({"CPU": 1})
+    lab.submit("runs", 5.0, 7, 0, array=array(1000), shape=shape(CPU=1))
+    lab.wait(lambda: lab.starts("runs_1"))
+    lab.ask(StopMatchingSubmissions(SubmissionFilter(["PENDING"], array="runs")))
+    assert "Wait until" in lab.ask(RerunSubmission("runs_0", reruns=0)).message
+    lab.ended("runs")
+    assert "only as a whole" in lab.ask(RerunSubmission("runs_0", reruns=0)).message
 
 
 def test_a_large_array_is_one_record_until_its_runs_begin():

@@ -158,7 +158,7 @@ class JobSubmissionClient:
         return unless_refused(self._head.ask(question))
 
     def rerun_job(self, job_id: str, *, force: bool = False) -> int:
-        """Queues again a job that has failed or was stopped or, of an array, each such run.
+        """Queues again a failed or stopped job or run, or each such run of an array.
 
         Returns the number of runs.
         """

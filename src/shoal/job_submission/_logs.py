@@ -10,7 +10,6 @@ from shoal._core.protocol.messages import (
     ReadSubmissionLog,
     SubmissionFilter,
     SubmissionReport,
-    SubmissionStatus,
 )
 from shoal._state.submission_logs import describe_dropped
 from shoal._support.output_patterns import rank_label
@@ -65,10 +64,7 @@ class LogReader:
     def _read_runs(self, array: SubmissionReport) -> Iterator[Printed]:
         """In the order of their indices, each under a heading. Silent runs cost no question."""
         start, offset, line_end = 0, 0, b""
-        wanted = SubmissionFilter(array=self._job_id)
-        if not (self._follows or array.spec.retries or array.progress.reruns):
-            # Then a run that waits has never printed.
-            wanted.statuses = [s for s in SubmissionStatus if s is not SubmissionStatus.PENDING]
+        wanted = SubmissionFilter(array=self._job_id, has_log=not self._follows)
         while runs := self._list_runs(wanted, start):
             for run in runs:
                 if run.log_bytes > offset:

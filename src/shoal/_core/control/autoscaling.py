@@ -28,6 +28,11 @@ class AutoscalerRelay:
         self._autoscaler = ""  # Its address.
         self._follower = ""  # The same, while it waits to be woken.
 
+    @property
+    def status(self) -> AutoscalerStatus | None:
+        """The autoscaler's last report. None if the cluster has no autoscaler."""
+        return self._state.status
+
     def on_watch_demand(self, peer: str, message: WatchDemand) -> None:
         self._follower = peer
 

@@ -131,6 +131,7 @@ class ControlService:
             records,
             nodes=nodes,
             accounts=accounts,
+            autoscaler=self.autoscaler,
             groups=self.groups.table,
             packages=self.packages,
             recorder=self.events.job_recorder,

@@ -1,7 +1,6 @@
 """Puts the autoscaler's demand and its forecasts into words."""
 
 from collections import Counter
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from shoal._core.autoscaler.demand import demand_of
@@ -57,16 +56,16 @@ def forecast_lines(expected: Forecast, is_trial: bool = False) -> list[str]:
     """With `is_trial`, the work has not been submitted: someone only asks what would happen."""
     lines = []
     if expected.problem:
-        lines.append(f"The autoscaler has a problem: {expected.problem}")
+        lines.append(phrases.autoscaler_problem(expected.problem))
     if expected.launching:
-        nodes = _nodes_by_type(Counter(each.type_name for each in expected.launching))
+        counts = Counter(each.type_name for each in expected.launching)
         details = list(dict.fromkeys(each.detail for each in expected.launching if each.detail))
-        lines += [f"The autoscaler is launching {nodes}.", *details[:_MOST_LAUNCH_DETAILS]]
+        lines += [phrases.launching(counts), *details[:_MOST_LAUNCH_DETAILS]]
     if expected.about_to_launch:
         verb = "would launch" if is_trial else "is about to launch"
-        lines.append(f"The autoscaler {verb} {_nodes_by_type(expected.about_to_launch)}.")
+        lines.append(f"The autoscaler {verb} {phrases.nodes_by_type(expected.about_to_launch)}.")
     for type_name, error in expected.last_failures.items():
-        lines.append(f"The last launch of type {type_name!r} failed: {error}")
+        lines.append(phrases.failed_launch(type_name, error))
     if expected.rejected is not None:
         how_much = "no more" if expected.launching or expected.about_to_launch else "nothing"
         lines.append(f"The autoscaler can launch {how_much} for it:")
@@ -75,12 +74,6 @@ def forecast_lines(expected: Forecast, is_trial: bool = False) -> list[str]:
         if (hidden := len(expected.rejected) - _MOST_TYPES_SHOWN) > 0:
             lines.append(f"  and {phrases.counted(hidden, 'more type')}")
     return lines
-
-
-def _nodes_by_type(counts: Mapping[str, int]) -> str:
-    return phrases.listing(
-        [f"{phrases.counted(count, 'node')} of type {name!r}" for name, count in counts.items()]
-    )
 
 
 def _rejection(rejected: RejectedType) -> str:

@@ -1,6 +1,6 @@
 """Amounts, selectors, requests and the causes of infeasible work, in the words shown to users."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shoal._core.ids import short_id
 from shoal._core.scheduling.commands import is_command_slot
@@ -164,6 +164,27 @@ def lost_nodes(nodes: Sequence[LostNode], what: str) -> list[str]:
 
 def too_few_nodes(gang_size: int, suitable: int) -> str:
     return f"It runs on {gang_size:,} nodes at once, and only {suitable:,} could take part."
+
+
+def nodes_by_type(counts: Mapping[str, int]) -> str:
+    return listing([f"{counted(count, 'node')} of type {name!r}" for name, count in counts.items()])
+
+
+def launching(counts: Mapping[str, int]) -> str:
+    return f"The autoscaler is launching {nodes_by_type(counts)}."
+
+
+def autoscaler_problem(problem: str) -> str:
+    return f"The autoscaler has a problem: {problem}"
+
+
+def failed_launch(type_name: str, error: str) -> str:
+    return f"The last launch of type {type_name!r} failed: {error}"
+
+
+def unseen_work(silent: int) -> str:
+    """For a list of waiting work, when so many processes have not reported theirs."""
+    return f"Work may be waiting unseen: {silent} of the processes asked did not answer."
 
 
 def remedy(cause: Infeasible) -> str:

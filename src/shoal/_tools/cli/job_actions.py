@@ -215,7 +215,7 @@ def fetch(address: str | None, job_id: str, folder: str, overwrite: bool, as_jso
 def follow(client: JobSubmissionClient, job_id: str, rank: int | None = None) -> JobDetails:
     """Prints the job's output until it ends. A lasting problem is reported once for each status."""
     told: set[JobStatus] = set()
-    earlier = None
+    earlier = None  # The status in the last report, if that had a notice.
     for data, report in client._read_log(job_id, follows=True, rank=rank):
         job = details_of(report)
         click.echo(data, nl=False)
@@ -223,7 +223,7 @@ def follow(client: JobSubmissionClient, job_id: str, rank: int | None = None) ->
         if is_lasting and report.notice and job.status not in told:
             click.echo(f"Job {job_id}: {job.status}. {report.notice}", err=True)
             told.add(job.status)
-        earlier = job.status
+        earlier = job.status if report.notice else None
     return job
 
 

@@ -212,7 +212,7 @@ def stop(
 @_json_option
 @_ids_argument
 def rerun(address: str | None, force: bool, as_json: bool, job_ids: tuple[str, ...]) -> None:
-    """Queue a failed or stopped job again or, of an array, each such run."""
+    """Queue again a failed or stopped job or run, or each such run of an array."""
     from shoal._tools.cli import job_actions
 
     job_actions.rerun(address, job_ids, force, as_json)

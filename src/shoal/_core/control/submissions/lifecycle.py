@@ -97,16 +97,22 @@ class JobLifecycle:
         self._enqueue(job, awaited)
 
     def rerun(self, job: SubmittedJob, awaited: list[SubmittedJob]) -> int:
-        """Returns how many runs are queued."""
-        self._table.rerun(job, _yet_to_succeed(awaited))
+        """Returns how many runs are queued. The array of a single run need not have ended."""
+        whole = job.whole
+        has_ended = whole.state is SubmissionState.ENDED
+        if has_ended:
+            self._reopen(whole, _yet_to_succeed(awaited))
         if job.runs is not None:
             for index in sorted(job.runs.by_index):
                 if (run := job.runs.by_index[index]).status is not SubmissionStatus.SUCCEEDED:
-                    self._table.rerun(run, [])
-                    self._note_rerun_in_log(run)
-        self._note_rerun_in_log(job)
+                    self._reopen(run, [])
+        elif job is not whole:
+            self._reopen(job, [])
         count = job.runs.waiting_count if job.runs else 1
-        self._enqueue(job, awaited)
+        if has_ended:
+            self._enqueue(whole, awaited)
+        else:
+            self.update_demand(whole)
         return count
 
     def stop(self, job: SubmittedJob, user: str) -> None:
@@ -242,7 +248,8 @@ class JobLifecycle:
         self._table.begin(job, nodes)
         self.folders.begin(job)
 
-    def _note_rerun_in_log(self, job: SubmittedJob) -> None:
+    def _reopen(self, job: SubmittedJob, awaited: list[str]) -> None:
+        self._table.rerun(job, awaited)
         if self._logs.end_of(job.id):
             self._logs.write_line(job.id, "[It is run again.]")
 

@@ -132,12 +132,12 @@ class SubmissionQueue:
             answer = refusal
         else:
             self._events.rerun(job, message.user)
-            answer = self._lifecycle.rerun(job, self._awaited_by(job.spec))
+            answer = self._lifecycle.rerun(job, self._awaited_by(job.whole.spec))
         self._outbox[peer].append(message.answer(answer))
 
     def on_delete_submission(self, peer: str, message: DeleteSubmission) -> None:
         job = self._find_own(message)
-        refusal = job if isinstance(job, Refusal) else _refuse_unless_whole_and_ended(job)
+        refusal = job if isinstance(job, Refusal) else _refusal_to_delete(job)
         if isinstance(job, SubmittedJob) and refusal is None:
             self._delete(job, message.user)
         self._outbox[peer].append(message.answer(refusal))
@@ -265,21 +265,22 @@ class SubmissionQueue:
         if job.status is SubmissionStatus.SUCCEEDED:
             text = f"The job {job.id!r} has succeeded, so there is nothing to run again."
             return Refusal(RefusalReason.NOTHING_TO_RUN_AGAIN, text)
-        if refusal := _refuse_unless_whole_and_ended(job):
+        if refusal := _refuse_unless_ended(job) or _refuse_if_array_is_cut_short(job):
             return refusal
         for digest in filter(None, uploads_of(job.spec)):
             if digest not in self._packages:
                 text = f"The head no longer has the code of the job {job.id!r}. Submit it anew."
                 return Refusal(RefusalReason.FILES_DELETED, text)
-        for other in self._awaited_by(job.spec):
+        whole = job.whole
+        for other in self._awaited_by(whole.spec):
             if other.status in (SubmissionStatus.FAILED, SubmissionStatus.STOPPED):
                 text = (
                     f"The job {job.id!r} is to run after {other.id!r}, which is {other.status}. "
-                    f"Rerun {other.whole.id!r} first."
+                    f"Rerun {other.id!r} first."
                 )
                 return Refusal(RefusalReason.DEPENDENCY_FAILED, text)
         # One that has begun has had all that it waited for.
-        return None if job.progress.attempts else self._refusal_of_dependencies(job.spec)
+        return None if whole.progress.attempts else self._refusal_of_dependencies(whole.spec)
 
 
 def _refuse_if_anothers(job: SubmittedJob, order: _Order) -> Refusal | None:
@@ -290,10 +291,28 @@ def _refuse_if_anothers(job: SubmittedJob, order: _Order) -> Refusal | None:
     return Refusal(RefusalReason.JOB_OF_ANOTHER_USER, text)
 
 
-def _refuse_unless_whole_and_ended(job: SubmittedJob) -> Refusal | None:
+def _refusal_to_delete(job: SubmittedJob) -> Refusal | None:
     if job.array is not None:
         text = f"{job.id!r} is a run of an array. This can be done only to all of {job.array.id!r}."
         return Refusal(RefusalReason.RUN_OF_AN_ARRAY, text)
+    return _refuse_unless_ended(job)
+
+
+def _refuse_if_array_is_cut_short(job: SubmittedJob) -> Refusal | None:
+    """Runs that never began have no records, so they would wait again along with their array."""
+    array = job.array
+    if array is None or array.runs is None or not array.is_cut_short:
+        return None
+    if array.state is not SubmissionState.ENDED:
+        text = f"No more runs of {array.id!r} may begin. Wait until it has ended."
+        return Refusal(RefusalReason.JOB_NOT_ENDED, text)
+    if array.runs.unrecorded_count:
+        text = f"Some runs of {array.id!r} never began, so it can be run again only as a whole."
+        return Refusal(RefusalReason.RUN_OF_AN_ARRAY, text)
+    return None
+
+
+def _refuse_unless_ended(job: SubmittedJob) -> Refusal | None:
     if job.state is not SubmissionState.ENDED:
         text = f"The job {job.id!r} has not ended. Stop it first."
         return Refusal(RefusalReason.JOB_NOT_ENDED, text)

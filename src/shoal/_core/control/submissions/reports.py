@@ -5,10 +5,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 from shoal._core.control.accounts.table import AccountTable
+from shoal._core.control.autoscaling import AutoscalerRelay
 from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.submissions import status_text
 from shoal._core.control.submissions.leases import CommandLeaseRequester
 from shoal._core.control.submissions.logs import SubmissionLogs
+from shoal._core.control.submissions.new_nodes import NO_LAUNCH, describe_new_nodes
 from shoal._core.control.submissions.requests import policy_of, request_of, whole_shape
 from shoal._core.control.submissions.states import SubmissionState, SubmittedJob
 from shoal._core.control.submissions.table import SubmissionTable
@@ -38,6 +40,7 @@ class JobReporter:
         clock: Clock,
         nodes: NodeTable,
         accounts: AccountTable,
+        autoscaler: AutoscalerRelay,
         table: SubmissionTable,
         leases: CommandLeaseRequester,
         logs: SubmissionLogs,
@@ -46,6 +49,7 @@ class JobReporter:
         self._clock = clock
         self._nodes = nodes
         self._accounts = accounts
+        self._autoscaler = autoscaler
         self._table = table
         self._leases = leases
         self._logs = logs
@@ -104,7 +108,8 @@ class JobReporter:
             jobs = ((job.arrival, job) for job in self._table.all.values() if job.arrival >= start)
         for number, job in jobs:
             has_status = not wanted.statuses or job.status in wanted.statuses
-            if has_status and is_of_wanted_owner(job.spec, wanted):
+            lacks_log = wanted.has_log and not self._logs.end_of(job.id)
+            if has_status and not lacks_log and is_of_wanted_owner(job.spec, wanted):
                 yield number, job
 
     def waiting_commands(self) -> list[CommandRecord]:
@@ -162,7 +167,7 @@ class JobReporter:
             return
         wants_unrecorded = not wanted.statuses or _status_of_unrecorded(array) in wanted.statuses
         for number, index in itertools.islice(enumerate(array.runs.indexes()), start, None):
-            if wants_unrecorded or index in array.runs.by_index:
+            if (wants_unrecorded and not wanted.has_log) or index in array.runs.by_index:
                 yield number, self._table.run_of(array, index)
 
     def _remark_on_running(self, job: SubmittedJob) -> str:
@@ -181,17 +186,21 @@ class JobReporter:
         job_policy = policy_of(job.whole.spec)
         quotas = self._accounts.quotas_of(job_policy)
         charge = whole_shape(job.spec, views)
-        if never := self._accounts.quota_refusal(job_policy, charge):
-            text = never
-        elif never := status_text.why_never(job.spec, request, views, records):
-            text = never
+        unfit = status_text.why_never(job.spec, request, views, records)
+        new_nodes = describe_new_nodes(job.spec, request, views, self._autoscaler.status)
+        if refusal := self._accounts.quota_refusal(job_policy, charge):
+            text = refusal
+        elif unfit and not new_nodes:
+            text = unfit if self._autoscaler.status is None else f"{unfit} {NO_LAUNCH}"
         elif runs is not None and not runs.startable_count:
             text = status_text.why_throttled(len(runs.active))
         elif full := status_text.why_no_quota(charge, quotas, views):
             text = f"{full} {report.message}"
+        elif unfit:
+            text = f"{status_text.waits_for_nodes(job.spec)} {new_nodes}"
         elif lack := status_text.why_no_room(job.spec, request, views):
-            text = f"{lack} {report.message}"
-            if estimates_start and not quotas:
+            text = f"{lack} {report.message} {new_nodes}".rstrip()
+            if estimates_start and not quotas and not new_nodes:
                 report.estimated_start = self._estimate_start(job, views)
         elif request.environment:
             text = "Its runtime environment is being set up."

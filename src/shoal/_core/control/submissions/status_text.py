@@ -61,6 +61,10 @@ def why_never(
     lost = [] if isinstance(cause, Cordoned) else lost_but_suitable([request], records)
     if lost and suitable + len(lost) >= spec.nodes:
         causes = phrases.lost_nodes(lost, "a rank" if spec.nodes else "it")
+    return waits_for_nodes(spec, causes)
+
+
+def waits_for_nodes(spec: SubmissionSpec, causes: Sequence[str] = ()) -> str:
     each = " on each node" if spec.nodes else ""
     needs = [f"It needs {phrases.amounts(spec.shape)}{each}."] if spec.shape else []
     wanted = "nodes" if spec.nodes > 1 else "a node"

@@ -172,7 +172,7 @@ class SubmissionTable:
         self._transition(job)
 
     def rerun(self, job: SubmittedJob, awaited: list[str]) -> None:
-        """For an array, call this first, and then for each of its runs that is to run again."""
+        """For an array that has ended, call this first, and then for the runs to run again."""
         self._unindex(job)
         old = job.progress
         job.progress = SubmissionProgress(

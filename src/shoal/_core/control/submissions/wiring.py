@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from shoal._core.control.accounts.table import AccountTable
+from shoal._core.control.autoscaling import AutoscalerRelay
 from shoal._core.control.groups.states import GroupTable
 from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.packages import PackageStore
@@ -37,6 +38,7 @@ class Submissions:
         *,
         nodes: NodeTable,
         accounts: AccountTable,
+        autoscaler: AutoscalerRelay,
         groups: GroupTable,
         packages: PackageStore,
         recorder: EventRecorder,
@@ -53,7 +55,9 @@ class Submissions:
         self.leases = leases = CommandLeaseRequester(
             outbox, clock, questions, nodes, groups, supervisors, first_number
         )
-        reporter = JobReporter(clock, nodes, accounts, table, leases, logs, node_warning)
+        reporter = JobReporter(
+            clock, nodes, accounts, autoscaler, table, leases, logs, node_warning
+        )
         self._watchers = watchers = JobWatchers(outbox, clock, table, logs, reporter.report)
         events = JobEvents(recorder)
         self._lifecycle = lifecycle = JobLifecycle(

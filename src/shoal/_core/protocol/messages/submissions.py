@@ -214,6 +214,7 @@ class SubmissionFilter(Part):
     user: str = ""
     account: str = ""
     array: str = ""  # Means the runs of this array. Otherwise an array counts as one job.
+    has_log: bool = False  # Means only those that have printed something.
 
 
 class LogPiece(Part):
@@ -274,9 +275,9 @@ class StopMatchingSubmissions(Question[list[str] | Refusal], tag=300):
 
 
 class RerunSubmission(Question[int | Refusal], tag=301):
-    """Queues a job again that has failed or was stopped or, of an array, each such run.
+    """Queues a job or a run again that has failed or was stopped or, of an array, each such run.
 
-    The job or the array must have ended. The reply is the number of runs that were queued.
+    What is named must have ended. The reply is the number of runs that were queued.
     """
 
     submission_id: str
