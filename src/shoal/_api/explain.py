@@ -14,6 +14,7 @@ from shoal._core.ids import OBJECT_ID_SIZE, TASK_ID_SIZE, ObjectId, TaskId, firs
 from shoal._core.protocol.messages import GroupState, TaskInfo, TaskStage
 from shoal._core.query.collector import every_owner
 from shoal._core.query.snapshot import ClusterSnapshot, Subject
+from shoal._core.scheduling.phrases import unseen_work
 from shoal._runtime.client.client import Client
 from shoal._runtime.logs import logger
 
@@ -35,7 +36,7 @@ def explain(subject: Any = None) -> Explanation | list[Explanation]:
     if subject is None:
         explanations, silent = explain_all()
         if silent and not explanations:  # Otherwise each of them says so.
-            logger.warning("Work may be waiting: %d of the processes asked did not answer.", silent)
+            logger.warning(unseen_work(silent))
         return explanations
     client = existing_client()
     found: Subject | None

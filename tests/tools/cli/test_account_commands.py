@@ -32,6 +32,7 @@ def test_an_account_and_a_cordon_govern_a_program_and_outlive_the_head(tmp_path)
         (used,) = json.loads(machine.shoal("usage", "--json", "--since=1h"))["usage"]
         assert (used["account"], used["user"]) == ("lab", "ada") and used["cpu_hours"] > 0
         machine.shoal("node", "cordon", "boss")
+        assert "Cordoned" in machine.shoal("list", "nodes")
         machine.shoal("stop")
 
         machine.start_head(*flags)

@@ -19,13 +19,12 @@ def explain_command(address: str | None, subject: str | None, as_json: bool) -> 
     """
     from shoal._api.explain import explain, explain_all
     from shoal._api.lifecycle import init
+    from shoal._core.scheduling.phrases import unseen_work
 
     with init(address or "auto", _is_listed=False):
         explanations, silent = explain_all() if subject is None else ([explain(subject)], 0)
     if silent and not explanations:
-        raise click.ClickException(
-            f"Work may be waiting: {silent} of the processes asked did not answer. Try again."
-        )
+        raise click.ClickException(f"{unseen_work(silent)} Try again.")
     if as_json:
         records = list(map(dataclasses.asdict, explanations))
         click.echo(json.dumps(records if subject is None else records[0], indent=2))

@@ -41,7 +41,16 @@ _TABLES: dict[str, tuple[_query.Table[Any], tuple[str, ...]]] = {
     ),
     "nodes": (
         _query.NODES,
-        ("node_id", "node_name", "node_ip", "state", "is_head_node", "version", "resources_total"),
+        (
+            "node_id",
+            "node_name",
+            "node_ip",
+            "state",
+            "is_head_node",
+            "version",
+            "resources_total",
+            "state_message",
+        ),
     ),
     "objects": (
         _query.OBJECTS,

@@ -10,6 +10,7 @@ from shoal._core.explain.findings import Behind, Finding, Momentary, Obstacle
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.query.collector import every_owner
 from shoal._core.scheduling.feasibility import GroupTooLarge
+from shoal._core.scheduling.phrases import unseen_work
 from shoal._core.scheduling.request import JobPolicy
 from shoal._state.nodes import node_row
 from shoal._state.reader import Row, StateReader
@@ -36,9 +37,7 @@ def find_waiting(cluster: StateReader) -> tuple[list[tuple[Finding, int]], Row]:
     for finding, count in findings:
         by_kind[finding.subject.kind] += count
     if silent := len(snapshot.silent):
-        cluster.notices.append(
-            f"More work may be waiting: {silent} of the processes asked did not answer."
-        )
+        cluster.notices.append(unseen_work(silent))
     return findings, {"total": by_kind.total(), "by_kind": by_kind, "is_complete": not silent}
 
 
