@@ -1,12 +1,15 @@
 """Code that changes its process before an import gets what it would get with SHOAL_PRELOAD=0."""
 
 import functools
+import os
 import sys
 import textwrap
+import types
 
 import pytest
 
 import shoal as ray
+from shoal._runtime.serialization.harmless_code import CodeSurvey
 from shoal.exceptions import ActorDiedError, RaySystemError
 
 PACKAGES = {
@@ -32,6 +35,8 @@ PACKAGES = {
         )
         """,
     "optional": "",
+    "parts/__init__": "",
+    "parts/late": "import os\nMODE = os.getenv('MODE')",
     "patcher": "import os\ndef prepare(): os.cpu_count = lambda: 99",
     "patches_on_import": "import os\nos.environ['MODE'] = 'imported'",
 }
@@ -97,7 +102,7 @@ COLD = {"runtime_env": {"env_vars": {"SHOAL_PRELOAD": "0"}}}
 def define(tmp_path, monkeypatch, start):
     """Starts a runtime. define(source) gives the names in a script that has this source."""
     folder = tmp_path / "lib" / "python3" / "site-packages"
-    folder.mkdir(parents=True)
+    (folder / "parts").mkdir(parents=True)
     for name, source in PACKAGES.items():
         (folder / f"{name}.py").write_text(textwrap.dedent(source))
     (tmp_path / "more").mkdir()
@@ -105,7 +110,7 @@ def define(tmp_path, monkeypatch, start):
     (tmp_path / "mine").mkdir()
     monkeypatch.syspath_prepend(folder)
     monkeypatch.syspath_prepend(tmp_path / "mine")
-    monkeypatch.setenv("SHOAL_PRELOAD", "heavy")
+    monkeypatch.setenv("SHOAL_PRELOAD", "heavy,parts")
     start(num_cpus=1)
 
     def define(source):
@@ -187,6 +192,29 @@ def test_an_earlier_task_may_make_the_change(define):
         assert run(names["plain"], **options)[1] == 99
 
 
+def test_a_task_that_begins_with_its_imports_moves_without_a_retry(define):
+    names = define(PROGRAMS.format(CHANGES["function"]))
+    run(names["plain"])
+    warm_up = define("def task():\n import parts\n return os.getpid()")["task"]
+    change = define("def change():\n os.cpu_count = lambda: 99\n return os.getpid()")["change"]
+    assert ray.get(ray.remote(warm_up).remote()) == ray.get(ray.remote(change).remote())
+    assert run(names["plain"], max_retries=0)[1] == os.cpu_count()  # In another worker.
+
+
+def test_a_submodule_sees_a_change_that_follows_the_import_of_its_package(define):
+    names = define(
+        """
+        def change(): os.environ["MODE"] = "late"
+        def task(function):
+            import parts
+            function()
+            from parts import late
+            return late.MODE
+        """
+    )
+    assert run(names["task"], names["change"], max_retries=0) == "late"
+
+
 @pytest.mark.parametrize("as_actor", [False, True])
 def test_a_change_while_work_is_unpickled_costs_no_retry_or_restart(define, as_actor):
     names = define(PROGRAMS.format("pass"))
@@ -259,3 +287,53 @@ def test_common_code_is_given_a_warm_worker(define, tmp_path):
     finally:
         for name in "model", *PACKAGES:
             sys.modules.pop(name, None)
+
+
+HELPERS = """
+import logging, random, sys
+def get_logger(name):
+    logging.basicConfig(stream=sys.stdout)
+    return logging.getLogger(name)
+def seed(): random.seed(0)
+def prepare(): seed()
+"""
+
+
+@pytest.mark.filterwarnings("ignore:old")
+@pytest.mark.parametrize(
+    ("first_lines", "is_warm"),
+    [
+        ("from helpers import get_logger; log = get_logger(__name__)", True),
+        ("import os, sys; sys.path.append(os.path.dirname(__file__))", True),
+        ("import helpers; helpers.prepare()", False),
+        ("from exports import prepare; prepare()", False),
+        ("import random\ndef seed(): random.seed(0)\nseed()", False),
+    ],
+)
+def test_what_a_module_does_before_its_imports_decides_how_it_starts(
+    define, tmp_path, first_lines, is_warm
+):
+    (tmp_path / "mine" / "helpers.py").write_text(HELPERS)
+    (tmp_path / "mine" / "exports.py").write_text("from helpers import prepare")
+    (tmp_path / "mine" / "work.py").write_text(
+        f"{first_lines}\nimport heavy, os\ndef task(): return heavy.IMPORTED_BY != os.getpid()"
+    )
+    try:
+        assert run(__import__("work").task) == is_warm
+    finally:
+        for name in "work", "helpers", "exports", *PACKAGES:
+            sys.modules.pop(name, None)
+
+
+def test_a_module_whose_function_the_script_may_give_to_a_library_is_read(tmp_path, monkeypatch):
+    (tmp_path / "mine" / "loops.py").write_text("import base\nbase.LIMIT = 2\ndef loop(): pass")
+    monkeypatch.setitem(sys.modules, "__main__", script := types.ModuleType("__main__"))
+
+    def is_harmless():
+        survey = CodeSurvey(frozenset(["heavy"]))
+        survey.add_script()
+        return survey.is_harmless()
+
+    assert is_harmless()
+    script.loops = types.ModuleType("loops")
+    assert not is_harmless()

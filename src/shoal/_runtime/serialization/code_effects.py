@@ -11,9 +11,11 @@ import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
+from shoal._support.heavy_packages import package_of
 from shoal._support.module_graph import module_defining
 
-_LOADS_NAME = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST")  # How the names begin.
+_LOADS_LOCAL = ("LOAD_DEREF", "LOAD_FAST")  # How the names begin.
+_LOADS_NAME = ("LOAD_GLOBAL", "LOAD_NAME", *_LOADS_LOCAL)
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _READS_ITEM = ("BINARY_SUBSCR", "BINARY_OP")
 
@@ -30,7 +32,9 @@ _RUN_TIME_SETTINGS = ("torch.backends.", "pandas.options.")  # No import reads t
 
 # What may be used before an import. Warm workers follow changes to warnings and logging.
 _HARMLESS_TO_USE = (
-    *("os.path.", "os.getpid.", "os.getenv.", "sys.version_info.", "sys.platform."),
+    *("os.path.", "os.getpid.", "os.getenv.", "os.getcwd.", "os.makedirs.", "os.cpu_count."),
+    *("sys.version_info.", "sys.platform.", "sys.argv.", "sys.stdout.", "sys.stderr."),
+    *("argparse.", "datetime.", "matplotlib.use."),
     *("abc.", "collections.", "dataclasses.", "enum.", "functools.", "itertools.", "typing."),
     *("asyncio.", "concurrent.", "importlib.", "json.", "math.", "pathlib.", "re.", "time."),
     *("logging.", "warnings.", "ray.", "shoal."),
@@ -42,16 +46,21 @@ class Effects:
 
     def __init__(self, code: CodeType, imported: dict[str, str], package: str) -> None:
         """`imported` has the full name for each imported name in scope, and gets the code's own."""
+        self.name = code.co_qualname
         self.changes_process = False  # Its import system, its folder, or unknown variables.
+        self.changes_path = False  # `sys.path`.
         self.patched: set[str] = set()  # Full names of things whose attributes it sets.
         self.variables: set[str] = set()  # That it sets in `os.environ`.
         self.imports: list[str] = []  # For `from a import b`, both `a` and `a.b`.
-        self.imports_after_calls: list[str] = []  # After a use of what is not known as harmless.
+        self.calls: list[str] = []  # Those of `uses` that are not known to be harmless.
+        self.calls_before: dict[str, list[str]] = {}  # For each of `imports`.
+        self.submodules_after_changes: list[str] = []  # See `_note_possible_change`.
         self.imports_by_name = False
         self.uses: set[str] = set()  # Full names.
-        self._imported = imported
+        self.imported = imported
         self._package = package
-        self._has_called = False
+        self._has_loaded_local = False
+        self._packages_before_change: set[str] = set()
         self._instructions = [
             each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"
         ]
@@ -62,6 +71,12 @@ class Effects:
                 if instruction.argval == "__name__" and self._at(index + 1).argval == "__main__":
                     break  # No worker runs a module as a script.
                 self._read_name(index)
+            elif instruction.opname.startswith("CALL") and self._has_loaded_local:
+                self._note_possible_change()  # It may be calling one of its arguments.
+
+    def _note_possible_change(self) -> None:
+        """A warm worker checks a package only once, and not again for a later submodule."""
+        self._packages_before_change.update(map(package_of, self.imported.values()))
 
     def _at(self, index: int) -> dis.Instruction:
         return self._instructions[min(index, len(self._instructions) - 1)]
@@ -73,8 +88,10 @@ class Effects:
                 module = importlib.util.resolve_name("." * level + module, self._package)
         modules = [module, *(f"{module}.{name}" for name in names or () if name != "*")]
         self.imports += modules
-        if self._has_called:
-            self.imports_after_calls += modules
+        for each in modules:
+            self.calls_before[each] = list(self.calls)
+            if each != package_of(each) and package_of(each) in self._packages_before_change:
+                self.submodules_after_changes.append(each)
         if names is None:
             is_renamed = self._at(index + 1).opname == "IMPORT_FROM"
             modules = [module if is_renamed else module.partition(".")[0]]
@@ -82,11 +99,11 @@ class Effects:
             del modules[0]
         stores = (each for each in self._instructions[index:] if each.opname.startswith("STORE_"))
         for full_name, store in zip(modules, stores, strict=False):
-            self._imported[_names_in(store)[0]] = full_name
+            self.imported[_names_in(store)[0]] = full_name
 
     def _read_name(self, index: int) -> None:
         name = _names_in(self._at(index))[-1]
-        if name in self._imported:
+        if name in self.imported:
             self._read_use(*self._with_attributes(index))
         elif name in _RUNS_TEXT:
             self.changes_process = True
@@ -94,12 +111,14 @@ class Effects:
             self.imports_by_name = True
         elif name in _TAKES_ATTRIBUTES:
             argument = index + 2 if self._at(index + 1).opname == "PUSH_NULL" else index + 1
-            if _names_in(self._at(argument))[-1] in self._imported:
+            if _names_in(self._at(argument))[-1] in self.imported:
                 self.patched.add(self._with_attributes(argument)[0])
+        elif self._at(index).opname.startswith(_LOADS_LOCAL):
+            self._has_loaded_local = True
 
     def _with_attributes(self, index: int) -> tuple[str, int]:
         """The full name of an expression such as `np.random.seed`, and the index after it."""
-        full_name = self._imported[_names_in(self._at(index))[-1]]
+        full_name = self.imported[_names_in(self._at(index))[-1]]
         index += 1
         while self._at(index).opname in (*_LOADS_ATTRIBUTE, "PUSH_NULL"):
             if self._at(index).opname != "PUSH_NULL":
@@ -118,7 +137,7 @@ class Effects:
         elif _CHANGING_NAMES.intersection(full_name.split(".")):
             self.changes_process = True
         elif not f"{full_name}.".startswith(_HARMLESS_TO_USE):
-            self._has_called = True
+            self.calls.append(full_name)
 
     def _read_use_of_state(self, full_name: str, after: int) -> None:
         """Anything but a plain read, or a write to a variable of a constant name, is a change."""
@@ -133,6 +152,9 @@ class Effects:
         )
         if sets_variable and operand.opname == "LOAD_CONST":
             self.variables.add(str(operand.argval))
+        elif full_name.startswith("sys.path"):
+            self.changes_path = True
+            self._note_possible_change()
         else:
             self.changes_process = True
 

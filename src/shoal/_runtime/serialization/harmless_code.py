@@ -20,7 +20,12 @@ from shoal._support.heavy_packages import (
     top_level,
     variable_prefixes,
 )
-from shoal._support.module_graph import is_python_or_shoal, is_users_file, module_globals
+from shoal._support.module_graph import (
+    is_python_or_shoal,
+    is_users_file,
+    module_globals,
+    modules_used_by,
+)
 
 _MOST_MODULES_READ = 200
 
@@ -59,24 +64,29 @@ class CodeSurvey:
         self._modules += modules
 
     def add_script(self) -> None:
-        """For a library's worker, which may be sent any function of the script as an argument."""
+        """For a library's worker, which may be sent any function of the script or its modules."""
         self._loads_code_during_a_call = True
         self._variables_set_already.update(os.environ)  # The script has set those for itself.
         first = len(self._calls)
+        modules = sorted(modules_used_by(sys.modules.get("__main__")))
         if path := _users_source("__main__"):
-            self._add_calls(_effects_of_file(path, "__main__")[1:])
+            script = _effects_of_file(path, "__main__")
+            self._add_calls(script[1:])
+            modules += [module for effects in script[:1] for module in effects.imports]
         else:  # As in a notebook.
             for value in list(module_globals(sys.modules.get("__main__")).values()):
                 self.add_definition(value)
         self._modules += [name for effects in self._calls[first:] for name in effects.uses]
+        self._modules += filter(_users_source, modules)
 
     def is_harmless(self) -> bool:
         top_levels, functions, unknown_packages = self._read_modules()
         everything = [*self._calls, *top_levels, *functions]
         if len(top_levels) > _MOST_MODULES_READ or any(map(_changes_others, everything)):
             return False
-        in_order = [*self._calls, *top_levels]
-        if any(self._has_heavy(each.imports_after_calls) for each in in_order):
+        if any(each.changes_path for each in (*self._calls, *functions)):
+            return False
+        if any(map(self._may_change_before_import, (*self._calls, *top_levels))):
             return False
         variables = {variable for each in everything for variable in each.variables}
         variables -= self._variables_set_already
@@ -84,9 +94,47 @@ class CodeSurvey:
         if any(each.startswith(prefixes) for each in variables.difference(THREAD_VARIABLES)):
             return False
         # A worker that finds a change while it is still loading its work is replaced at no cost.
+        needs_check = unknown_packages or any(each.changes_path for each in top_levels)
         if any(each.imports_by_name or self._has_heavy(each.imports) for each in self._calls):
-            return not (variables or unknown_packages)
-        return not (unknown_packages and self._loads_code_during_a_call)
+            return not (variables or needs_check)
+        return not (needs_check and self._loads_code_during_a_call)
+
+    def _may_change_before_import(self, effects: Effects) -> bool:
+        before_heavy = [
+            call
+            for module, calls in effects.calls_before.items()
+            if self._has_heavy([module])
+            for call in calls
+        ]
+        is_unchecked = self._has_heavy(effects.submodules_after_changes)
+        return is_unchecked or not self._are_harmless_calls(before_heavy)
+
+    def _are_harmless_calls(self, calls: list[str]) -> bool:
+        """Whether all are of the user's own code, which in turn calls nothing else of concern."""
+        found = list(dict.fromkeys(calls))
+        for full_name in found:
+            further = self._calls_made_by(full_name)
+            if further is None:
+                return False
+            found += set(further).difference(found)
+        return True
+
+    def _calls_made_by(self, full_name: str) -> list[str] | None:
+        """None unless it is the user's. An object may do whatever its module does."""
+        module, name = full_name, ""
+        while module != "__main__" and not _users_source(module):
+            module, _, name = module.rpartition(".")
+            if not module:
+                return None
+        if module == "__main__":
+            in_module = self._calls
+        else:
+            in_module = _effects_of_file(_users_source(module), module)
+            source = in_module[0].imported.get(name) if in_module else None
+            if source not in (None, f"{module}.{name}"):  # The module has only imported it.
+                return [str(source)]
+        definitions = [each for each in in_module if name in each.name.split(".")]
+        return [call for each in definitions or in_module for call in each.calls]
 
     def _add_calls(self, calls: Iterable[Effects]) -> None:
         for effects in calls:
@@ -166,6 +214,9 @@ def _effects_of_file(path: str, module: str) -> list[Effects]:
         code = (
             compile(loader.get_data(path), path, "exec") if is_script else loader.get_code(module)
         )
-        return list(effects_within(code, {}, package)) if code else []
     except (OSError, SyntaxError, ImportError):
         return []
+    if code is None:
+        return []
+    defined = (each.co_name for each in code.co_consts if type(each) is CodeType)
+    return list(effects_within(code, {name: f"{module}.{name}" for name in defined}, package))

@@ -1,7 +1,7 @@
 """What a worker does when a preloaded package is stale: a real import of it could differ.
 
 Compiled packages cannot be imported twice in a process, so the work moves to a cold worker. That is
-free while the work is still being unpickled. After that it takes a retry or a restart.
+free while the work is being unpickled or has only imported. Later it takes a retry or a restart.
 """
 
 import contextlib
@@ -26,6 +26,9 @@ _PARTS_OF_IMPORTS = frozenset(
     {"RESUME", "NOP", "COPY_FREE_VARS", "MAKE_CELL", "EXTENDED_ARG", "LOAD_CONST", "LOAD_SMALL_INT"}
     | {"IMPORT_NAME", "IMPORT_FROM", "STORE_FAST", "STORE_DEREF", "POP_TOP", "SWAP"}
 )
+_RUNTIME = ("shoal._runtime.", "importlib.")
+# Without the modules that pickle a result, which may import when the call has run.
+_CALLER_AND_IMPORTS = ("shoal._runtime.worker.threads", f"{__package__}.", "importlib.")
 
 
 class StaleImports:
@@ -40,15 +43,7 @@ class StaleImports:
         """Whether the worker is unpickling its first work, or that has done nothing but import."""
         if self._runner.has_finished_a_call:
             return False
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            module = str(frame.f_globals.get("__name__"))
-            if module == MainRunner.__module__:
-                return True
-            if not module.startswith(("shoal._runtime.", "importlib.")) and not _has_only_imported(
-                frame
-            ):
-                break
-        return _is_within(load_function)
+        return _call_has_only_imported(_RUNTIME) or _is_within(load_function)
 
     def give_up(self, package: str, change: str) -> NoReturn:
         """`change` completes a sentence about the worker."""
@@ -64,7 +59,8 @@ class StaleImports:
     def _move_work(self, text: str) -> None:
         shell, runner = self._shell, self._runner
         has_state = runner.role.info is not None and runner.has_finished_a_call
-        has_begun = has_state or not (_is_within(load_function) or _is_within(load_arguments))
+        is_unpickling = _is_within(load_function) or _is_within(load_arguments)
+        has_begun = has_state or not (is_unpickling or _call_has_only_imported(_CALLER_AND_IMPORTS))
         if has_begun:
             with contextlib.suppress(OSError):
                 os.write(2, f"{text} If it may, the work begins again in a cold worker.\n".encode())
@@ -75,6 +71,17 @@ class StaleImports:
             reason = ExitReason.STALE_IMPORT if has_begun else ExitReason.STALE_IMPORT_AT_START
             error = ActorDiedError(f"Actor {actor.class_name}: {text}", actor.actor_id.hex())
             runner.exit.leave(WorkerExiting(reason, pickle.dumps(error)))
+
+
+def _call_has_only_imported(ignored_modules: tuple[str, ...]) -> bool:
+    """Whether this is the main thread's call, and its frames have run only import statements."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        module = str(frame.f_globals.get("__name__"))
+        if module == MainRunner.__module__:
+            return True
+        if not module.startswith(ignored_modules) and not _has_only_imported(frame):
+            break
+    return False
 
 
 def _has_only_imported(frame: FrameType) -> bool:
