@@ -337,3 +337,24 @@ def test_a_module_whose_function_the_script_may_give_to_a_library_is_read(tmp_pa
     assert is_harmless()
     script.loops = types.ModuleType("loops")
     assert not is_harmless()
+
+
+@pytest.mark.parametrize(("module", "is_warm"), [("ray.controllers", False), ("__main__", True)])
+def test_a_librarys_actor_that_starts_cold_has_its_actors_start_cold(define, module, is_warm):
+    names = define(
+        """
+        import shoal
+        class Worker:
+            def seen(self):
+                import heavy
+                return heavy.IMPORTED_BY != os.getpid()
+        class Controller:
+            def __init__(self, worker_class): self.worker = shoal.remote(worker_class).remote()
+            def seen(self):
+                os.chdir("/")
+                import heavy
+                return shoal.get(self.worker.seen.remote())
+        """
+    )
+    names["Controller"].__module__ = module
+    assert run_in_actor(names["Controller"], names["Worker"]) == is_warm

@@ -12,6 +12,7 @@ from shoal._core.protocol.messages import (
     WorkerExiting,
 )
 from shoal._core.protocol.wrapped_errors import as_actor_death
+from shoal._runtime.client.client import Client
 from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.worker import cleanup
 from shoal._runtime.worker.arguments import load_arguments, load_function
@@ -33,6 +34,7 @@ class ActorInstance:
     def __init__(
         self,
         shell: OwnerShell,
+        client: Client,
         results: Results,
         printing: Printing,
         exit: Exit,
@@ -42,6 +44,7 @@ class ActorInstance:
         self.is_constructed = False
         self._instance: Any = None
         self._shell = shell
+        self._client = client
         self._results = results
         self._printing = printing
         self._exit = exit
@@ -61,6 +64,9 @@ class ActorInstance:
         code, arguments, inputs = shell.receive_constructor(creation.actor_spec)
         try:
             cls = load_function(shell.values, code, name)
+            if creation.actor_spec.imports.starts_cold and cls.__module__.startswith("ray."):
+                # A library's controller hands the user's code on to actors, and cannot read it.
+                self._client.starts_actors_cold = True
             yield cls, *load_arguments(shell.values, arguments, inputs)
         except BaseException as error:
             if self._exit.is_requested or self._exit.must_leave_for(error):

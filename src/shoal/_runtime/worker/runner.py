@@ -57,7 +57,9 @@ class MainRunner:
         self._interrupts = Interrupts(shell, worker, self.exit)
         self.breakpoints = Breakpoints(shell, worker)
         self._results = Results(shell, worker, printing, self.exit, self.breakpoints)
-        self._actor = ActorInstance(shell, self._results, printing, self.exit, self._request_exit)
+        self._actor = ActorInstance(
+            shell, client, self._results, printing, self.exit, self._request_exit
+        )
         self.role = Role(shell, client, worker, self._actor, self.exit, devices)
         self._clean_context = CleanContext()
         self._threads = ThreadRunner(
