@@ -11,7 +11,9 @@ from shoal._tools.cli.flags import MEMORY, Sizes, address_option
 @click.option("--head", is_flag=True, help="Start a new cluster.")
 @click.option("--address", help="Join the cluster whose head is at this host:port.")
 @click.option(
-    "--port", type=click.IntRange(0, 65535), help="The head's port, or 0 for any. Default: 6379."
+    "--port",
+    type=click.IntRange(0, 65535),
+    help="The head's port, or 0 for any. Default: 6379, or any if that is taken.",
 )
 @click.option(
     "--ray-client-server-port",
