@@ -96,6 +96,7 @@ def test_what_only_shoal_has_is_named(on_mock):
     program = f"""
         import shoal
         assert shoal.remote(priority=None, fallback_strategy=[]) == dict(fallback_strategy=[])
+        assert shoal.remote(priority=None)(print) == dict()
         for call in {list(calls)}:
             try:
                 print(eval(call))

@@ -110,9 +110,12 @@ def _guard(
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:
+        has_options = bool(kwargs)
         for option in refused:
             if kwargs.pop(option, None) is not None:  # None means the default, as in Shoal.
                 raise ValueError(only_shoal_has(f"the option {option!r} of {name}()"))
+        if name == "remote" and has_options and not (args or kwargs):
+            return function  # Ray refuses empty brackets.
         if amend is not None:
             amend(args, kwargs)
         return function(*args, **kwargs)
