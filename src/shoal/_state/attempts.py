@@ -34,6 +34,7 @@ from shoal._core.protocol.messages import (
     pending_state,
 )
 
+QUEUED_AT_ACTOR = "PENDING_ACTOR_TASK_ORDERING_OR_CONCURRENCY"
 RUNNING = "RUNNING"
 FINISHED = "FINISHED"
 FAILED = "FAILED"
@@ -205,7 +206,7 @@ def _state_at_worker(task: PendingTask, processes: dict[str, ProcessReport]) -> 
     if task.is_first and task.worker not in processes:
         return RUNNING  # A worker that does not answer is in a call that holds the GIL.
     if task.is_for_concurrent_actor:
-        return "PENDING_ACTOR_TASK_ORDERING_OR_CONCURRENCY"
+        return QUEUED_AT_ACTOR
     return pending_state(lacks_arguments=False, is_sent=True)
 
 

@@ -17,8 +17,10 @@ from shoal._core.protocol.messages import (
     StatePart,
     StateQuery,
     SubmissionStatus,
+    TaskOutcome,
 )
-from shoal._state.attempts import RUNNING, Attempt, current_worker
+from shoal._core.scheduling import phrases
+from shoal._state.attempts import QUEUED_AT_ACTOR, RUNNING, Attempt, current_worker
 from shoal._state.reader import StateReader
 from shoal._state.search import SHORT_TASK_ID
 
@@ -33,8 +35,9 @@ class Target(NamedTuple):
     title: str
     process: str = ""  # Its address. Empty if it runs nowhere.
     task: TaskId = NO_TASK  # If so, other calls of the process are left out.
-    why_not: str = ""  # Why it runs nowhere.
+    why_not: str = ""  # Why it runs nowhere, if it does not.
     only_if_busy: bool = False
+    may_be_queued: bool = False  # A call that only its actor can tell to have started.
 
 
 def every_process(cluster: StateReader) -> list[Target]:
@@ -62,7 +65,8 @@ def find_targets(cluster: StateReader, text: str) -> list[Target]:
         return by_name
     by_id = _processes_by_id(cluster, text) or _tasks_by_id(cluster, text)
     if len(by_id) > 1:
-        raise ValueError(f"{text!r} could mean {len(by_id)} things. Give a whole id.")
+        choices = phrases.listing([each.title for each in by_id])
+        raise ValueError(f"{text!r} could mean {choices}. Give more of the id.")
     if found := by_id or _named_tasks(cluster, text):
         return found
     doubts = "".join(f" {each}" for each in dict.fromkeys([*cluster.gaps, *cluster.notices]))
@@ -157,9 +161,18 @@ def _task(attempt: Attempt) -> Target:
     if attempt.state == RUNNING:
         return Target(title, attempt.worker, NO_TASK if attempt.is_creation else attempt.task_id)
     if attempt.has_ended:
-        return Target(title, why_not=f"It has {attempt.state.lower()}.")
+        return Target(title, why_not=_how_it_ended(attempt))
     subject = attempt.actor_id.hex() if attempt.is_creation else task_id
-    return Target(title, why_not=f"It has not started. `shoal explain {subject}` says why.")
+    why_not = f"It has not started. `shoal explain {subject}` says why."
+    if attempt.state == QUEUED_AT_ACTOR:
+        return Target(title, attempt.worker, attempt.task_id, why_not, may_be_queued=True)
+    return Target(title, why_not=why_not)
+
+
+def _how_it_ended(attempt: Attempt) -> str:
+    if attempt.outcome is TaskOutcome.CANCELLED:
+        return "It was cancelled."
+    return f"It has {attempt.state.lower()}."
 
 
 def _actor(actor: ActorProfile) -> Target:

@@ -19,18 +19,20 @@ from shoal._core.protocol.messages import (
     StateQuery,
 )
 from shoal._core.scheduling import phrases
-from shoal._state.attempts import RUNNING
+from shoal._state.attempts import QUEUED_AT_ACTOR, RUNNING, Attempt
 from shoal._state.reader import Row, StateReader
 from shoal._state.stack_targets import Target
 
 SAMPLING_TIMEOUT_S = 30.0  # For the control service's answer, on top of a profile's duration.
 
 _MOST_FILES_FETCHED = 5
+_WAS_SEEN = (SampleOutcome.ANSWERED, SampleOutcome.DUMPED)
 _CANNOT_NAME_ITS_CALLS = (SampleOutcome.DUMPED, SampleOutcome.SILENT, SampleOutcome.STOPPED)
 _NOTES = {
     SampleOutcome.DUMPED: "It does not answer, as happens in a call that holds the GIL.",
     SampleOutcome.SILENT: (
-        "It did not answer, as when a call or many threads keep the GIL. Try again, or use py-spy."
+        "It did not answer, as when a call or many threads keep the GIL, "
+        "and its memory could not be read. Try again, or use py-spy."
     ),
     SampleOutcome.STOPPED: "Its process has been stopped, by SIGSTOP or a native debugger.",
     SampleOutcome.ENDED: "Its process has ended.",
@@ -72,28 +74,41 @@ def _sample(
             continue
         notes = _notes(target, process, stacks, is_profile=bool(duration_s))
         if process.outcome in _CANNOT_NAME_ITS_CALLS and not target.task:
-            running = [a for a in attempts() if a.state == RUNNING and a.worker == target.process]
-            if running:
-                calls = [f"{each.kind.name} ({each.task_id.hex()})" for each in running]
-                notes.append(f"It is running {phrases.listing(calls)}.")
+            notes += _calls_at(target.process, attempts())
         if target.process in pauses:
             notes.append("It is paused at a breakpoint. Attach with `shoal debug`.")
-        has_answered = process.outcome in (SampleOutcome.ANSWERED, SampleOutcome.DUMPED)
+        has_answered = bool(stacks) or (process.outcome in _WAS_SEEN and not target.may_be_queued)
         yield _row(cluster, target, " ".join(notes), has_answered), stacks
 
 
 def _notes(
     target: Target, process: ProcessStacks, stacks: list[Stack], is_profile: bool
 ) -> list[str]:
-    if process.outcome is SampleOutcome.DUMPED and is_profile:
-        return [_NOTES[process.outcome], "So this profile is a single sample."]
     if process.outcome is not SampleOutcome.ANSWERED:
-        return [_NOTES[process.outcome]]
+        notes = [_NOTES[process.outcome]]
+        if stacks and is_profile:
+            notes.append("So this profile is a single sample.")
+        if target.may_be_queued:
+            notes.append("Whether this call has started is not known.")
+        if target.task and len(stacks) > 1:
+            notes.append("These are all the threads of its process.")
+        return notes
     if stacks:
         return []
+    if target.may_be_queued:
+        return [target.why_not]
     return [
         "It is no longer running." if target.task else "It is idle: none of its code is running."
     ]
+
+
+def _calls_at(process: str, attempts: list[Attempt]) -> list[str]:
+    """What a process that cannot name its calls may be running. Its callers know what they sent."""
+    sent = [a for a in attempts if a.worker == process and a.state in (RUNNING, QUEUED_AT_ACTOR)]
+    calls = phrases.listing([f"{each.kind.name} ({each.task_id.hex()})" for each in sent])
+    if len(sent) > 1:
+        return [f"It has been sent {calls}. Which of them have started is not known."]
+    return [f"It is running {calls}."] if sent else []
 
 
 def _row(cluster: StateReader, target: Target, note: str, has_answered: bool) -> Row:

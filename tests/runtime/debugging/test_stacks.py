@@ -82,6 +82,33 @@ def test_a_call_that_holds_the_gil_is_seen_and_not_interrupted(tmp_path):
     assert command("logs", "--pid", str(row["pid"])).stdout == ""
 
 
+def test_a_call_that_takes_the_gil_among_others_is_not_said_to_wait(tmp_path):
+    @shoal.remote(max_concurrency=2)
+    class Threads:
+        def first(self):
+            (tmp_path / "first").touch()
+            wait_for_file(tmp_path / "go")
+
+        def second(self):
+            (tmp_path / "second").touch()
+            ctypes.PyDLL(None).pause()  # with the GIL
+
+    actor = Threads.options(name="gil").remote()
+    actor.first.remote()
+    eventually((tmp_path / "first").exists)
+    second = actor.second.remote()
+    eventually((tmp_path / "second").exists)
+    (row,) = eventually(lambda: [r for r in stacks(second.hex()) if "GIL" in r["note"]])
+    assert "Whether this call has started is not known" in row["note"]
+    assert len({stack["title"] for stack in row["stacks"]}) == 2
+
+    os.kill(row["pid"], signal.SIGSTOP)
+    (row,) = stacks("gil")
+    assert "has been stopped" in row["note"] and second.task_id().hex() in row["note"]
+    assert any(line.endswith("# with the GIL") for line in sources(row))
+    os.kill(row["pid"], signal.SIGKILL)
+
+
 def test_each_call_of_a_concurrent_actor_has_its_own_stack(tmp_path):
     @shoal.remote(max_concurrency=2)
     class Threads:
@@ -104,6 +131,7 @@ def test_each_call_of_a_concurrent_actor_has_its_own_stack(tmp_path):
     one, _ = threads.one.remote(), threads.two.remote()
     calls = [coroutines.outer.remote() for _ in range(2)]
     eventually(lambda: command("stack", "pair", status=None).stdout.count("in wait_for_file") == 2)
+    assert "could mean Task " in command("stack", "0" * 8, status=1).stderr
     (row,) = stacks(one.hex())
     assert [line[-5:] for line in sources(row) if "#" in line] == ["# one"]
 

@@ -1,11 +1,10 @@
 """Gets the stacks of a node's processes, even of one that cannot answer because of the GIL.
 
-A process is asked first. Only if it then answers no ping is it made to dump its stacks from a
-signal's handler. That handler reads the frames without the GIL, and can crash the process if Python
-code is running. Many busy threads delay a ping too, so `is_gil_held_throughout` must agree.
+A process is asked first, since only it knows its calls and coroutines. If it answers no ping, its
+stacks are dumped: read from its memory. While its threads still move, it gets more time to answer.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from shoal._core.protocol.machine import Clock, Outbox
@@ -18,44 +17,26 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.questions import PendingReply, Questions, ask_all
 
-OBSERVATION_S = 0.5  # For how long the threads of a process are watched before a dump.
-
 _PING_INTERVAL_S = 0.2
 _PING_TIMEOUT_S = 0.5
 _PROFILE_GRACE_S = 3.0  # For a call to let go of the GIL, since a dump would cost the profile.
-_LONGEST_DELAY_S = 12.0  # For a process that runs Python code, but has not sent its stacks.
-
-# A thread that waits for the GIL wakes every 5 ms, and at once goes back to sleep.
-_FEWEST_SLEEPS = 10
-_COSTLIEST_SLEEP_S = 50e-6
-_SHORTEST_TURN_S = 0.001
-_MOST_WAITERS = 100  # With more, their turns are too rare to be told from noise.
+# For a process that runs Python code, but has not sent what it was asked for.
+_STACKS_DELAY_S = 4.0
+_PROFILE_DELAY_S = 12.0
 
 
-class ThreadActivity(NamedTuple):
-    """What a thread has done during `OBSERVATION_S`."""
+class Dump(NamedTuple):
+    """What was read from a process that did not answer."""
 
-    cpu_s: float
-    sleeps: int
-
-
-def is_gil_held_throughout(threads: Collection[ThreadActivity]) -> bool:
-    """Whether some threads have been waiting for the GIL, and it has not gone round among them."""
-    sleepers = [thread for thread in threads if thread.sleeps >= _FEWEST_SLEEPS]
-    if not 0 < len(sleepers) <= _MOST_WAITERS:
-        return False
-    sleep_cost_s = min(_COSTLIEST_SLEEP_S, *(each.cpu_s / each.sleeps for each in sleepers))
-    working = [
-        each for each in sleepers if each.cpu_s > 3 * sleep_cost_s * each.sleeps + _SHORTEST_TURN_S
-    ]
-    return len(working) <= 1 and len(working) < len(sleepers)  # The holder may sleep now and then.
+    stacks: ProcessStacks
+    may_answer: bool = False  # It is running Python code.
 
 
 class StackDumper(Protocol):
-    """Makes a process write its stacks."""
+    """Reads the stacks of a process without its help."""
 
-    def dump(self, process: str, then: Callable[[ProcessStacks | None], None]) -> None:
-        """Calls `then` within a few seconds. None means that Python code may be running."""
+    def dump(self, process: str, then: Callable[[Dump], None]) -> None:
+        """Calls `then` within a few seconds."""
 
 
 class StackSampler:
@@ -87,6 +68,7 @@ class StackSampler:
     ) -> None:
         clock, questions = self._clock, self._questions
         until = clock.now() + duration_s
+        deadline = until + (_PROFILE_DELAY_S if duration_s else _STACKS_DELAY_S)
 
         def hear(pending: PendingReply[ProcessStacks]) -> None:
             then(pending.reply_or_none() or ProcessStacks(process, SampleOutcome.ENDED))
@@ -96,17 +78,19 @@ class StackSampler:
                 ask_all(questions, clock, {process: Ping()}, _PING_TIMEOUT_S, after_ping)
 
         def after_ping(replies: dict[str, None], silent: list[str]) -> None:
-            if silent and not asked.settled:
-                self._dumper.dump(process, finish_or_wait)
+            if asked.settled:
+                return
+            if silent or clock.now() >= deadline:
+                self._dumper.dump(process, after_dump)
             else:
-                finish_or_wait(None)
+                clock.after(_PING_INTERVAL_S, ping)
 
-        def finish_or_wait(dumped: ProcessStacks | None) -> None:
-            if dumped is None and clock.now() < until + _LONGEST_DELAY_S:
+        def after_dump(dump: Dump) -> None:
+            if dump.may_answer and clock.now() < deadline:
                 clock.after(_PING_INTERVAL_S, ping)
             else:
                 questions.abandon(asked)
-                then(dumped or ProcessStacks(process, SampleOutcome.SILENT))
+                then(dump.stacks)
 
         asked = questions.ask(process, SampleProcess(until if duration_s else 0.0), hear)
         clock.after(duration_s + _PROFILE_GRACE_S if duration_s else _PING_INTERVAL_S, ping)

@@ -86,12 +86,6 @@ class Reactor:
         self._background.start()
 
     @property
-    def background_thread_id(self) -> int:
-        """The kernel's, once the thread has started."""
-        assert self._background.native_id is not None
-        return self._background.native_id
-
-    @property
     def is_mid_step(self) -> bool:
         return self._holder == get_ident()
 

@@ -13,6 +13,9 @@ _IMPORT_SYSTEM = "<frozen importlib."
 _STANDARD_LIBRARY = re.compile(r"<frozen |.*/lib(64)?/python3\.\d+t?/(?!.*-packages/)")
 
 
+Place = tuple[str, int, str]  # A file, a line and a function.
+
+
 def is_runtime(path: str) -> bool:
     return path.startswith(_RUNTIME)
 

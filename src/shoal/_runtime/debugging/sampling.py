@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from shoal._core.ids import NO_TASK, TaskId
 from shoal._core.protocol.messages import Frame, ProcessStacks, SampleOutcome, Stack
 from shoal._runtime.client.context import RunningCall, WorkerContext
-from shoal._runtime.debugging.frames import is_runtime, outwards, program_positions
+from shoal._runtime.debugging.frames import Place, is_runtime, outwards, program_positions
 
 SAMPLE_INTERVAL_S = 0.01
 
@@ -32,13 +32,11 @@ _FRAME_AND_AWAITED = (
     ("gi_frame", "gi_yieldfrom"),
 )
 
-_Place = tuple[str, int, str]  # The first fields of a `Frame`.
-
 
 class _Sample(NamedTuple):
     """A `Stack` that can be counted."""
 
-    places: tuple[_Place, ...]
+    places: tuple[Place, ...]
     thread: str
     is_awaiting: bool
     task: TaskId

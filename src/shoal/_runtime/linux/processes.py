@@ -40,6 +40,11 @@ def is_running(pid: int) -> bool:
         return False
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal, or by a native debugger."""
+    return stat_fields(pid)[_STATE] in (b"T", b"t")
+
+
 def children(parent: int) -> list[int]:
     found: list[int] = []
     if os.path.exists("/proc/thread-self/children"):
@@ -88,13 +93,8 @@ def peer_pid(sock: socket.socket) -> int:
 
 def pending_signals(pid: int) -> set[int]:
     """The signals that have been sent to a process that blocks them."""
-    return signal_set(pid, b"ShdPnd")
-
-
-def signal_set(pid: int | str, field: bytes) -> set[int]:
-    """One of the masks in /proc/PID/status."""
     with open(f"/proc/{pid}/status", "rb") as status:
-        (mask,) = [int(line.split()[1], 16) for line in status if line.startswith(field)]
+        (mask,) = [int(line.split()[1], 16) for line in status if line.startswith(b"ShdPnd")]
     return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
 
 

@@ -10,7 +10,6 @@ from shoal._runtime.net.node_folder import NodeFile, PortRanges, Site, Tls
 
 MAX_SETUP_BYTES = 200_000  # Of one such message.
 SHORTAGE_STATUS = 100  # A worker that a limit keeps from starting exits with this plus errno.
-STACK_DUMP_SIGNAL = 59  # A real-time signal, which no library is known to use.
 CLUSTER_FILE = "cluster.yaml"  # In the folder of a head that has an autoscaler.
 WORKER_VARIABLE = "SHOAL_WORKER"  # Tells whose a process is after it has left its group.
 REJOIN_VARIABLE = "_SHOAL_REJOIN"  # Has the configuration of a node that restarts to rejoin.

@@ -1,11 +1,14 @@
 """What a freshly forked worker does before it serves."""
 
 import contextlib
+import ctypes
 import faulthandler
 import os
 import pickle
+import sys
 import traceback
 from collections.abc import Iterator
+from types import CodeType
 from typing import TYPE_CHECKING, NoReturn
 
 from shoal._core.protocol.messages import ExitReason, FollowMembers, WorkerExiting, WorkerReady
@@ -21,12 +24,7 @@ from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.environments.description import run_setup_hook
 from shoal._runtime.limits import shortage_in
 from shoal._runtime.linux.shared_word import shared_word
-from shoal._runtime.node.config import (
-    SHORTAGE_STATUS,
-    STACK_DUMP_SIGNAL,
-    ForkServerSetup,
-    WorkerSetup,
-)
+from shoal._runtime.node.config import SHORTAGE_STATUS, ForkServerSetup, WorkerSetup
 from shoal._runtime.worker.runner import MainRunner
 from shoal._runtime.worker.workplace import enter_workplace, reenter_workplace
 from shoal.exceptions import RuntimeEnvSetupError
@@ -53,7 +51,7 @@ def run_worker(
         shell.endpoint.router.add(ProcessReporter(shell))
         serve_children(shell, client)
         shell.start(runner.role)
-    _allow_stack_dumps(gate_fd, shell.reactor.background_thread_id)
+    _allow_stack_dumps(gate_fd)
     current.client = client
     shell.tell(shell.agent, FollowMembers())
     ImportReporter(shell, runner.role.running_code).start()
@@ -71,13 +69,13 @@ def run_worker(
     runner.serve()
 
 
-def _allow_stack_dumps(gate_fd: int, thread_id: int) -> None:
-    """Lets the agent see where a call is that holds the GIL. See `debugging/dumps.py`."""
+def _allow_stack_dumps(gate_fd: int) -> None:
+    """Tells the agent where to find the frames in this process's memory: `debugging/dumps.py`."""
+    thread_state = ctypes.pythonapi["PyThreadState_Get"]
+    thread_state.restype = ctypes.c_void_p
+    landmarks = b"%d %d %d" % (sys.version_info.minor, thread_state(), id(CodeType))
     with contextlib.suppress(OSError):
-        # Opened anew, because the gate is the offset of its own descriptor.
-        file = os.open(f"/proc/self/fd/{gate_fd}", os.O_WRONLY | os.O_APPEND)
-        faulthandler.register(STACK_DUMP_SIGNAL, file)
-        os.write(file, b"%d\n" % thread_id)
+        os.pwrite(gate_fd, landmarks, 0)  # Leaves alone the file's offset, which is the gate.
 
 
 @contextlib.contextmanager

@@ -36,8 +36,8 @@ class SampleOutcome(enum.IntEnum):
     """How the stacks of a process were got, or why there are none."""
 
     ANSWERED = 0
-    DUMPED = 1  # It holds the GIL, so a signal's handler wrote them, once.
-    SILENT = 2  # It did not answer, and cannot be made to write them.
+    DUMPED = 1  # It did not answer, so they were read from its memory, once.
+    SILENT = 2  # It did not answer, and its memory cannot be read.
     STOPPED = 3  # By SIGSTOP, or by a native debugger.
     ENDED = 4
     NODE_SILENT = 5

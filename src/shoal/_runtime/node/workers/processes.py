@@ -196,9 +196,9 @@ class WorkerProcesses:
     @cached_property
     def _stack_sampler(self) -> "StackSampler":
         from shoal._core.agent.stack_sampling import StackSampler
-        from shoal._runtime.debugging.dumps import SignalDumper
+        from shoal._runtime.debugging.dumps import MemoryDumper
 
-        dumper = SignalDumper(self._loop, self)
+        dumper = MemoryDumper(self._loop, self)
         return StackSampler(self._endpoint.outbox, self._loop.clock, self._questions, dumper)
 
     def close(self) -> None:
