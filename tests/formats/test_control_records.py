@@ -22,6 +22,7 @@ from shoal._runtime.node.head.database import Database, read_rows
 HERE = Path(__file__).parent
 # These were added to format 2 after its golden file was made.
 LATER_KINDS = {
+    "worker",
     "job run",
     "job supervisor",
     "job deletion",
@@ -103,6 +104,8 @@ def test_every_field_of_a_saved_struct_is_stored(kind):
         lost = {path for path in lost if not path.startswith(".view.")} - {".warning", ".silent_s"}
     # These only choose a fork server. Without them an actor starts cold, which is always right.
     lost = {path for path in lost if ".imports." not in path and not path.endswith(".starts_cold")}
+    if kind == "worker":  # An agent's record never has the error.
+        lost -= {".exit.error"}
     # A slot belongs to one connection.
     assert {path for path in lost if not path.endswith(".slot")} == set()
 

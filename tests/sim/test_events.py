@@ -10,6 +10,7 @@ from shoal._core.protocol.messages import (
     CordonNode,
     DeleteSubmission,
     DrainNode,
+    ListWorkersOfDeadNodes,
     RemoveAccount,
     RerunSubmission,
     SetAccount,
@@ -75,6 +76,51 @@ def test_actors_have_events_only_for_faults():
     assert "fragile" in death and "no restarts left" in death
     crashes = messages(lab, "WORKER_CRASHED")
     assert len(crashes) == 2 and "which ran the actor Actor of job" in crashes[0]
+
+
+def test_an_actor_that_dies_with_its_node_names_it_briefly_and_is_found_under_it():
+    lab = Lab({"CPU": 0}, {"CPU": 1})
+    node, actors = lab.cluster.nodes[1], []
+
+    def program(driver):
+        actors.append(driver.create_actor(ONE_CPU, max_restarts=0))
+        yield from driver.run_and_verify(driver.new_script(), actors[0])
+
+    run(lab, program)
+    lab.cluster.kill_node(node)
+    lab.world.run_for(5)
+    (death,) = (each for each in EventReader(lab.ask).read() if each.kind == "ACTOR_DIED")
+    assert node.node_key in death.message and node.node_id not in death.message
+    assert death.subjects["node_id"] == node.node_id
+
+
+def test_a_task_whose_worker_crashes_is_named():
+    lab = Lab({"CPU": 1})
+
+    def program(driver):
+        yield from driver.run_and_verify(driver.new_script(ONE_CPU)._replace(crashes=1, retries=1))
+        yield 2.0
+
+    run(lab, program)
+    (event,) = (each for each in EventReader(lab.ask).read() if each.kind == "TASK_INTERRUPTED")
+    assert f"({event.subjects['task_id']}) lost its worker on node" in event.message
+    assert "SIGKILL" in event.message and "the task is retried" in event.message
+
+
+def test_the_workers_of_a_dead_node_are_known_across_restarts():
+    lab = Lab({"CPU": 0}, {"CPU": 1})
+    node = lab.cluster.nodes[1]
+    lab.cluster.control.die()  # It misses the report.
+    node.agent.worker_registry.note_start("a worker", pid=4711)
+    lab.world.run_for(1)
+    lab.cluster.restart_control()
+    lab.world.run_for(1)
+    workers = node.agent.worker_registry.records()
+    assert workers and lab.ask(ListWorkersOfDeadNodes()) == {}
+    lab.cluster.kill_node(node)
+    lab.world.run_for(5)
+    lab.restart_control()
+    assert lab.ask(ListWorkersOfDeadNodes()) == {node.node_id: workers}
 
 
 def test_work_that_goes_well_has_no_events():
@@ -166,10 +212,13 @@ def test_many_jobs_that_are_stopped_at_once_share_one_event():
 def test_the_autoscaler_says_why_it_launches():
     lab = Lab({"CPU": 0})
     lab.autoscale({"CPU": 1}, most=1)
+    lab.submit("too large for the type", shape=shape(CPU=9))
     lab.submit("job", 0.1, shape=shape(CPU=1))
     lab.ended("job")
     (launch,) = messages(lab, "INSTANCE_LAUNCHED")
-    assert launch.startswith("Launching 1 of type worker") and "Waiting for room" in launch
+    assert launch.startswith("Launching 1 of type worker") and launch.endswith(
+        "Waiting for room: 1 x 1 CPU."
+    )
     lab.world.run_for(400)
     assert "idle" in messages(lab, "NODE_DRAINING")[0]
     assert "It was drained" in messages(lab, "INSTANCE_REMOVED")[0]

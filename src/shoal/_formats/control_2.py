@@ -693,6 +693,25 @@ class NodeLogs(Struct):
     forgotten_until: float
 
 
+class WorkerEnd(Struct):
+    """How a worker ended."""
+
+    reason: str  # Such as UNKNOWN, OUT_OF_MEMORY or NOT_NEEDED.
+    code: int | None  # This and the signal are both None if its status is not known.
+    signal: int | None
+    detail: str
+
+
+class Worker(Struct):
+    """A worker process, as its agent last reported it."""
+
+    name: str
+    pid: int
+    began_at: float
+    ended_at: float
+    end: WorkerEnd | None
+
+
 RECORD_TYPES: dict[str, Any] = {
     "cluster": Cluster,  # Its key is empty.
     "node": Node,  # By node id.
@@ -706,6 +725,7 @@ RECORD_TYPES: dict[str, Any] = {
     "task failure": TaskAttempt,  # By serial number.
     "task totals": list[TaskCount],  # By job id. The key of the cluster's is empty.
     "task owner": TaskOwner,  # By the process's address.
+    "worker": Worker,  # By its address, without host and port.
     "group": Group,  # By group id.
     "floor": list[RequestedBundles],  # Its key is empty.
     "package": bytes,  # An uploaded zip file, by its digest.

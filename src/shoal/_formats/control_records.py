@@ -37,6 +37,7 @@ _CONVERSIONS = {
     "task failure": _Conversion(history.store_failure, history.restore_failure),
     "task totals": _Conversion(history.store_totals, history.restore_totals),
     "task owner": _Conversion(history.store_owner, history.restore_owner),
+    "worker": _Conversion(history.store_worker, history.restore_worker),
     "group": _Conversion(cluster.store_group, cluster.restore_group),
     "floor": _Conversion(cluster.store_floor, cluster.restore_floor),
     "package": _Conversion(bytes, bytes),

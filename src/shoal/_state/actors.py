@@ -1,6 +1,6 @@
 """Actors as rows, under the names of Ray's fields."""
 
-from shoal._core.ids import ActorId, job_of, short_id
+from shoal._core.ids import ActorId, job_of
 from shoal._core.protocol.messages import (
     ActorProfile,
     ActorState,
@@ -91,4 +91,4 @@ def _death_summary(actor: ActorProfile, death: ErrorSummary, node: NodeRecord | 
     summary = death.headline.removeprefix(f"{death.kind}: {name}: ")
     if node is None:
         return summary
-    return summary.replace(node.view.node_id, f"{node.info.name} ({short_id(node.view.node_id)})")
+    return summary.replace(node.view.node_id, node.title)

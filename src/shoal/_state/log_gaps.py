@@ -123,8 +123,7 @@ class GapFinder:
 
     def _name(self, node_key: str) -> str:
         node = self._cluster.nodes.get(node_key)
-        is_named = node is not None and node.info.name != node.info.ip
-        return f"{node.info.name} ({node_key})" if node and is_named else node_key
+        return node.title if node else node_key
 
     def _stays(self) -> list[Stay]:
         """Of a subject that the cluster has forgotten, only its lines tell where it ran."""

@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
+from shoal._core.protocol.addresses import node_key_from_id
 from shoal._core.protocol.messages import (
     ExitReason,
     NodeRecord,
@@ -48,14 +51,26 @@ def worker_rows(cluster: StateReader) -> list[Row]:
         for node in nodes
         for record in node.workers
     ]
+    for node_id, records in cluster.workers_of_dead_nodes.items():
+        node = cluster.nodes.get(node_key_from_id(node_id))
+        if node is not None and not node.is_alive:  # It may have died since the nodes were listed.
+            ended = (_ended_with(node, record) for record in records)
+            rows += [_worker_row(record, "WORKER", node_id, node.info.ip) for record in ended]
     for name, job in cluster.jobs_by_driver.items():
         record = WorkerRecord(name, job.pid, job.began_at, job.ended_at)
-        node_id = cluster.node_id_of(job.driver)
-        rows.append(_worker_row(record, "DRIVER", node_id, cluster.ip_of(job.driver)))
+        of_driver = cluster.node_id_of(job.driver)
+        rows.append(_worker_row(record, "DRIVER", of_driver, cluster.ip_of(job.driver)))
     paused = Counter(worker_id(pause.worker) for pause in cluster.pauses)
     for row in rows:
         row["num_paused_threads"] = paused[row["worker_id"]]
     return sorted(rows, key=lambda row: (not row["is_alive"], -(row["start_time_ms"] or 0)))
+
+
+def _ended_with(node: NodeRecord, worker: WorkerRecord) -> WorkerRecord:
+    if worker.ended_at:
+        return worker
+    ended_at = max(worker.began_at, node.ended_at)
+    return replace(worker, ended_at=ended_at, exit=WorkerExit(ExitReason.NODE_DIED))
 
 
 def _worker_row(record: WorkerRecord, worker_type: str, node_id: str | None, ip: str) -> Row:

@@ -18,6 +18,7 @@ from shoal._core.protocol.messages import (
     ListNodes,
     ListSubmissions,
     ListTaskEvents,
+    ListWorkersOfDeadNodes,
     NodeRecord,
     NodeReport,
     Pause,
@@ -31,6 +32,7 @@ from shoal._core.protocol.messages import (
     SubmissionReport,
     TaskCounts,
     TaskOutcome,
+    WorkerRecord,
 )
 from shoal._core.protocol.questions import Ask
 from shoal._core.scheduling import phrases
@@ -116,6 +118,16 @@ class StateReader:
     @cached_property
     def actors_by_worker(self) -> dict[str, ActorProfile]:
         return {name_of(w): actor for actor in self.actors.values() for w in actor.workers}
+
+    @cached_property
+    def workers_of_dead_nodes(self) -> dict[str, list[WorkerRecord]]:
+        """By node id, as last reported."""
+        return self.ask(ListWorkersOfDeadNodes())
+
+    @cached_property
+    def _pids_on_dead_nodes(self) -> dict[str, int]:
+        by_node = self.workers_of_dead_nodes.values()
+        return {worker.name: worker.pid for workers in by_node for worker in workers}
 
     @cached_property
     def groups(self) -> list[GroupRecord]:
@@ -205,11 +217,14 @@ class StateReader:
         return node.info.ip if node else ""
 
     def pid_of(self, address: str) -> int | None:
-        """A worker's is known only after a query that has asked for the workers."""
+        """On a live node, a worker's is known only after a query that has asked for the workers."""
         name = name_of(address)
         if name in self._pids or not name:
             return self._pids.get(name)
-        return self.jobs_by_driver[name].pid if name in self.jobs_by_driver else None
+        if name in self.jobs_by_driver:
+            return self.jobs_by_driver[name].pid
+        node = self.node_of(address)
+        return self._pids_on_dead_nodes.get(name) if node and not node.is_alive else None
 
     def title_of(self, address: str) -> str:
         """For example "actor Trainer (pid 123)"."""

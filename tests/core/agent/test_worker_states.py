@@ -68,7 +68,7 @@ def test_a_hook_that_takes_too_long_is_killed_and_the_driver_is_told(rig, worker
         (0, "exited with status 0"),
         (10, "exited with status 10"),
         (-signal.SIGSEGV, "was killed by SIGSEGV"),
-        (-signal.SIGKILL, "was killed by SIGKILL, as when the machine runs out of memory"),
+        (-signal.SIGKILL, "was killed by SIGKILL, from `kill -9` or for lack of memory"),
     ],
 )
 def test_an_unexpected_exit_is_reported_with_its_status(rig, worker, returncode, words):

@@ -57,7 +57,13 @@ class Rig:
         self.records = DurableRecords(dict(self.disk))
         first = self.starts * 2**40
         self.store = TaskEventStore(
-            self.outbox, self.clock, Questions(self.outbox), self.records, first, self.starts > 1
+            self.outbox,
+            self.clock,
+            Questions(self.outbox),
+            self.records,
+            first,
+            self.starts > 1,
+            failures_added=lambda attempts: None,
         )
         self.commit()
         self.questions.on_peer_restarted(CONTROL)

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -13,14 +14,16 @@ from click.testing import CliRunner
 from cluster_tools import Machine
 from support import eventually, is_running
 
-from shoal._core.protocol.messages import ClusterEvent
+from shoal._core.protocol.messages import ClusterEvent, ExitStatus, WorkerRecord
+from shoal._formats.control_records import DurableRecords
 from shoal._runtime.net.node_folder import running_nodes
 from shoal._runtime.node import node_log
+from shoal._runtime.node.head.database import read_rows
 from shoal._tools.cli.jobs import job_command
 from shoal._tools.cli.ray.state import list_command as ray_list_command
 from shoal._tools.cli.state import list_command
 from shoal.job_submission import JobSubmissionClient
-from shoal.util.state import list_cluster_events
+from shoal.util.state import list_cluster_events, list_tasks, list_workers
 
 FORMAT_1 = Path(__file__).parents[2] / "formats" / "state-format-1"
 
@@ -30,6 +33,13 @@ ray.init(sys.argv[1])
 crash = ray.remote(max_retries=0, resources={"far": 1})(lambda: os._exit(7))
 slow = ray.remote(timeout_s=0.1)(lambda: time.sleep(60))
 ray.wait([crash.remote(), slow.remote()], num_returns=2)
+
+@ray.remote(runtime_env={"env_vars": {"KEY": "a-secret-value"}})
+class Broken:
+    def __init__(self):
+        raise KeyError(os.environ["KEY"])
+
+ray.wait([Broken.remote().__ray_ready__.remote()])
 """
 
 
@@ -47,6 +57,11 @@ def content_of(folder):
         for path in folder.iterdir()
         if path.is_file()
     }
+
+
+def _has_saved_the_crash(state):
+    workers = DurableRecords(read_rows(str(state / "control.db"))).restore("worker", WorkerRecord)
+    return any(each.exit and each.exit.status == ExitStatus(code=7) for each in workers.values())
 
 
 class Night:
@@ -69,12 +84,17 @@ class Night:
             finally:
                 follower.kill()
         self.records = list_cluster_events(filters=[("severity", "=", "error")], detail=True)
+        self.workers = list_workers(detail=True)
+        (self.crashed_task,) = list_tasks(filters=[("error_type", "=", "WORKER_DIED")])
+        self.lost_job = JobSubmissionClient(address).wait_job("running")
         self.ray_list = run(ray_list_command, "cluster-events", "--format=json").stdout
         machine.shoal("stop")
 
     def _lose_node(self, machine, address, head):
         machine.python(FAULTS, address)
         eventually(lambda: events("-f", "kind=WORKER_CRASHED"))
+        eventually(lambda: events("-f", "kind=TASK_INTERRUPTED"))
+        eventually(lambda: _has_saved_the_crash(self.state))
         self.node_log = Path(self.node.site.folder, "node.log").read_text()
         os.kill(self.node.pid, signal.SIGKILL)
         eventually(lambda: events("-f", "kind=NODE_DIED"))
@@ -87,6 +107,7 @@ class Night:
         client.submit_job(entrypoint="true", submission_id="queued", entrypoint_num_cpus=99)
         eventually(lambda: client.get_job_logs("running"))
         os.kill(head.pid, signal.SIGKILL)
+        self.head_killed_at = time.time()
         (lock,) = self.state.glob("control.db.lock+*")
         eventually(lambda: not is_running(int(lock.name.split("+")[1])))
         shutil.copytree(self.state, self.killed)
@@ -106,7 +127,15 @@ def test_a_node_logs_its_own_events_and_the_head_all_of_them_once(night):
     assert "exited with status 7" in night.node_log
     lines = night.head_log.splitlines()
     kinds = sorted(line.split()[3].rstrip(":") for line in lines)
-    assert kinds == ["HEAD_STARTED", "NODE_DIED", "NODE_JOINED", "TIME_LIMIT", "WORKER_CRASHED"]
+    assert kinds == [
+        "ACTOR_DIED",
+        "HEAD_STARTED",
+        "NODE_DIED",
+        "NODE_JOINED",
+        "TASK_INTERRUPTED",
+        "TIME_LIMIT",
+        "WORKER_CRASHED",
+    ]
     assert night.node.site.key in lines[-1] and lines[-1][:2] == "20"
 
 
@@ -119,11 +148,31 @@ def test_follow_goes_on_through_a_restart_and_repeats_nothing(night):
 
 
 def test_rays_api_and_command_have_rays_fields(night):
-    crash, death = night.records[:2]
+    crash, death = [each for each in night.records if each.kind != "ACTOR_DIED"][:2]
     assert (crash.source_type, death["source_type"]) == ("RAYLET", "GCS")
     assert death.custom_fields == {"kind": "NODE_DIED", "node_id": night.node.site.node_id}
     first = json.loads(night.ray_list)[0]
     assert list(first) == ["severity", "time", "source_type", "message", "event_id"]
+
+
+def test_no_event_shows_the_value_of_a_variable(night):
+    (death,) = (each for each in night.records if each.kind == "ACTOR_DIED")
+    assert "KeyError: '${KEY}'" in death.message and death.account
+    assert "a-secret-value" not in night.head_log + night.ray_list
+
+
+def test_a_crash_leads_to_its_task_and_its_worker_after_node_and_head_have_died(night):
+    (crash,) = (each for each in night.records if each.kind == "WORKER_CRASHED")
+    (worker,) = (each for each in night.workers if each.pid == int(crash.pid))
+    assert (worker.is_alive, worker.exit_detail) == (False, "exited with status 7")
+    assert night.crashed_task.worker_pid == worker.pid
+    about_task = events(f"--state-dir={night.state}", "-f", f"task_id={night.crashed_task.task_id}")
+    assert [each["kind"] for each in about_task] == ["TASK_INTERRUPTED"]
+
+
+def test_the_time_that_the_head_was_down_is_not_counted_as_a_jobs_run(night):
+    assert night.lost_job.run_time <= night.lost_job.end_time <= 1000 * night.head_killed_at
+    assert "last known to be up at" in night.lost_job.message
 
 
 def test_a_clean_stop_is_on_record_and_is_no_death(night):
@@ -135,7 +184,8 @@ def test_a_clean_stop_is_on_record_and_is_no_death(night):
 def test_filters_time_ranges_and_the_limit(night):
     folder = f"--state-dir={night.state}"
     of_node = events(folder, "-f", f"node_id={night.node.site.key}")
-    assert [each["kind"] for each in of_node] == ["NODE_JOINED", "WORKER_CRASHED", "NODE_DIED"]
+    kinds = [each["kind"] for each in of_node if each["kind"] != "ACTOR_DIED"]  # It ran anywhere.
+    assert sorted(kinds) == ["NODE_DIED", "NODE_JOINED", "TASK_INTERRUPTED", "WORKER_CRASHED"]
     assert events(folder, "--since=1h") == events(folder) != []
     assert events(folder, "--until=1h") == events(folder, "--since=2999-01-01") == []
     assert events(folder, "--limit=1") == events(folder)[-1:]

@@ -167,6 +167,7 @@ class Agent:
             clock,
             questions,
             self.recorder,
+            self.worker_registry,
             is_head=info.is_head,
             grace_s=info.grace_s,
             probe=probe,
@@ -313,6 +314,7 @@ class Agent:
         self.questions.on_peer_restarted(peer)
         self.requests.peer_restarted(peer)
         self.usage_meter.peer_restarted(peer)
+        self.worker_registry.report_all_again()
 
     def on_ping(self, peer: str, message: Ping) -> None:
         """`Questions` is kept out of the router, so that the two methods above can order it."""

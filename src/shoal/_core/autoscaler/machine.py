@@ -8,6 +8,7 @@ also follow a timer, because an owner's backlog can grow without any message bei
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
@@ -181,7 +182,7 @@ class Autoscaler:
                 if count and node_type.grows_gradually:
                     count = min(count, self.instance_table.room_to_double(node_type.name))
                 if count:
-                    self.instance_table.launch(node_type, count, _describe_demand(demand))
+                    self.instance_table.launch(node_type, count, _why_launch(node_type, demand))
         self._scale_down.run(self._limits, planned.needed, has_waiting_work=bool(demand.requests))
         self._publish_status()
 
@@ -290,18 +291,19 @@ class Autoscaler:
             self._outbox[CONTROL].append(status)
 
 
-def _describe_demand(demand: Demand) -> str:
-    waiting = [
-        phrases.counted(count, noun)
-        for count, noun in [
-            (sum(each.copies for each in demand.requests), "request"),
-            (len(demand.groups), "placement group"),
-        ]
-        if count
-    ]
+def _why_launch(node_type: NodeType, demand: Demand) -> str:
+    """Leaves out the tasks, actors and jobs that a node of this type could not run."""
+    node = node_type.view()
+    copies: Counter[str] = Counter()
+    for each in demand.requests:
+        if can_ever_run(each.request, node):
+            copies[phrases.request(each.request)] += each.copies
+    waiting = [f"{count:,} x {asked}" for asked, count in copies.most_common()]
+    if demand.groups:
+        waiting.append(phrases.counted(len(demand.groups), "placement group"))
     if waiting:
         return f"Waiting for room: {phrases.listing(waiting)}."
-    return "No work waits, but min_workers or request_resources asks for more nodes."
+    return "No waiting work needs it, but min_workers or request_resources asks for more nodes."
 
 
 def _without_node_id(labels: Mapping[str, str]) -> dict[str, str]:

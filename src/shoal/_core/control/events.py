@@ -6,10 +6,11 @@ numbered as they arrive, which lets a reader follow them even if some arrive lat
 
 import itertools
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 from shoal._core.control.records import Records
 from shoal._core.events.kinds import EventSource
-from shoal._core.events.recorder import EventRecorder, EventSink
+from shoal._core.events.recorder import EventRecorder, EventSink, Subjects
 from shoal._core.protocol.addresses import node_key_from_id, node_key_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
@@ -29,12 +30,19 @@ class EventStore:
     """The service's own machines are given one of its two recorders."""
 
     def __init__(
-        self, head_id: str, outbox: Outbox, clock: Clock, records: Records, write_to_log: EventSink
+        self,
+        head_id: str,
+        outbox: Outbox,
+        clock: Clock,
+        records: Records,
+        write_to_log: EventSink,
+        subjects_of_job: Callable[[str], Subjects] = lambda job_id: Subjects(),
     ) -> None:
         self._head_key = node_key_from_id(head_id)
         self._outbox = outbox
         self._records = records
         self._write_to_log = write_to_log
+        self._subjects_of_job = subjects_of_job
         self._events: dict[int, ClusterEvent] = {}  # By position, in order.
         self._positions: defaultdict[str, deque[int]] = defaultdict(deque)  # By kind.
         self._ids: set[str] = set()
@@ -79,6 +87,9 @@ class EventStore:
         self._add(event)
 
     def _add(self, event: ClusterEvent) -> None:
+        if job_id := event.subjects.get("job_id"):
+            of_job = {key: str(each) for key, each in self._subjects_of_job(job_id).items() if each}
+            event.subjects = of_job | event.subjects
         self._file(self._last_position + 1, event)
         self._records.save("event", str(self._last_position), event)
         positions = self._positions[event.kind]

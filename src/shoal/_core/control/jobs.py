@@ -4,10 +4,12 @@ For the commands of `shoal job submit`, see `submissions/`.
 """
 
 import copy
+import itertools
 
 from shoal._core.control.actors.manager import ActorManager
 from shoal._core.control.nodes.states import NodeTable
 from shoal._core.control.records import Records
+from shoal._core.events.recorder import Subjects
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
     DriverFailed,
@@ -26,8 +28,9 @@ _AGENT_TIMEOUT_S = 2.0  # A driver that is ending waits no longer than this for 
 class JobManager:
     """Keeps the record of each job. A job runs for as long as its driver lives."""
 
-    def __init__(self, outbox: Outbox, clock: Clock, records: Records) -> None:
+    def __init__(self, outbox: Outbox, clock: Clock, nodes: NodeTable, records: Records) -> None:
         self._clock = clock
+        self._nodes = nodes
         self._outbox = outbox
         self._records = records
         saved = records.restore("job", JobRecord).values()
@@ -51,11 +54,20 @@ class JobManager:
         jobs = [*self._ended.values(), *self._running.values()]
         self._outbox[peer].append(message.answer(jobs))
 
+    def subjects_of(self, job_id: str) -> Subjects:
+        """The account of a program, and the submitted job that ran it, for its events."""
+        for job in itertools.chain(self._running.values(), reversed(self._ended.values())):
+            if job.job_id == job_id:
+                policy = job.job_policy
+                submission_id = "" if policy.job == job_id else policy.job
+                return Subjects(submission_id=submission_id, account=policy.account)
+        return Subjects()
+
     def peer_lost(self, peer: str) -> None:
         if peer in self._running:
             job = self._ended[peer] = self._running.pop(peer)
             job.is_running = False
-            job.ended_at = self._clock.date()
+            job.ended_at = self._nodes.end_time_of(peer, job.began_at)
             self._records.save("job", peer, job)
         if len(self._ended) > _ENDED_KEPT:
             self._forget_one()

@@ -17,7 +17,9 @@ from shoal._core.control.events import EventStore
 from shoal._core.control.garbage import GarbageCollections
 from shoal._core.control.groups.manager import GroupManager
 from shoal._core.control.head import HeadTracker
+from shoal._core.control.history.interruptions import InterruptionRecorder
 from shoal._core.control.history.store import TaskEventStore
+from shoal._core.control.history.workers import WorkerHistory
 from shoal._core.control.jobs import JobManager, JobShutdown
 from shoal._core.control.key_value import KeyValueStore
 from shoal._core.control.logs.store import LogStore
@@ -31,7 +33,7 @@ from shoal._core.control.settings import ControlSettings
 from shoal._core.control.state_queries import StateQueryRelay
 from shoal._core.control.submissions.files import FileStore, MemoryFileStore
 from shoal._core.control.submissions.wiring import Submissions
-from shoal._core.events.recorder import EventSink, discard
+from shoal._core.events.recorder import EventSink, Subjects, discard
 from shoal._core.protocol.addresses import node_key_of
 from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.messages import (
@@ -43,6 +45,7 @@ from shoal._core.protocol.messages import (
     LeaseRefused,
     RegisterNode,
     WorkerExited,
+    WorkerRecord,
 )
 from shoal._core.protocol.questions import Questions
 from shoal._core.scheduling.node_view import NodeView
@@ -76,12 +79,16 @@ class ControlService:
         self._is_durable = settings.is_durable
         self._outbox = outbox
         self.questions = questions = Questions(outbox, first_number)
-        self.events = EventStore(settings.head_id, outbox, clock, records, log_event)
+        self.events = EventStore(
+            settings.head_id, outbox, clock, records, log_event, self._subjects_of_job
+        )
         recorder = self.events.recorder
         self.head = HeadTracker(cluster, settings, clock, records, recorder)
         self.head.started()
         self.autoscaler = AutoscalerRelay(outbox, records)
-        self.nodes = nodes = NodeTable(settings.head_id, clock, records)
+        self.nodes = nodes = NodeTable(settings.head_id, self.head.earlier, clock, records)
+        self.jobs = JobManager(outbox, clock, nodes, records)
+        self.workers = WorkerHistory(outbox, nodes, records)
         self.logs = LogStore(outbox, clock, nodes, records, free_bytes, first_number)
         self.node_manager = NodeManager(
             settings, nodes, outbox, clock, questions, fence, has_link_to, recorder, events=self
@@ -120,7 +127,6 @@ class ControlService:
             update_view=self.node_manager.update_view,
             demand_changed=self.demand_changed,
         )
-        self.jobs = JobManager(outbox, clock, records)
         self.job_shutdown = JobShutdown(outbox, clock, nodes, self.actors, questions)
         self.packages = PackageStore(outbox, records)
         self.key_values = KeyValueStore(outbox, records)
@@ -141,7 +147,13 @@ class ControlService:
             first_number=first_number + _NUMBERS_PER_INCARNATION // 2,
         )
         self.task_events = TaskEventStore(
-            outbox, clock, questions, records, first_number, is_restart=cluster.incarnation > 1
+            outbox,
+            clock,
+            questions,
+            records,
+            first_number,
+            is_restart=cluster.incarnation > 1,
+            failures_added=InterruptionRecorder(recorder, nodes).record,
         )
         self.metrics = MetricStore(outbox)
         self.garbage = GarbageCollections(outbox, clock, nodes)
@@ -167,6 +179,7 @@ class ControlService:
             self.packages,
             self.key_values,
             self.task_events,
+            self.workers,
             self.logs,
             self.metrics,
             self.state_queries,
@@ -224,7 +237,7 @@ class ControlService:
         self.metrics.peer_lost(peer)
         self.task_events.peer_lost(peer)
 
-    # These six are the `NodeEvents`.
+    # These seven are the `NodeEvents`.
 
     def node_joining(self, agent: str) -> None:
         self.account_manager.node_joining(agent)
@@ -241,6 +254,9 @@ class ControlService:
         self.groups.node_died(node)
         self.submissions.node_died(node)
 
+    def workers_reported(self, agent: str, workers: list[WorkerRecord]) -> None:
+        self.workers.add(agent, workers)
+
     def head_stopped(self) -> None:
         self.head.stopped()
 
@@ -256,6 +272,9 @@ class ControlService:
 
     def demand_changed(self) -> None:
         self.autoscaler.wake()
+
+    def _subjects_of_job(self, job_id: str) -> Subjects:
+        return self.jobs.subjects_of(job_id)
 
     def _account_changed(self, account: str) -> None:
         self.groups.account_changed(account)

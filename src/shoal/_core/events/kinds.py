@@ -46,6 +46,7 @@ class EventKind(enum.Enum):
     OUT_OF_MEMORY = enum.auto()
     PREEMPTED = enum.auto()
     TIME_LIMIT = enum.auto()
+    TASK_INTERRUPTED = enum.auto()  # Its worker died under it, or was preempted.
 
     ACTOR_RESTARTING = enum.auto()
     ACTOR_DIED = enum.auto()
@@ -99,6 +100,7 @@ _WARNINGS = {
     EventKind.WORKER_KILLED,
     EventKind.PREEMPTED,
     EventKind.TIME_LIMIT,
+    EventKind.TASK_INTERRUPTED,
     EventKind.ACTOR_RESTARTING,
     EventKind.GROUP_DAMAGED,
     EventKind.JOB_CANCELLED,

@@ -22,6 +22,7 @@ class Subjects(TypedDict, total=False):
     job_id: str
     submission_id: str
     actor_id: str
+    task_id: str
     placement_group_id: str
     pid: str
     account: str

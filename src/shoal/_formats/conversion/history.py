@@ -1,15 +1,19 @@
-"""The history of tasks: failures, totals, and what each owner has last reported."""
+"""The history of tasks: failures, totals, what each owner has last reported, and workers."""
 
 from shoal._core.control.records import SavedTaskOwner, SavedTaskTotals
 from shoal._core.ids import ActorId, ProcessId, TaskId
 from shoal._core.protocol.messages import (
     CountKey,
     ErrorSummary,
+    ExitReason,
+    ExitStatus,
     KeptAttempt,
     TaskKind,
     TaskOutcome,
     UnfinishedTask,
     UnfinishedTasks,
+    WorkerExit,
+    WorkerRecord,
 )
 from shoal._formats import control_2
 from shoal._formats.conversion.scheduling import restore_request, store_request
@@ -125,6 +129,23 @@ def restore_owner(stored: control_2.TaskOwner) -> SavedTaskOwner:
     kinds = [_restore_kind(function) for function in stored.functions]
     unfinished = UnfinishedTasks(kinds, stored.unfinished_counts, listed)
     return SavedTaskOwner(stored.next_batch, stored.reported_at, unfinished)
+
+
+def store_worker(worker: WorkerRecord) -> control_2.Worker:
+    end = None
+    if (exit := worker.exit) is not None:
+        status = exit.status or ExitStatus()
+        end = control_2.WorkerEnd(exit.reason.name, status.code, status.signal, exit.detail)
+    return control_2.Worker(worker.name, worker.pid, worker.began_at, worker.ended_at, end)
+
+
+def restore_worker(stored: control_2.Worker) -> WorkerRecord:
+    exit = None
+    if (end := stored.end) is not None:
+        has_status = end.code is not None or end.signal is not None
+        status = ExitStatus(end.code, end.signal) if has_status else None
+        exit = WorkerExit(ExitReason[end.reason], status, detail=end.detail)
+    return WorkerRecord(stored.name, stored.pid, stored.began_at, stored.ended_at, exit)
 
 
 def _store_kind(kind: TaskKind) -> control_2.TaskFunction:

@@ -87,6 +87,7 @@ class ClusterEventState(StateSchema):
     job_id: str | None = _detail(filterable=True)
     submission_id: str | None = _detail(filterable=True)
     actor_id: str | None = _detail(filterable=True)
+    task_id: str | None = _detail(filterable=True)
     placement_group_id: str | None = _detail(filterable=True)
     pid: str | None = _detail(filterable=True)
     account: str | None = _detail(filterable=True)

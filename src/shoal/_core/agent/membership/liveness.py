@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 
 from shoal._core.agent.membership.cluster_view import ClusterView
+from shoal._core.agent.workers.registry import WorkerRegistry
 from shoal._core.events.kinds import EventKind
 from shoal._core.events.recorder import EventRecorder
 from shoal._core.ids import short_id
@@ -61,6 +62,7 @@ class Liveness:
         clock: Clock,
         questions: Questions,
         recorder: EventRecorder,
+        workers: WorkerRegistry,
         *,
         is_head: bool,
         grace_s: float | None,
@@ -73,6 +75,7 @@ class Liveness:
         self._clock = clock
         self._questions = questions
         self._recorder = recorder
+        self._workers = workers
         self._is_head = is_head
         self._grace_s = grace_s  # Of a relayed node.
         self._probe = probe
@@ -159,8 +162,10 @@ class Liveness:
         if not self._is_head and self._is_cut_off(welcome):
             self._end_node(NodeExitReason.CUT_OFF)
             return
-        if len(self._cluster.nodes) > 1 or not self._is_head:
-            self._outbox[CONTROL].append(Heartbeat(self._cluster.needs_loads()))
+        # A head's workers are of use only to a later head.
+        workers = self._workers.take_unreported() if welcome.is_durable or not self._is_head else []
+        if len(self._cluster.nodes) > 1 or not self._is_head or workers:
+            self._outbox[CONTROL].append(Heartbeat(self._cluster.needs_loads(), workers))
         self._clock.after(welcome.node_timeout_s / BEATS_PER_TIMEOUT, self._beat)
 
     def _is_cut_off(self, welcome: Welcome) -> bool:

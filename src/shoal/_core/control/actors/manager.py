@@ -9,7 +9,7 @@ import pickle
 from collections.abc import Callable
 
 from shoal._core.control.actors.deaths import DeadActors, DeathReason
-from shoal._core.control.actors.fault_events import record_death, record_restart
+from shoal._core.control.actors.fault_events import ActorFaultRecorder
 from shoal._core.control.actors.leases import ActorLeaseRequester
 from shoal._core.control.actors.states import Actor, ActorPhase
 from shoal._core.control.nodes.states import NodeTable
@@ -65,7 +65,8 @@ class ActorManager:
         self._outbox = outbox
         self._questions = questions
         self._records = records
-        self._recorder = recorder
+        self._nodes = nodes
+        self._faults = ActorFaultRecorder(recorder, nodes)
         self._leases = ActorLeaseRequester(outbox, nodes, first_queue)
         self._names: dict[tuple[str, str], Actor] = {}  # By namespace and name.
         self._by_peer: dict[str, dict[ActorId, Actor]] = {}  # Those that it made or follows.
@@ -154,7 +155,7 @@ class ActorManager:
         if actor is None:
             return
         if message.error:
-            record_death(self._recorder, actor, summarize_error(message.error).text)
+            self._faults.record_death(actor, summarize_error(message.error).text)
             self._end(actor, DeathReason.UNSPECIFIED, error=message.error)
         else:
             self._leases.request_again(actor)
@@ -183,8 +184,8 @@ class ActorManager:
             self._restart(actor, is_counted=False)
         elif exit.reason.forbids_restart:
             if exit.reason is ExitReason.SETUP_RAISED:
-                record_death(
-                    self._recorder, actor, summarize_error(exit.error).text if exit.error else text
+                self._faults.record_death(
+                    actor, summarize_error(exit.error).text if exit.error else text
                 )
             is_intended = exit.reason.is_user_exit
             self._end(actor, DeathReason.WORKER_DIED, text, exit.error, is_intended=is_intended)
@@ -320,7 +321,7 @@ class ActorManager:
 
     def _kill_for_good(self, actor: Actor, message: KillActor) -> None:
         if message.error:
-            record_death(self._recorder, actor, summarize_error(message.error).text)
+            self._faults.record_death(actor, summarize_error(message.error).text)
             reason = DeathReason.UNSPECIFIED
         elif message.gracefully:
             reason = DeathReason.OUT_OF_SCOPE
@@ -347,11 +348,11 @@ class ActorManager:
         on_drain: bool = False,
     ) -> None:
         if self._may_restart(actor):
-            record_restart(self._recorder, actor, text)
+            self._faults.record_restart(actor, text)
             self._restart(actor)
         else:
             text += f" It has no restarts left (max_restarts={actor.info.max_restarts})."
-            record_death(self._recorder, actor, text)
+            self._faults.record_death(actor, text)
             self._end(actor, reason, text, error, on_drain=on_drain)
 
     def _restart(self, actor: Actor, is_counted: bool = True, is_preempted: bool = False) -> None:
@@ -385,6 +386,9 @@ class ActorManager:
             error = pickle.dumps(ActorDiedError(text, actor_id.hex(), preempted=on_drain))
         self._leases.release(actor)
         actor.transition(ActorPhase.DEAD)
+        if reason is DeathReason.NODE_DIED:
+            profile = actor.profile
+            profile.ended_at = self._nodes.end_time_of(profile.workers[-1], profile.housed_at)
         del self.live[actor_id]
         self._names.pop((info.namespace, info.name), None)
         for peer in actor.creator, *actor.followers:

@@ -46,7 +46,9 @@ class FailureStore:
         for attempt in sorted(restored, key=lambda each: each.serial):
             self._index(attempt)
 
-    def add_from(self, owner: ProcessId, encoded: bytes, batch_serial: int) -> None:
+    def add_from(self, owner: ProcessId, encoded: bytes, batch_serial: int) -> list[KeptAttempt]:
+        """Returns those that it has taken from the batch."""
+        added = []
         batch = msgspec.msgpack.decode(encoded, type=TaskEventBatch)
         for detail in batch.details:
             if detail.outcome is TaskOutcome.FINISHED and not detail.attempt:
@@ -70,6 +72,8 @@ class FailureStore:
             )
             self._index(attempt)
             self._unsaved[attempt.serial] = None
+            added.append(attempt)
+        return added
 
     def before(self, batch_serial: int) -> Iterator[KeptAttempt]:
         """Those that came in earlier batches than this one, the oldest first."""

@@ -10,6 +10,7 @@ counted exactly once.
 
 import itertools
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from shoal._core.control.history.failures import FailureStore
@@ -23,6 +24,7 @@ from shoal._core.protocol.messages import (
     HISTORY_LIMIT,
     AddTaskEvents,
     GetTaskTotals,
+    KeptAttempt,
     ListTaskEvents,
     Ping,
     TaskHistory,
@@ -54,10 +56,12 @@ class TaskEventStore:
         records: Records,
         first_serial: int,
         is_restart: bool,
+        failures_added: Callable[[list[KeptAttempt]], None],
     ) -> None:
         self._outbox = outbox
         self._clock = clock
         self._records = records
+        self._failures_added = failures_added
         self._batches: deque[_Batch] = deque()
         self._oldest = first_serial  # The serial number of the first batch.
         self._listed: Counter[TaskOutcome] = Counter()  # The attempts in those batches.
@@ -147,7 +151,8 @@ class TaskEventStore:
         if not any(message.listed.values()):
             return
         if message.has_failures:
-            self._failures.add_from(process_id, message.batch, self._oldest + len(self._batches))
+            serial = self._oldest + len(self._batches)
+            self._failures_added(self._failures.add_from(process_id, message.batch, serial))
         self._batches.append(_Batch(owner, message.batch, message.listed))
         self._listed.update(message.listed)
         self._bytes += len(message.batch)

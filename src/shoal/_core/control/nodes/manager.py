@@ -39,6 +39,7 @@ from shoal._core.protocol.messages import (
     SuspectNode,
     Versions,
     Welcome,
+    WorkerRecord,
 )
 from shoal._core.protocol.questions import PendingReply, Questions
 from shoal._core.protocol.versions import OWN_VERSIONS
@@ -54,6 +55,8 @@ class NodeEvents(Protocol):
         """A node is about to be welcomed, after which it may grant leases."""
 
     def node_died(self, node: NodeView) -> None: ...
+
+    def workers_reported(self, agent: str, workers: list[WorkerRecord]) -> None: ...
 
     def head_stopped(self) -> None: ...
 
@@ -198,6 +201,7 @@ class NodeManager:
             self.heartbeats.hear(node_key_of(peer))
             self._outbox[peer].append(Heartbeat())
             self._broadcaster.set_following(peer, message.follows_load)
+            self._events.workers_reported(peer, message.workers)
 
     def on_suspect_node(self, peer: str, message: SuspectNode) -> None:
         if message.node_key not in self._nodes.by_key:
@@ -322,7 +326,8 @@ class NodeManager:
         if not is_intended:
             text = f"{title} has died. {record.death}"
             if jobs := sorted(record.view.usage):
-                text += f" At its last report it ran work of job {phrases.listing(jobs)}."
+                noun = "job" if len(jobs) == 1 else "jobs"
+                text += f" At its last report it ran work of {noun} {phrases.listing(jobs)}."
             self._recorder.record(EventKind.NODE_DIED, text, node_id=node_id)
         elif node_id == self._settings.head_id:
             self._events.head_stopped()

@@ -9,11 +9,12 @@ nothing new is placed by their stale views.
 import enum
 from collections.abc import Iterable
 
-from shoal._core.control.records import Records
-from shoal._core.protocol.addresses import node_key_of
+from shoal._core.control.records import Records, SavedHead
+from shoal._core.protocol.addresses import node_key_from_id, node_key_of
 from shoal._core.protocol.machine import Clock
 from shoal._core.protocol.messages import NodeInfo, NodeRecord
 from shoal._core.scheduling.node_view import NodeView
+from shoal._support.times import format_time
 
 _DEAD_KEPT = 1000
 
@@ -38,8 +39,11 @@ TRANSITIONS = {
 class NodeTable:
     """The record of every node. Other machines read it, and only `NodeManager` changes it."""
 
-    def __init__(self, head_id: str, clock: Clock, records: Records) -> None:
+    def __init__(
+        self, head_id: str, earlier_head: SavedHead | None, clock: Clock, records: Records
+    ) -> None:
         self.head_id = head_id
+        self._earlier_head = earlier_head
         self.alive: dict[str, NodeRecord] = {}  # By id, oldest first, with the restored ones.
         self.by_key: dict[str, NodeRecord] = {}  # The same, by node key.
         self.restored: set[str] = set()
@@ -62,6 +66,24 @@ class NodeTable:
     def is_alive(self, address: str) -> bool:
         """Whether the node of the process at this address counts as alive."""
         return node_key_of(address) in self.by_key
+
+    def node_of(self, address: str) -> NodeRecord | None:
+        """The node, alive or dead, of the process at this address."""
+        node_key = node_key_of(address)
+        dead = (
+            each for each in reversed(self.dead.values()) if each.view.node_id.startswith(node_key)
+        )
+        return self.by_key.get(node_key) or next(dead, None)
+
+    def end_time_of(self, address: str, began_at: float) -> float:
+        """When a process that is now found dead has ended.
+
+        For one on an earlier head, that is when the head was last up, which may be long ago.
+        """
+        head = self._earlier_head
+        if head is not None and self._was_on_earlier_head(address):
+            return max(began_at, head.seen_at)
+        return self._clock.date()
 
     def current_views(self) -> list[NodeView]:
         """The views that work may be placed by."""
@@ -103,7 +125,10 @@ class NodeTable:
 
     def declare_dead(self, record: NodeRecord, reason: str) -> None:
         record.death = reason
-        record.ended_at = self._clock.date()
+        record.ended_at = self.end_time_of(record.view.address, record.began_at)
+        if self._was_on_earlier_head(record.view.address):
+            last_up = format_time(record.ended_at)
+            record.death += f" It was last known to be up at {last_up}, which counts as its end."
         self._transition(record, NodeState.DEAD)
         if record.view.is_guest:  # It was only a driver's way into the cluster.
             self._forget(record.view.node_id)
@@ -116,6 +141,12 @@ class NodeTable:
     def check(self) -> None:
         assert len(self.alive) == len(self.by_key)
         assert all(node_id in self.alive for node_id in self.restored)
+
+    def _was_on_earlier_head(self, address: str) -> bool:
+        head = self._earlier_head
+        if head is None or head.node_id == self.head_id:
+            return False
+        return node_key_of(address) == node_key_from_id(head.node_id)
 
     def _transition(self, record: NodeRecord, state: NodeState) -> None:
         old = self.state_of(record.view.node_id)

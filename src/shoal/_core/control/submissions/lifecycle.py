@@ -56,6 +56,7 @@ class JobLifecycle:
     ) -> None:
         self.folders = SubmissionFolders(outbox, clock, files, nodes, self._on_folders_changed)
         self._clock = clock
+        self._nodes = nodes
         self._table = table
         self._supervisors = supervisors
         self._leases = leases
@@ -350,6 +351,9 @@ class JobLifecycle:
             self._end(job, outcome)
 
     def _end(self, job: SubmittedJob, outcome: SubmissionOutcome, ago_s: float = 0.0) -> None:
+        if outcome.is_node_lost and (node := self._nodes.dead.get(job.progress.node_id)):
+            # A head that went down is found dead only when the next one starts.
+            ago_s = self._clock.date() - max(node.ended_at, job.progress.began_at or 0.0)
         self._table.end(job, outcome, ago_s)
         self._events.ended(job)
         if job.progress.folders:

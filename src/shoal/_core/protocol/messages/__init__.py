@@ -250,6 +250,7 @@ from shoal._core.protocol.messages.nodes import (
     GetClusterId,
     Heartbeat,
     ListNodes,
+    ListWorkersOfDeadNodes,
     MachineEnded,
     NodeInfo,
     NodeLeaving,

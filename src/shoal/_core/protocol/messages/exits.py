@@ -26,7 +26,7 @@ class ExitStatus(Struct, array_like=True, frozen=True, gc=False):
         if self.signal is None:
             return f"exited with status {self.code}"
         if self.signal == SIGKILL:
-            return "was killed by SIGKILL, as when the machine runs out of memory"
+            return "was killed by SIGKILL, from `kill -9` or for lack of memory"
         try:
             return f"was killed by {Signals(self.signal).name}"
         except ValueError:  # A real-time signal has no name.

@@ -2,7 +2,9 @@
 
 import math
 
+from shoal._core.protocol.addresses import node_key_from_id
 from shoal._core.protocol.messages.base import Message, Part, Question, Refusal
+from shoal._core.protocol.messages.state_query import WorkerRecord
 from shoal._core.scheduling.node_view import NodeView
 
 BEATS_PER_TIMEOUT = 10
@@ -69,6 +71,7 @@ class Heartbeat(Message, tag=78):
     """From an agent to the control service, which sends one back."""
 
     follows_load: bool = False  # Whether the agent has lately had to choose among nodes.
+    workers: list[WorkerRecord] = []  # Those that have started or ended since the last one.
 
 
 class SuspectNode(Message, tag=79):
@@ -157,6 +160,12 @@ class NodeRecord(Part):
     def is_alive(self) -> bool:
         return not self.death
 
+    @property
+    def title(self) -> str:
+        """For example "gpu-1 (1a2b3c4d5e6f)", or only the latter if it was given no name."""
+        node_key = node_key_from_id(self.view.node_id)
+        return node_key if self.info.name == self.info.ip else f"{self.info.name} ({node_key})"
+
 
 class GetClusterId(Question[str], tag=90):
     """Asks the control service for the cluster's id."""
@@ -164,6 +173,10 @@ class GetClusterId(Question[str], tag=90):
 
 class ListNodes(Question[list[NodeRecord]], tag=91):
     """Asks for the record of each node, the live ones first."""
+
+
+class ListWorkersOfDeadNodes(Question[dict[str, list[WorkerRecord]]], tag=373):
+    """Asks what those nodes had last reported of their workers. The reply is by node id."""
 
 
 class RelabelNode(Question[Refusal | None], tag=92):
