@@ -14,6 +14,7 @@ from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.messages import (
     ActorProfile,
     JobRecord,
+    LeaseRecord,
     StatePart,
     StateQuery,
     SubmissionStatus,
@@ -37,18 +38,22 @@ class Target(NamedTuple):
     task: TaskId = NO_TASK  # If so, other calls of the process are left out.
     why_not: str = ""  # Why it runs nowhere, if it does not.
     only_if_busy: bool = False
+    is_command: bool = False  # The process is a job's supervisor, whose subprocesses are meant.
     may_be_queued: bool = False  # A call that only its actor can tell to have started.
 
 
 def every_process(cluster: StateReader) -> list[Target]:
-    """The drivers, and the workers that have a lease."""
+    """The drivers, the workers that have a lease, and the commands of jobs that have no driver."""
     nodes, _ = cluster.query(StateQuery(StatePart.LEASES | StatePart.WORKERS))
     targets = [_driver(job) for job in cluster.jobs_by_driver.values() if job.is_running]
     for node in nodes:
         for lease in node.leases:
-            if not lease.worker or lease.request.is_command:
+            if not lease.worker:
                 continue
-            if actor := cluster.actors.get(lease.actor_id):
+            if lease.request.is_command:
+                if not _drivers_of(cluster, lease.job_policy.job):
+                    targets.append(_command(lease))
+            elif actor := cluster.actors.get(lease.actor_id):
                 targets.append(_actor(actor)._replace(only_if_busy=bool(actor.constructed_at)))
             else:
                 targets.append(Target("Worker", lease.worker, only_if_busy=True))
@@ -99,17 +104,29 @@ def _named_actors(cluster: StateReader, text: str) -> list[Target]:
 
 
 def _named_jobs(cluster: StateReader, text: str) -> list[Target]:
-    """The programs of a submitted job."""
+    """The programs of a submitted job that have called `init()`, or else its command."""
     report = next((each for each in cluster.submissions if each.spec.submission_id == text), None)
     if report is None:
         return []
     title = f"Job {text}"
     if report.status is not SubmissionStatus.RUNNING:
         return [Target(title, why_not=f"It is not running: its status is {report.status.name}.")]
+    if drivers := _drivers_of(cluster, text):
+        return drivers
+    nodes, _ = cluster.query(StateQuery(StatePart.LEASES))
+    leases = [lease for node in nodes for lease in node.leases if lease.request.is_command]
+    commands = [_command(each) for each in leases if each.worker and each.job_policy.job == text]
+    why_not = " ".join(["No node reports its command. For an array, name a run.", *cluster.gaps])
+    return commands or [Target(title, why_not=why_not)]
+
+
+def _drivers_of(cluster: StateReader, submission_id: str) -> list[Target]:
     jobs = cluster.jobs_by_driver.values()
-    drivers = [_driver(job) for job in jobs if job.is_running and job.job_policy.job == text]
-    why_not = "Its command has no program that has called init(), and only those can be asked."
-    return drivers or [Target(title, why_not=why_not)]
+    return [_driver(job) for job in jobs if job.is_running and job.job_policy.job == submission_id]
+
+
+def _command(lease: LeaseRecord) -> Target:
+    return Target(f"Job {lease.job_policy.job}", lease.worker, is_command=True)
 
 
 def _processes_by_id(cluster: StateReader, text: str) -> list[Target]:

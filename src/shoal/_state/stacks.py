@@ -28,6 +28,9 @@ SAMPLING_TIMEOUT_S = 30.0  # For the control service's answer, on top of a profi
 _MOST_FILES_FETCHED = 5
 _WAS_SEEN = (SampleOutcome.ANSWERED, SampleOutcome.DUMPED)
 _CANNOT_NAME_ITS_CALLS = (SampleOutcome.DUMPED, SampleOutcome.SILENT, SampleOutcome.STOPPED)
+_NO_PYTHON_IN_COMMAND = (
+    "None of its processes could be read. Only those that run the node's own Python can be."
+)
 _NOTES = {
     SampleOutcome.DUMPED: "It does not answer, as happens in a call that holds the GIL.",
     SampleOutcome.SILENT: (
@@ -68,6 +71,9 @@ def _sample(
             yield _row(cluster, target, target.why_not, has_answered=False), []
             continue
         process = processes[target.process]
+        if target.is_command:
+            yield _command_row(cluster, target, process), process.subprocess_stacks
+            continue
         stacks = _stacks_of(target, process)
         is_idle = process.outcome is SampleOutcome.ANSWERED and not any(s.task for s in stacks)
         if target.only_if_busy and (is_idle or process.outcome is SampleOutcome.ENDED):
@@ -78,7 +84,18 @@ def _sample(
         if target.process in pauses:
             notes.append("It is paused at a breakpoint. Attach with `shoal debug`.")
         has_answered = bool(stacks) or (process.outcome in _WAS_SEEN and not target.may_be_queued)
+        if stacks or not target.task:
+            stacks = stacks + process.subprocess_stacks
         yield _row(cluster, target, " ".join(notes), has_answered), stacks
+
+
+def _command_row(cluster: StateReader, target: Target, process: ProcessStacks) -> Row:
+    has_frames = any(stack.frames for stack in process.subprocess_stacks)
+    if process.outcome in (SampleOutcome.ANSWERED, *_CANNOT_NAME_ITS_CALLS):
+        note = "" if has_frames else _NO_PYTHON_IN_COMMAND
+    else:
+        note = _NOTES[process.outcome]
+    return {**_row(cluster, target, note, has_frames), "pid": None}
 
 
 def _notes(
@@ -150,7 +167,8 @@ def _add_missing_sources(cluster: StateReader, processes: list[ProcessStacks]) -
     files: dict[tuple[str, str], list[str]] = {}
     for process in processes:
         driver = drivers.get(job_of_hex(name_of(process.process)))
-        lacking = [f for stack in process.stacks for f in stack.frames if not f.source]
+        stacks = process.stacks + process.subprocess_stacks
+        lacking = [frame for stack in stacks for frame in stack.frames if not frame.source]
         for frame in lacking:
             if driver is None or frame.path.startswith("<frozen "):
                 continue
@@ -166,7 +184,12 @@ def _distinct_stacks(stacks: list[Stack]) -> list[Row]:
     rows: dict[object, Row] = {}
     for stack in stacks:
         places = tuple(map(msgspec.structs.astuple, stack.frames))
-        first = {"title": _title(stack), "task_ids": [], "frames": list(map(_frame, stack.frames))}
+        title = (
+            f"{stack.count:,} coroutines, awaiting"
+            if _is_several_coroutines(stack)
+            else _title(stack)
+        )
+        first = {"title": title, "task_ids": [], "frames": list(map(_frame, stack.frames))}
         row = rows.setdefault((first["title"], places), first)
         if stack.task:
             row["task_ids"].append(stack.task.hex())
@@ -177,6 +200,8 @@ def _tree(stacks: list[Stack]) -> list[Row]:
     """Each node has its `seconds`, those of its `children` included. The longest come first."""
     root: Row = {"children": {}}
     for stack in stacks:
+        if not stack.frames:
+            continue
         node = root
         for label in [{"title": _title(stack)}, *map(_frame, stack.frames)]:
             new = {**label, "seconds": 0.0, "children": {}}
@@ -190,7 +215,14 @@ def _children(node: Row) -> list[Row]:
     return [{**child, "children": _children(child)} for child in children]
 
 
+def _is_several_coroutines(stack: Stack) -> bool:
+    return stack.is_awaiting and stack.count > 1
+
+
 def _title(stack: Stack) -> str:
+    if stack.subprocess:
+        thread = f"thread {stack.thread}" if stack.frames else "with no Python frames to show"
+        return f"Subprocess {stack.subprocess}, {thread}"
     if stack.title:
         return f"{stack.title}, awaiting" if stack.is_awaiting else stack.title
     if stack.is_awaiting:

@@ -19,6 +19,9 @@ class Dumper:
     def dump(self, process, then):
         then(Dump(DUMPED, self.may_answer))
 
+    def sample_subprocesses(self, process, until, then):
+        then([])
+
 
 @pytest.mark.parametrize(
     ("answers_pings", "threads_move", "duration_s", "earliest_s"),

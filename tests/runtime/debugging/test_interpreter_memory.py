@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from shoal._runtime.debugging.interpreter_memory import Landmarks, UnreadableError, read_threads
+from shoal._runtime.debugging.interpreter_memory import UnreadableError, read_threads
+from shoal._runtime.debugging.landmarks import Landmarks
 
 PRELUDE = """
 import ctypes, json, sys, threading, types

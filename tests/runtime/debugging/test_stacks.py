@@ -4,14 +4,18 @@ import asyncio
 import ctypes
 import json
 import linecache
+import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 from debugging_tools import command, live_cluster, wait_for_file  # noqa: F401
 from support import eventually
 
 import shoal
+from shoal.job_submission import JobSubmissionClient
 
 pytestmark = pytest.mark.usefixtures("live_cluster")
 
@@ -151,6 +155,41 @@ def test_each_call_of_a_concurrent_actor_has_its_own_stack(tmp_path):
     shoal.kill(threads)
     eventually(lambda: "It is dead" in command("stack", "pair", status=1).stdout)
     shoal.kill(coroutines)
+
+
+def test_the_subprocesses_of_a_task_are_shown(tmp_path):
+    @shoal.remote
+    def starts_others():
+        forked = multiprocessing.get_context("fork").Process(target=wait_for_file, args=(go,))
+        forked.start()
+        with subprocess.Popen(["cat", "-"], stdin=subprocess.PIPE):
+            forked.join()
+
+    go = tmp_path / "go"
+    ref = starts_others.remote()
+    eventually(lambda: "(cat), with no Python" in command("stack", ref.hex(), status=None).stdout)
+    eventually(lambda: "in wait_for_file" in command("stack", ref.hex()).stdout)
+    assert "wait_for_file (debugging" in command("profile", ref.hex(), "-d", "0.1").stdout
+    go.touch()
+    shoal.get(ref)
+
+
+def test_a_job_that_is_no_shoal_program_and_a_driver_that_holds_the_gil(tmp_path):
+    (tmp_path / "plain.py").write_text("import signal\nsignal.pause()  # plain\n")
+    (tmp_path / "gil.py").write_text(
+        "import ctypes, shoal\nshoal.init()\nctypes.PyDLL(None).pause()  # with the GIL\n"
+    )
+    jobs = JobSubmissionClient()
+    plain, gil = (
+        jobs.submit_job(entrypoint=f"{sys.executable} {tmp_path / script}")
+        for script in ("plain.py", "gil.py")
+    )
+    eventually(lambda: "# plain" in command("stack", plain, status=None).stdout)
+    eventually(lambda: "# with the GIL" in command("stack", gil, status=None).stdout)
+    everything = command("stack").stdout
+    assert everything.count("# plain") == everything.count("# with the GIL") == 1
+    for job in plain, gil:
+        jobs.stop_job(job)
 
 
 def test_a_script_that_only_the_driver_has_is_shown_with_its_lines(tmp_path):

@@ -5,6 +5,7 @@ stacks are dumped: read from its memory. While its threads still move, it gets m
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from shoal._core.protocol.machine import Clock, Outbox
@@ -14,6 +15,7 @@ from shoal._core.protocol.messages import (
     SampleOutcome,
     SampleProcess,
     SampleStacks,
+    Stack,
 )
 from shoal._core.protocol.questions import PendingReply, Questions, ask_all
 
@@ -38,6 +40,11 @@ class StackDumper(Protocol):
     def dump(self, process: str, then: Callable[[Dump], None]) -> None:
         """Calls `then` within a few seconds."""
 
+    def sample_subprocesses(
+        self, process: str, until: float, then: Callable[[list[Stack]], None]
+    ) -> None:
+        """Calls `then` soon after `until`, with the stacks of what a worker has started."""
+
 
 class StackSampler:
     """Answers the control service's `SampleStacks` for one node."""
@@ -52,15 +59,27 @@ class StackSampler:
 
     def sample(self, peer: str, message: SampleStacks) -> None:
         found: dict[str, ProcessStacks] = {}
+        subprocesses: dict[str, list[Stack]] = {}
         processes = set(message.processes)
 
         def note(stacks: ProcessStacks) -> None:
             if stacks.process not in found:  # It may have answered while it was being dumped.
                 found[stacks.process] = stacks
-                if len(found) == len(processes):
-                    self._outbox[peer].append(message.answer(list(found.values())))
+                answer_if_whole()
 
+        def note_subprocesses(process: str, stacks: list[Stack]) -> None:
+            subprocesses[process] = stacks
+            answer_if_whole()
+
+        def answer_if_whole() -> None:
+            if len(found) == len(subprocesses) == len(processes):
+                for process, stacks in subprocesses.items():
+                    found[process].subprocess_stacks = stacks
+                self._outbox[peer].append(message.answer(list(found.values())))
+
+        until = self._clock.now() + message.duration_s if message.duration_s else 0.0
         for process in sorted(processes):
+            self._dumper.sample_subprocesses(process, until, partial(note_subprocesses, process))
             self._sample(process, message.duration_s, note)
 
     def _sample(

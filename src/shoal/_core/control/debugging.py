@@ -83,7 +83,7 @@ class DebuggingRelay:
         self._pass_on(peer, message, message.driver, if_silent=[], if_ended=[])
 
     def on_debug_command(self, peer: str, message: DebugCommand) -> None:
-        running = DebugOutput(DebugStatus.RUNNING, end=message.received)
+        running = DebugOutput(DebugStatus.RUNNING, end=message.received, is_silent=True)
         ended = DebugOutput(DebugStatus.WORKER_ENDED)
         self._pass_on(peer, message, message.worker, if_silent=running, if_ended=ended)
 

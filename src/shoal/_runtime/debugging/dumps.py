@@ -1,6 +1,7 @@
-"""For an agent: gets the stacks of a worker that does not answer, from its memory.
+"""For an agent: gets stacks from the memory of processes that do not answer, or cannot be asked.
 
-The worker has written its `Landmarks` into the file of its gate (`worker/main.py`).
+A worker has written its `Landmarks` into the file of its gate (`worker/main.py`). Those of its
+subprocesses follow from them, and those of a driver from the agent's own.
 """
 
 import contextlib
@@ -13,11 +14,15 @@ from typing import Protocol
 from shoal._core.agent.stack_sampling import Dump
 from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.messages import ProcessStacks, SampleOutcome, Stack
-from shoal._runtime.debugging.frames import Place, program_positions
-from shoal._runtime.debugging.interpreter_memory import Landmarks, UnreadableError, read_threads
+from shoal._runtime.debugging.frames import Place
+from shoal._runtime.debugging.interpreter_memory import UnreadableError, program_threads
+from shoal._runtime.debugging.landmarks import Landmarks, landmarks_of
 from shoal._runtime.debugging.sampling import SAMPLE_INTERVAL_S, describe_place
-from shoal._runtime.linux.processes import is_running, is_stopped
+from shoal._runtime.debugging.subprocesses import sample_subprocesses
+from shoal._runtime.linux.processes import children, is_running, is_stopped
+from shoal._runtime.linux.this_process import interpreter_landmarks
 from shoal._runtime.net.loop import EventLoop
+from shoal._runtime.net.node_folder import pid_at
 from shoal._runtime.net.shortages import start_thread
 
 _OBSERVATION_S = 0.5  # If no thread moves for so long, the worker will not answer soon.
@@ -34,24 +39,50 @@ class WorkerFiles(Protocol):
 class MemoryDumper:
     """The `StackDumper` of a real node."""
 
-    def __init__(self, loop: EventLoop, workers: WorkerFiles) -> None:
+    def __init__(self, loop: EventLoop, workers: WorkerFiles, node_folder: str) -> None:
         self._loop = loop
         self._workers = workers
+        self._node_folder = node_folder
         self._waiting: dict[str, list[Callable[[Dump], None]]] = {}  # By process.
 
     def dump(self, process: str, then: Callable[[Dump], None]) -> None:
         if process in self._waiting:
             self._waiting[process].append(then)
-            return
+        elif found := self._worker(process) or self._driver(process):
+            self._waiting[process] = [then]
+            start_thread(self._loop, partial(self._dump_in_thread, process, *found), "shoal-stacks")
+        else:
+            then(Dump(ProcessStacks(process, SampleOutcome.SILENT)))
+
+    def sample_subprocesses(
+        self, process: str, until: float, then: Callable[[list[Stack]], None]
+    ) -> None:
+        def sample(pid: int, landmarks: Landmarks) -> None:
+            stacks = []
+            try:
+                stacks = sample_subprocesses(pid, landmarks, until)
+            finally:
+                self._loop.post(then, stacks)
+
+        if (worker := self._worker(process)) and children(worker[0]):
+            start_thread(self._loop, partial(sample, *worker), "shoal-stacks")
+        else:
+            then([])
+
+    def _worker(self, process: str) -> tuple[int, Landmarks] | None:
         if worker := self._workers.pid_and_gate(name_of(process)):
             pid, gate = worker
             with contextlib.suppress(OSError):
                 if numbers := os.pread(gate, _LONGEST_LANDMARKS, 0).split():
-                    run = partial(self._dump_in_thread, process, pid, Landmarks(*map(int, numbers)))
-                    self._waiting[process] = [then]
-                    start_thread(self._loop, run, "shoal-stacks")
-                    return
-        then(Dump(ProcessStacks(process, SampleOutcome.SILENT)))
+                    return pid, Landmarks(*map(int, numbers))
+        return None
+
+    def _driver(self, process: str) -> tuple[int, Landmarks] | None:
+        with contextlib.suppress(OSError):
+            pid = pid_at(self._node_folder, name_of(process))
+            if landmarks := landmarks_of(pid, os.getpid(), Landmarks(*interpreter_landmarks())):
+                return pid, landmarks
+        return None
 
     def _dump_in_thread(self, process: str, pid: int, landmarks: Landmarks) -> None:
         dump = Dump(ProcessStacks(process, SampleOutcome.SILENT))
@@ -74,21 +105,17 @@ def _dump(process: str, pid: int, landmarks: Landmarks) -> Dump:
     if is_stopped(pid):
         stacks = []
         with contextlib.suppress(PermissionError, UnreadableError):
-            stacks = _program_stacks(pid, read_threads(pid, landmarks))
+            stacks = _to_stacks(program_threads(pid, landmarks))
         return Dump(ProcessStacks(process, SampleOutcome.STOPPED, stacks))
-    before = read_threads(pid, landmarks)
+    before = program_threads(pid, landmarks)
     time.sleep(_OBSERVATION_S)
-    after = read_threads(pid, landmarks)
-    found = ProcessStacks(process, SampleOutcome.DUMPED, _program_stacks(pid, after))
+    after = program_threads(pid, landmarks)
+    found = ProcessStacks(process, SampleOutcome.DUMPED, _to_stacks(after))
     return Dump(found, may_answer=before != after)
 
 
-def _program_stacks(pid: int, threads: dict[int, list[Place]]) -> list[Stack]:
-    """Those that have frames of the program."""
-    stacks = []
-    for thread, places in threads.items():
-        if positions := program_positions([path for path, _, _ in places]):
-            frames = [describe_place(*places[each]) for each in positions]
-            name = "MainThread" if thread == pid else str(thread)
-            stacks.append(Stack(frames, name, seconds=SAMPLE_INTERVAL_S))
-    return stacks
+def _to_stacks(threads: dict[str, tuple[Place, ...]]) -> list[Stack]:
+    return [
+        Stack([describe_place(*place) for place in places], name, seconds=SAMPLE_INTERVAL_S)
+        for name, places in threads.items()
+    ]

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from shoal._runtime.debugging.frames import Place
+from shoal._runtime.debugging.frames import Place, program_positions
+from shoal._runtime.debugging.landmarks import Landmarks
 
 _MOST_THREADS = 1000
 _MOST_FRAMES = 200
@@ -56,16 +57,18 @@ _LAYOUTS = {
 }
 
 
-class Landmarks(NamedTuple):
-    """What a process must tell about itself to be read."""
-
-    minor_version: int
-    main_thread: int  # The address of its `PyThreadState`.
-    code_type: int  # The address of `types.CodeType`.
-
-
 class UnreadableError(Exception):
     """The memory changed while it was read, or is not laid out as expected."""
+
+
+def program_threads(pid: int, landmarks: Landmarks) -> dict[str, tuple[Place, ...]]:
+    """The program's frames in each thread that has any. Only the main one's name is known."""
+    threads = {}
+    for thread, places in read_threads(pid, landmarks).items():
+        if positions := program_positions([path for path, _, _ in places]):
+            name = "MainThread" if thread == pid else str(thread)
+            threads[name] = tuple(places[each] for each in positions)
+    return threads
 
 
 def read_threads(pid: int, landmarks: Landmarks) -> dict[int, list[Place]]:
@@ -75,7 +78,7 @@ def read_threads(pid: int, landmarks: Landmarks) -> dict[int, list[Place]]:
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         for _ in range(_ATTEMPTS):
             try:
-                threads = _Reader(memory.fileno(), landmarks).threads()
+                threads = _Reader(memory.fileno(), landmarks).threads(pid)
             except UnreadableError:
                 continue
             if pid in threads:  # If not, this build of Python has another layout.
@@ -95,9 +98,11 @@ class _Reader:
         self._layout = _LAYOUTS[landmarks.minor_version]
         self._places: dict[_RawFrame, Place] = {}
 
-    def threads(self) -> dict[int, list[Place]]:
+    def threads(self, pid: int) -> dict[int, list[Place]]:
         states = list(self._thread_states())
-        threads = {self._int(each + self._layout.thread_id): self._stack(each) for each in states}
+        by_id = {self._int(state + self._layout.thread_id): state for state in states}
+        alive = os.listdir(f"/proc/{pid}/task")  # After a fork, states of the parent's may remain.
+        threads = {each: self._stack(state) for each, state in by_id.items() if str(each) in alive}
         if states != list(self._thread_states()):
             raise UnreadableError
         return threads

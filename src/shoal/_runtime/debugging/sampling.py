@@ -8,7 +8,7 @@ import linecache
 import sys
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from types import AsyncGeneratorType, FrameType
 from typing import Any, NamedTuple
@@ -46,22 +46,29 @@ class _Sample(NamedTuple):
 def sample_process(address: str, worker: WorkerContext | None, until: float) -> ProcessStacks:
     """Samples until a time of the monotonic clock, and at least once."""
     seconds: defaultdict[_Sample, float] = defaultdict(float)
+    counts: Counter[_Sample] = Counter()
+    for elapsed_s in sampling_turns(until):
+        samples = Counter(_sample_all(worker))
+        counts |= samples
+        for sample, count in samples.items():
+            seconds[sample] += count * elapsed_s
+    longest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MOST_STACKS]
+    stacks = [_to_stack(sample, seconds[sample], counts[sample]) for sample in longest]
+    return ProcessStacks(address, SampleOutcome.ANSWERED, stacks)
+
+
+def sampling_turns(until: float) -> Iterator[float]:
+    """Yields, whenever it is time for a sample, the seconds for which that stands."""
     previous = time.monotonic() - SAMPLE_INTERVAL_S
     while True:
-        cpu_before = time.thread_time()
-        samples = list(_sample_all(worker))
-        now = time.monotonic()
+        now, cpu_before = time.monotonic(), time.thread_time()
         # A call that has held the GIL is seen only as it returns, and gets all the time since.
-        for sample in samples:
-            seconds[sample] += now - previous
+        yield now - previous
         previous = now
         if now >= until:
-            break
+            return
         rest_s = max(SAMPLE_INTERVAL_S, _REST_PER_WORK * (time.thread_time() - cpu_before))
-        time.sleep(min(rest_s, until - now))
-    longest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MOST_STACKS]
-    stacks = [_to_stack(sample, seconds[sample]) for sample in longest]
-    return ProcessStacks(address, SampleOutcome.ANSWERED, stacks)
+        time.sleep(max(0.0, min(rest_s, until - time.monotonic())))
 
 
 def describe_place(path: str, line: int, function: str) -> Frame:
@@ -74,10 +81,10 @@ def encodable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _to_stack(sample: _Sample, seconds: float) -> Stack:
+def _to_stack(sample: _Sample, seconds: float, count: int) -> Stack:
     frames = [describe_place(*place) for place in sample.places]
     thread = encodable(sample.thread)
-    return Stack(frames, thread, sample.is_awaiting, sample.task, sample.title, seconds)
+    return Stack(frames, thread, sample.is_awaiting, sample.task, sample.title, seconds, count)
 
 
 def _sample_all(worker: WorkerContext | None) -> Iterator[_Sample]:

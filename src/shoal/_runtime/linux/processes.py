@@ -61,9 +61,9 @@ def children(parent: int) -> list[int]:
     return found
 
 
-def descendants() -> list[int]:
-    """Of this process. Parents come before their children."""
-    found = children(os.getpid())
+def descendants(parent: int | None = None) -> list[int]:
+    """Of this process, unless another is given. Parents come before their children."""
+    found = children(parent or os.getpid())
     for pid in found:
         found += children(pid)
     return found

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from types import CodeType
 
 from shoal._runtime.linux.libc import LIBC
 from shoal._runtime.linux.processes import stat_fields
@@ -75,3 +76,10 @@ def set_title(name: str) -> None:
             ctypes.memmove(start, line[: size - 1].ljust(size, b"\0"), size)
         with open("/proc/self/comm", "wb", buffering=0) as file:
             file.write(title)
+
+
+def interpreter_landmarks() -> tuple[int, int, int]:
+    """The fields of `Landmarks` (`debugging/landmarks.py`). Only the main thread may call it."""
+    thread_state = ctypes.pythonapi["PyThreadState_Get"]
+    thread_state.restype = ctypes.c_void_p
+    return sys.version_info.minor, thread_state(), id(CodeType)

@@ -12,7 +12,7 @@ from shoal._core.protocol.addresses import AGENT, node_key_from_id
 from shoal._core.protocol.messages import PROTOCOL_VERSION
 from shoal._runtime.files.tmpfiles import keep_folder
 from shoal._runtime.linux.files import descriptor_path
-from shoal._runtime.linux.processes import network_namespace
+from shoal._runtime.linux.processes import network_namespace, peer_pid
 
 PREFIX = "shoal-"
 _ALIAS_PORTS_FILE = "alias-ports"
@@ -232,6 +232,15 @@ def connect_local(folder: str, name: str) -> socket.socket:
         connection.close()
         raise
     return connection
+
+
+def pid_at(folder: str, name: str) -> int:
+    """Of the process that listens at a socket of the node, or 0. It need not accept or answer."""
+    try:
+        with connect_local(folder, name) as connection:
+            return peer_pid(connection)
+    except OSError:
+        return 0
 
 
 @contextlib.contextmanager

@@ -1,14 +1,11 @@
 """What a freshly forked worker does before it serves."""
 
 import contextlib
-import ctypes
 import faulthandler
 import os
 import pickle
-import sys
 import traceback
 from collections.abc import Iterator
-from types import CodeType
 from typing import TYPE_CHECKING, NoReturn
 
 from shoal._core.protocol.messages import ExitReason, FollowMembers, WorkerExiting, WorkerReady
@@ -24,6 +21,7 @@ from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.environments.description import run_setup_hook
 from shoal._runtime.limits import shortage_in
 from shoal._runtime.linux.shared_word import shared_word
+from shoal._runtime.linux.this_process import interpreter_landmarks
 from shoal._runtime.node.config import SHORTAGE_STATUS, ForkServerSetup, WorkerSetup
 from shoal._runtime.worker.runner import MainRunner
 from shoal._runtime.worker.workplace import enter_workplace, reenter_workplace
@@ -71,9 +69,7 @@ def run_worker(
 
 def _allow_stack_dumps(gate_fd: int) -> None:
     """Tells the agent where to find the frames in this process's memory: `debugging/dumps.py`."""
-    thread_state = ctypes.pythonapi["PyThreadState_Get"]
-    thread_state.restype = ctypes.c_void_p
-    landmarks = b"%d %d %d" % (sys.version_info.minor, thread_state(), id(CodeType))
+    landmarks = b"%d %d %d" % interpreter_landmarks()
     with contextlib.suppress(OSError):
         os.pwrite(gate_fd, landmarks, 0)  # Leaves alone the file's offset, which is the gate.
 

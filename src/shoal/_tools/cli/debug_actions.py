@@ -27,6 +27,11 @@ from shoal._support.durations import format_duration
 from shoal._tools.cli.columns import columns, escape_controls
 
 _NOTHING_PAUSED = "Nothing is paused at a breakpoint."
+_SILENT = (
+    "Its process does not answer: it may hold the GIL, or be frozen or cut off. "
+    "Waiting. Ctrl-C twice detaches."
+)
+_NOT_AT_PROMPT = "It is still running an earlier command. Waiting. Ctrl-C twice detaches."
 _NEXT_BREAKPOINT_S = 1.0  # After `continue`: for how long to watch for the call to pause again.
 _POLL_S = 0.1
 _ENDINGS = {
@@ -73,6 +78,7 @@ class _Debugger:
         self._pause = pause
         self._name = os.urandom(8).hex()
         self._received = 0
+        self._is_silent = False
 
     def run(self) -> DebugStatus:
         """Returns the session's last status, which is not one of its ends if the user detached."""
@@ -105,6 +111,11 @@ class _Debugger:
         worker, session = self._pause.worker, self._pause.session
         output = self._ask(DebugCommand(worker, session, self._name, action, self._received, line))
         self._received = output.end
+        if action is not DebugAction.DETACH and output.is_silent and not self._is_silent:
+            click.echo(_SILENT, err=True)
+        elif action is DebugAction.ATTACH and output.status is DebugStatus.RUNNING:
+            click.echo(_NOT_AT_PROMPT, err=True)
+        self._is_silent = output.is_silent
         return output
 
     def _detach(self) -> DebugStatus:

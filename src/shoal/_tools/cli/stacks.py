@@ -120,7 +120,8 @@ def _stack_lines(stacks: list["Row"]) -> Iterator[str]:
         ids = stack["task_ids"][:_MOST_IDS_SHOWN]
         if more := len(stack["task_ids"]) - len(ids):
             ids.append(f"and {more:,} more")
-        yield f"  {stack['title']} ({', '.join(ids)}):" if ids else f"  {stack['title']}:"
+        heading = f"{stack['title']} ({', '.join(ids)})" if ids else stack["title"]
+        yield f"  {heading}:" if stack["frames"] else f"  {heading}"
         for frame in stack["frames"]:
             yield f'    File "{frame["path"]}", line {frame["line"]}, in {frame["function"]}'
             if frame["source"]:

@@ -30,6 +30,8 @@ class Stack(Part):
     task: TaskId = NO_TASK  # The call that it runs, if that is known.
     title: str = ""  # Of that call.
     seconds: float = 0.0  # In a profile: for how long it was here.
+    count: int = 1  # Of the coroutines of no call that are at this place.
+    subprocess: str = ""  # Its id and its program's name, if the thread is a subprocess's.
 
 
 class SampleOutcome(enum.IntEnum):
@@ -50,6 +52,7 @@ class ProcessStacks(Part):
     process: str  # Its address.
     outcome: SampleOutcome
     stacks: list[Stack] = []
+    subprocess_stacks: list[Stack] = []  # Of the processes that a worker has started.
 
 
 class SampleStacks(Question[list[ProcessStacks]], tag=460):
@@ -126,6 +129,7 @@ class DebugOutput(Part):
     status: DebugStatus
     text: str = ""
     end: int = 0  # The position after the text.
+    is_silent: bool = False  # The worker did not answer.
 
 
 class DebugCommand(Question[DebugOutput], tag=465):

@@ -6,9 +6,8 @@ import os
 from shoal._core.agent.membership.cluster_view import ClusterView
 from shoal._core.agent.utilization import UtilizationCache
 from shoal._core.protocol.addresses import name_of
-from shoal._runtime.linux.processes import peer_pid
 from shoal._runtime.net.loop import EventLoop
-from shoal._runtime.net.node_folder import Site, connect_local
+from shoal._runtime.net.node_folder import Site, pid_at
 from shoal._runtime.node.config import NodeConfig
 from shoal._runtime.node.utilization.processes import NodeProcesses
 from shoal._runtime.node.utilization.sampler import UtilizationSampler
@@ -25,7 +24,7 @@ def measure_on_demand(
     workers: WorkerProcesses,
 ) -> UtilizationCache:
     folder = site.folder
-    driver_pid = functools.lru_cache(_DRIVERS_REMEMBERED)(functools.partial(_pid_at, folder))
+    driver_pid = functools.lru_cache(_DRIVERS_REMEMBERED)(functools.partial(pid_at, folder))
 
     def known_processes() -> NodeProcesses:
         worker_pids = workers.pids()
@@ -36,12 +35,3 @@ def measure_on_demand(
     gpu_count = len(cluster.here.resource_pool.total.gpus)
     sampler = UtilizationSampler(loop, known_processes, list(filter(None, folders)), gpu_count)
     return UtilizationCache(loop.clock, sampler.start)
-
-
-def _pid_at(folder: str, name: str) -> int:
-    """Of the process that listens at a socket of the node, or 0. It need not accept or answer."""
-    try:
-        with connect_local(folder, name) as connection:
-            return peer_pid(connection)
-    except OSError:
-        return 0

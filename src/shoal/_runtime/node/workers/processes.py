@@ -198,7 +198,7 @@ class WorkerProcesses:
         from shoal._core.agent.stack_sampling import StackSampler
         from shoal._runtime.debugging.dumps import MemoryDumper
 
-        dumper = MemoryDumper(self._loop, self)
+        dumper = MemoryDumper(self._loop, self, self._endpoint.site.folder)
         return StackSampler(self._endpoint.outbox, self._loop.clock, self._questions, dumper)
 
     def close(self) -> None:

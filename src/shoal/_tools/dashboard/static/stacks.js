@@ -1,4 +1,4 @@
-// The panel that shows where a running task or actor is: its stacks, and a short profile.
+// The panel that shows where a running task, actor or job is: its stacks, and a short profile.
 // It asks only when a button is pressed, and keeps the answer across the page's refreshes.
 
 import { get } from "./api.js";
@@ -12,7 +12,7 @@ const VIEWS = {
   profile: { button: "Profile for 3 s", waiting: "Sampling…", draw: (row) => row.tree.map(flameGraph) },
 };
 
-let panel; // That of the task or actor which was opened last.
+let panel; // That of the page which was opened last.
 
 /** For a page's `render`. Once the work has ended, the panel stays only if it shows something. */
 export function stackPanel(id, isRunning) {
@@ -41,7 +41,7 @@ async function ask(shown, name) {
     const { rows } = await get(name, { id: shown.id }, PATIENCE_MS);
     content = [
       h("p.soft", "As of ", time(Date.now())),
-      rows.map((row) => [row.note && notice(row.note), VIEWS[name].draw(row)]),
+      rows.map((row) => [rows.length > 1 && h("p", row.title), row.note && notice(row.note), VIEWS[name].draw(row)]),
     ];
   } catch (error) {
     content = notice(error.message, "bad");
@@ -57,5 +57,5 @@ function stack({ title, task_ids: taskIds, frames }) {
     frame.source && `    ${frame.source}\n`,
   ]);
   const count = taskIds.length > 1 && ` (${taskIds.length} calls)`;
-  return h("", h("strong", title, count), h("pre.block", lines));
+  return h("", h("strong", title, count), lines.length > 0 && h("pre.block", lines));
 }

@@ -6,6 +6,7 @@ import { duration, lasted, number, shape } from "../format.js";
 import { jobLink, nodeLink } from "../links.js";
 import { loadLog, logCard } from "../log.js";
 import { badge, card, empty, facts, progress, time } from "../parts.js";
+import { stackPanel } from "../stacks.js";
 import { pager, table, tabs } from "../table.js";
 import { href } from "../url.js";
 import { eventsCard, latestEvents } from "./events.js";
@@ -114,6 +115,7 @@ export const job = {
     return [
       summaryCard(id, row, programs),
       functions?.length > 0 && functionsCard(functions),
+      !runs && stackPanel(id, row.status === "RUNNING"),
       runs ? runsCard(row, runs) : logCard(data),
       events && eventsCard(events),
     ];
