@@ -6,6 +6,7 @@ from test_job_queue import Lab, array, shape
 from shoal._core.control import events as event_store
 from shoal._core.events.kinds import EventKind
 from shoal._core.events.reporter import WAITING_PER_KIND
+from shoal._core.explain.autoscaler_text import list_demand
 from shoal._core.protocol.messages import (
     CordonNode,
     DeleteSubmission,
@@ -222,6 +223,15 @@ def test_the_autoscaler_says_why_it_launches():
     lab.world.run_for(400)
     assert "idle" in messages(lab, "NODE_DRAINING")[0]
     assert "It was drained" in messages(lab, "INSTANCE_REMOVED")[0]
+
+
+def test_jobs_that_ask_for_the_same_are_one_kind_of_demand():
+    lab = Lab({"CPU": 0})
+    for number in range(30):
+        lab.submit(f"job{number}", shape=shape(CPU=1), account=f"team{number % 3}")
+    _, snapshot = lab.explainer()
+    titles = [entry.title for entry in list_demand(snapshot)]
+    assert titles == ["Waiting: 30 x 1 CPU"]
 
 
 def test_a_flood_drops_only_its_own_kind_and_is_counted_across_a_restart(monkeypatch):

@@ -13,6 +13,7 @@ from support import eventually
 
 import shoal
 from shoal._tools.cli.commands import shoal as command
+from shoal.job_submission import JobSubmissionClient
 from shoal.util import state
 from shoal.util.state.exception import RayStateApiException
 
@@ -52,6 +53,8 @@ def test_a_tasks_log_is_its_own():
     assert list(state.get_log(task_id=ids[0])) == ["one\n"]
     assert list(state.get_log(task_id=ids[1], suffix="err", encoding=None)) == [b"two went wrong\n"]
     assert re.fullmatch(r"\(say pid=\d+\) two\n", run("logs", ids[1], "--out").stdout)
+    as_on_pages = f"{ids[1][16:22]}·{int(ids[1][:16], 16)}"
+    assert run("logs", as_on_pages).stdout == run("logs", ids[1]).stdout
     pieces = as_json("logs", "--task", ids[0])
     assert [(p["stream"], p["task_id"]) for p in pieces] == [("stdout", ids[0]), ("stderr", ids[0])]
     assert "one" in run("logs", "--node", pieces[0]["node_id"][:6]).stdout
@@ -96,6 +99,13 @@ def test_lists_as_tables_and_as_json():
         assert isinstance(as_json("list", kind), list)
     assert as_json("summary", "tasks") == state.summarize_tasks()
     assert re.search(r"TASKS +FAILED", run("summary").stdout)
+
+
+def test_the_id_of_a_submitted_job_leads_to_its_log():
+    client = JobSubmissionClient()
+    client.wait_job(client.submit_job(entrypoint="true", submission_id="backup"))
+    for arguments in ["backup"], ["--job", "backup"]:
+        assert "`shoal job logs backup`" in run("logs", *arguments, status=1).stderr
 
 
 def test_mistakes_are_named():

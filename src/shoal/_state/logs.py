@@ -13,8 +13,14 @@ from shoal._core.ids import (
     job_of_hex,
     task_of,
 )
-from shoal._core.protocol.messages import ListLogSources, LogQuery
+from shoal._core.protocol.messages import (
+    DescribeSubmission,
+    ListLogSources,
+    LogQuery,
+    SubmissionReport,
+)
 from shoal._state.reader import StateReader
+from shoal._state.search import SHORT_TASK_ID, task_search
 
 T = TypeVar("T")
 
@@ -44,7 +50,7 @@ def log_query(cluster: StateReader, wanted: LogFilter) -> LogQuery:
     if wanted.worker:
         query.worker = wanted.worker[: 2 * PROCESS_ID_SIZE]
     if wanted.task:
-        query.task = parse_task_id(wanted.task)
+        query.task = _find_task(cluster, wanted.task)
     return query
 
 
@@ -61,6 +67,19 @@ def parse_task_id(text: str) -> TaskId:
     return task_of(ObjectId(task))
 
 
+def _find_task(cluster: StateReader, text: str) -> TaskId:
+    """The text may also be the short form of an id that the dashboard shows."""
+    if not is_short_task_id(text):
+        return parse_task_id(text)
+    attempts = filter(task_search(cluster, text), cluster.attempts())
+    return _only("task", text, list({attempt.task_id for attempt in attempts}))
+
+
+def is_short_task_id(text: str) -> bool:
+    """Only with its own dot, since an actor's name may look like the other spellings."""
+    return "·" in text and SHORT_TASK_ID.fullmatch(text) is not None
+
+
 def _job_ids(cluster: StateReader, text: str) -> list[str]:
     """The text may also be a submitted job's id, which may have run several programs."""
     jobs = cluster.jobs_by_driver.values()
@@ -70,7 +89,16 @@ def _job_ids(cluster: StateReader, text: str) -> list[str]:
     if not found:  # Logs may outlast the record of their job.
         job_ids = (job_of_hex(source.worker) for source in cluster.ask(ListLogSources(LogQuery())))
         found = {job_id for job_id in job_ids if job_id.startswith(text)}
+    if not found:
+        _refuse_submitted_job(cluster, text, "The cluster knows of no program that it ran.")
     return [_only("job", text, list(found))]
+
+
+def _refuse_submitted_job(cluster: StateReader, text: str, remark: str) -> None:
+    """Does nothing unless the text is the id of a submitted job."""
+    if isinstance(cluster.ask(DescribeSubmission(text)), SubmissionReport):
+        advice = f"For what its command printed, see `shoal job logs {text}`."
+        raise ValueError(f"{text!r} is a submitted job. {remark} {advice}")
 
 
 def find_node(cluster: StateReader, text: str) -> str:
@@ -94,6 +122,8 @@ def _find_actor(cluster: StateReader, text: str) -> ActorId:
         sources = [each for each in cluster.ask(ListLogSources(LogQuery())) if each.actor_id]
         named = [source.actor_id for source in sources if source.actor_name == text]
         by_id = list({each.actor_id for each in sources if each.actor_id.hex().startswith(text)})
+    if not (named or by_id):
+        _refuse_submitted_job(cluster, text, "For its tasks and actors, give --job.")
     return _only("actor", text, living or named[-1:] or by_id)
 
 

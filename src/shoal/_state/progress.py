@@ -17,7 +17,7 @@ from shoal._core.protocol.messages import (
     TaskOutcome,
 )
 from shoal._state import history_notices
-from shoal._state.attempts import RUNNING, creation_of, unfinished
+from shoal._state.attempts import FINISHED, RUNNING, creation_of, unfinished
 from shoal._state.reader import Row, StateReader
 
 TASK_COLUMNS = ("running", "waiting", "finished", "failed", "cancelled", "lost")
@@ -64,6 +64,14 @@ def total_progress(rows: Iterable[Row], name: str = "") -> Row:
     for row in rows:
         counts.update({column: row[column] for column in (*TASK_COLUMNS, *RERUN_COLUMNS)})
     return _row(name, counts)
+
+
+def constructor_counts(cluster: StateReader) -> Row:
+    """Progress leaves these out, but the list of tasks has them."""
+    states = Counter(
+        creation_of(actor).state for actor in cluster.actors.values() if not actor.info.is_internal
+    )
+    return {"running": states[RUNNING], "finished": states[FINISHED]}
 
 
 def ended_totals(cluster: StateReader) -> Counter[str]:

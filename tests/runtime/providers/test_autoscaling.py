@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from shoal._runtime.net.discovery import local_nodes
 from shoal.autoscaler.sdk import request_resources
 from shoal.cluster_utils import AutoscalingCluster
 from shoal.util import placement_group, remove_placement_group
+from shoal.util.state import get_log
 
 SOON = 0.005  # Minutes.
 
@@ -84,6 +86,16 @@ def test_a_fallback_is_launched_and_its_objects_outlive_it(grow):
     assert shoal.wait([ref], timeout=60, fetch_local=False)[0]
     eventually(lambda: not workers())
     assert workers(alive=False) == ["b"] and len(shoal.get(ref)) == 10**7
+
+
+def test_what_was_printed_on_a_node_outlives_its_removal(grow):
+    grow({"small": kind(CPU=1)}, init={"log_to_driver": False}, idle_timeout_minutes=SOON)
+    ref = shoal.remote(lambda: print("a line\nand half of one", end="")).remote()
+    shoal.get(ref)
+    eventually(lambda: not all(node["Alive"] for node in shoal.nodes()))
+    with warnings.catch_warnings(action="error"):  # A gap would warn.
+        text = "".join(get_log(task_id=ref.task_id().hex()))
+    assert text.splitlines() == ["a line", "and half of one"]
 
 
 def test_a_node_stays_for_a_group_an_actor_or_an_owner(grow):

@@ -1,11 +1,11 @@
 """Puts the autoscaler's demand and its forecasts into words."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from shoal._core.autoscaler.demand import demand_of
 from shoal._core.autoscaler.forecast import Forecast, RejectedType, Unlaunchable, forecast
-from shoal._core.autoscaler.planner.model import Demand
+from shoal._core.autoscaler.planner.model import Demand, RequestDemand
 from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling import phrases
 from shoal._core.scheduling.resources import GPU_MEMORY
@@ -34,21 +34,34 @@ def list_demand(snapshot: ClusterSnapshot) -> list[DemandEntry]:
         entries.append(
             DemandEntry(f"Requested: {phrases.listing(asked)}", Demand(requested=demand.requested))
         )
-    for waiting in sorted(demand.requests, key=lambda each: -each.copies):
-        request = waiting.request
-        title = f"Waiting: {waiting.copies:,} x {phrases.request(request)}"
-        full = snapshot.full_quota(request.shape, waiting.quotas)
-        if request.membership is None and full:
-            whose = "account" if full.job is None else "job"
-            entries.append(DemandEntry(f"{title}, beyond its {whose}'s quota", None))
-        else:
-            entries.append(DemandEntry(title, Demand([waiting], quota_left=demand.quota_left)))
+    entries += _waiting_requests(snapshot, demand)
     for group, count in Counter(demand.groups).items():
         size = f"{phrases.counted(len(group.layouts[0]), 'bundle')} ({group.strategy})"
         title = f"Waiting: {phrases.counted(count, 'placement group')} of {size}"
         entries.append(
             DemandEntry(title, Demand(groups=[group] * count, quota_left=demand.quota_left))
         )
+    return entries
+
+
+def _waiting_requests(snapshot: ClusterSnapshot, demand: Demand) -> list[DemandEntry]:
+    """Those that read the same are one entry, whatever their jobs. The most numerous come first."""
+    alike: defaultdict[tuple[str, str], list[RequestDemand]] = defaultdict(list)
+    for waiting in demand.requests:
+        request, whose_quota = waiting.request, ""
+        full = snapshot.full_quota(request.shape, waiting.quotas)
+        if request.membership is None and full:
+            whose_quota = "account" if full.job is None else "job"
+        alike[phrases.request(request), whose_quota].append(waiting)
+    copies = Counter({key: sum(each.copies for each in group) for key, group in alike.items()})
+    entries = []
+    for (asked, whose_quota), count in copies.most_common():
+        title = f"Waiting: {count:,} x {asked}"
+        if whose_quota:
+            entries.append(DemandEntry(f"{title}, beyond its {whose_quota}'s quota", None))
+        else:
+            wanted = Demand(alike[asked, whose_quota], quota_left=demand.quota_left)
+            entries.append(DemandEntry(title, wanted))
     return entries
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 from shoal._core.autoscaler.forecast import Forecast
 from shoal._core.explain.explanation import NodeVerdict, Reason, State
-from shoal._core.scheduling.feasibility import Infeasible, LostNode
+from shoal._core.scheduling.feasibility import GroupTooLarge, Infeasible, LostNode
 from shoal._core.scheduling.labels import Selector
 from shoal._core.scheduling.node_view import Reservation
 from shoal._core.scheduling.request import Request
@@ -121,6 +121,19 @@ class Obstacle:
     def is_hopeless(self) -> bool:
         """Whether waiting will not help."""
         return isinstance(self.blocker, Infeasible)
+
+    @property
+    def verdict(self) -> str:
+        """Its reason, unless that would suggest a fault in the work where there is none."""
+        if self.blocker is Momentary.NEEDS_NEW_NODES:
+            return "needs_new_nodes"
+        if self.blocker is Momentary.NODE_IS_SILENT:
+            return "node_is_silent"
+        if self.is_hopeless and self.lost_nodes:
+            return "node_lost"
+        if isinstance(self.blocker, GroupTooLarge) and self.blocker.strategy == "STRICT_SPREAD":
+            return "too_few_nodes"
+        return self.reason
 
 
 # Why work waits for other work
@@ -326,3 +339,9 @@ class Finding:
         if isinstance(self.detail, Deadlock):
             return tuple(member.name for member in self.detail.members)
         return ()
+
+    @property
+    def verdict(self) -> str | None:
+        """What people are told in place of the reason. See `Obstacle.verdict`."""
+        cause = self.detail.other.detail if isinstance(self.detail, Behind) else self.detail
+        return cause.verdict if isinstance(cause, Obstacle) else self.reason

@@ -196,6 +196,8 @@ def _headline(finding: Finding, count: int) -> str:
     else:
         words = [subject.kind.capitalize(), subject.name, f"({subject.id})", verb]
     status = f"{finding.state}: {finding.reason}" if finding.reason else finding.state
+    if finding.verdict and finding.verdict != finding.reason:
+        status = f"{finding.state}: {finding.verdict.replace('_', ' ')} ({finding.reason})"
     return f"{' '.join(word for word in words if word)} {status}."
 
 

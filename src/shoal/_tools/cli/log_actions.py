@@ -9,13 +9,14 @@ import click
 
 from shoal._core.ids import TASK_ID_SIZE
 from shoal._state.log_reader import LogReader, as_text
-from shoal._state.logs import LogFilter
+from shoal._state.logs import LogFilter, is_short_task_id
 from shoal._state.reader import Row, connect
 from shoal._tools.cli.columns import escape_controls
 from shoal._tools.cli.state_folders import folder_to_read
 from shoal.util.state._logs import connect_to_follow
 
 _USUAL_TAIL = 1000
+_LONG_TASK_ID = re.compile(f"[0-9a-f]{{{2 * TASK_ID_SIZE},}}")
 
 
 def show_logs(
@@ -28,7 +29,7 @@ def show_logs(
     **given: Any,
 ) -> None:
     wanted = LogFilter(**given)
-    if subject and re.fullmatch(f"[0-9a-f]{{{2 * TASK_ID_SIZE},}}", subject):
+    if subject and (_LONG_TASK_ID.fullmatch(subject) or is_short_task_id(subject)):
         wanted.task = subject
     elif subject:
         wanted.actor = subject

@@ -29,6 +29,19 @@ def test_its_totals_are_those_of_the_pages_that_they_link_to(page, incident, con
     assert overview["actors"] == incident.view("actors", state="ALIVE")["count"]
 
 
+def test_constructors_are_counted_beside_the_finished_tasks(page, incident, connected):
+    @shoal.remote(num_cpus=0)
+    class Idle:
+        pass
+
+    actor = Idle.remote()
+    shoal.get(actor.__ray_ready__.remote())
+    listed = incident.view("tasks", state="FINISHED", q="__init__")["count"]
+    assert incident.view("overview")["constructors"]["finished"] == listed > 0
+    open_page(page, incident.dashboard, "overview")
+    shows(page, f"and {listed} constructor")
+
+
 def test_one_time_out_is_soon_over(page, incident):
     page.clock.install()
     open_page(page, incident.dashboard, "overview")

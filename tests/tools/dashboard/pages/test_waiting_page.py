@@ -80,6 +80,7 @@ def test_work_whose_only_node_died_is_told_so(incident, connected, options, reas
     text = explained(ref, reason).text
     assert DEATH.search(text) and "Did you mean" not in text and "will not help" not in text
     assert [row["verdict"] for row in rows_named(incident, "orphan")] == ["node_lost"]
+    assert f"is pending: node lost ({reason})." in text
 
 
 def test_so_is_a_job_and_a_misspelling_is_still_corrected(incident, submit):

@@ -22,6 +22,10 @@ def autoscaler(cluster: StateReader, query: Query) -> Row:
     if status is None:
         return {"types": None}
     snapshot = existing_client().snapshot(backlogs=waiting_owners)
+    wanted = list_demand(snapshot)
+    if len(wanted) > _MOST_DEMAND_ENTRIES:
+        count = f"the first {_MOST_DEMAND_ENTRIES} of {len(wanted):,} kinds"
+        cluster.notices.append(f"This shows {count} of demand. The page Waiting has them all.")
     return {
         "types": [_node_type_row(node_type, status) for node_type in status.types],
         "max_workers": status.max_workers,
@@ -29,7 +33,7 @@ def autoscaler(cluster: StateReader, query: Query) -> Row:
         "launching": [asdict(launch) for launch in status.launching],
         "wanted": [
             {"title": entry.title, "lines": entry.forecast_lines(snapshot)}
-            for entry in list_demand(snapshot)[:_MOST_DEMAND_ENTRIES]
+            for entry in wanted[:_MOST_DEMAND_ENTRIES]
         ],
     }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from shoal._core.protocol.messages import ActorState
-from shoal._state.progress import function_progress, total_progress
+from shoal._state.progress import constructor_counts, function_progress, total_progress
 from shoal._state.reader import Row, StateReader
 from shoal._state.utilization import cluster_utilization
 from shoal._tools.dashboard.sampler import measure
@@ -34,6 +34,7 @@ def overview(cluster: StateReader, samples: Iterable[Row]) -> Row:
         "programs": sum(job.is_running for job in cluster.jobs_by_driver.values()),
         "actors": sum(not actor.info.is_internal for actor in live_actors),
         "tasks": total_progress(functions),
+        "constructors": constructor_counts(cluster),
         "waiting": waiting,
         "utilization": utilization.result(),
         "functions": functions[:_MOST_FUNCTIONS],

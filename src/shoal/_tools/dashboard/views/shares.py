@@ -7,7 +7,7 @@ from shoal._core.query.snapshot import ClusterSnapshot
 from shoal._core.scheduling.accounts import DEFAULT_ACCOUNT, Accounts
 from shoal._core.scheduling.node_view import NodeView
 from shoal._core.scheduling.request import JobPolicy
-from shoal._core.scheduling.resources import UNIT, Shape, sum_of, to_floats
+from shoal._core.scheduling.resources import UNIT, Shape, is_implicit, sum_of, to_floats
 from shoal._state.reader import Row
 
 
@@ -44,7 +44,9 @@ def job_shares(snapshot: ClusterSnapshot) -> list[Row]:
                 "entrypoint": job.entrypoint,
                 "weight": job.job_policy.weight,
                 "quota": {each: amount / UNIT for each, amount in job.job_policy.quota},
-                "held": to_floats(held[name]),
+                "held": to_floats(
+                    {each: units for each, units in held[name] if not is_implicit(each)}
+                ),
                 "share": share_of(held[name], totals),
                 "due": due.get(name),
                 "is_waiting": name in waiting,

@@ -6,10 +6,9 @@ from collections import Counter
 from shoal._api.lifecycle import existing_client
 from shoal._core.explain import obstacles, render
 from shoal._core.explain.explainer import Explainer
-from shoal._core.explain.findings import Behind, Finding, Momentary, Obstacle
+from shoal._core.explain.findings import Finding, Momentary
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.query.collector import every_owner
-from shoal._core.scheduling.feasibility import GroupTooLarge
 from shoal._core.scheduling.phrases import unseen_work
 from shoal._core.scheduling.request import JobPolicy
 from shoal._state.nodes import node_row
@@ -52,7 +51,7 @@ def fit(cluster: StateReader, query: Query) -> Row:
         verdict, lines = "fits", render.obstacle_summary(obstacle)
     else:
         obstacle = obstacles.with_forecast(snapshot, obstacle, request, JobPolicy())
-        verdict, lines = _verdict_on(obstacle), render.obstacle_lines(obstacle, is_trial=True)
+        verdict, lines = obstacle.verdict, render.obstacle_lines(obstacle, is_trial=True)
     rows = [
         node_row(record) | dataclasses.asdict(obstacle.nodes[record.view.node_id])
         for record in cluster.nodes.values()
@@ -63,26 +62,12 @@ def fit(cluster: StateReader, query: Query) -> Row:
 
 
 def _row(finding: Finding, count: int) -> Row:
-    cause = finding.detail.other.detail if isinstance(finding.detail, Behind) else finding.detail
     return dataclasses.asdict(finding.subject) | {
         "count": count,
-        "verdict": _verdict_on(cause) if isinstance(cause, Obstacle) else finding.reason,
+        "verdict": finding.verdict,
         "lines": render.body(finding),
         "nodes": finding.nodes,
     }
-
-
-def _verdict_on(obstacle: Obstacle) -> str:
-    """Its reason, unless that would suggest a fault in the work where there is none."""
-    if obstacle.blocker is Momentary.NEEDS_NEW_NODES:
-        return "needs_new_nodes"
-    if obstacle.blocker is Momentary.NODE_IS_SILENT:
-        return "node_is_silent"
-    if obstacle.is_hopeless and obstacle.lost_nodes:
-        return "node_lost"
-    if isinstance(obstacle.blocker, GroupTooLarge) and obstacle.blocker.strategy == "STRICT_SPREAD":
-        return "too_few_nodes"
-    return obstacle.reason
 
 
 VIEWS: dict[str, View] = {"waiting": waiting, "fit": fit}

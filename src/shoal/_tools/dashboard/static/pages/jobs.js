@@ -72,14 +72,14 @@ const CONNECTED = [
   { title: "Job", cell: (row) => jobLink(row.job) },
   { title: "Account", cell: (row) => row.account, sortBy: (row) => row.account },
   { title: "Command", cell: command },
-  { title: "Tasks", cell: tasksBar },
+  { title: "Tasks", cell: tasksBar, kind: "wrap" },
   ...SHARE_COLUMNS,
 ];
 const LEFT = [
   { title: "Job", cell: (row) => jobLink(row.job_id) },
   { title: "Status", cell: (row) => h("span", { title: row.message }, badge(row.status)) },
   { title: "Command", cell: command },
-  { title: "Tasks", cell: tasksBar },
+  { title: "Tasks", cell: tasksBar, kind: "wrap" },
   { title: "Began", cell: (row) => time(row.start_time), kind: "time", sortKey: "began" },
   {
     title: "Lasted",

@@ -3,7 +3,7 @@
 import { combined, get } from "../api.js";
 import { chart, rates } from "../chart.js";
 import { h } from "../dom.js";
-import { bytes, number, percent } from "../format.js";
+import { bytes, counted, number, percent } from "../format.js";
 import { taskLink } from "../links.js";
 import { card, empty, gauges, progress, stat, time } from "../parts.js";
 import { table } from "../table.js";
@@ -44,7 +44,7 @@ export const overview = {
 };
 
 function totals(data) {
-  const { tasks, waiting } = data;
+  const { tasks, constructors, waiting } = data;
   const waitingCount = number(waiting.total) + (waiting.is_complete ? "" : " or more");
   return h(
     ".stats",
@@ -54,11 +54,15 @@ function totals(data) {
     ]),
     stat("Programs", number(data.programs), href("jobs")),
     stat("Actors", number(data.actors), href("actors", { state: "ALIVE" })),
-    stat("Tasks running", number(tasks.running), href("tasks", { state: "RUNNING" })),
+    withRemarks(stat("Tasks running", number(tasks.running), href("tasks", { state: "RUNNING" })), [
+      constructors.running && `and ${counted(constructors.running, "constructor")}`,
+    ]),
     withRemarks(stat("Waiting", waitingCount, href("waiting"), waiting.total ? "warn" : ""), [
       waitingKinds(waiting),
     ]),
-    stat("Finished", number(tasks.finished), href("tasks", { state: "FINISHED" })),
+    withRemarks(stat("Finished", number(tasks.finished), href("tasks", { state: "FINISHED" })), [
+      constructors.finished && `and ${counted(constructors.finished, "constructor")}`,
+    ]),
     withRemarks(stat("Failed", number(tasks.failed), FAILED_TASKS, tasks.failed ? "bad" : ""), [
       tasks.lost && `and ${number(tasks.lost)} lost`,
     ]),
