@@ -192,13 +192,15 @@ def test_an_earlier_task_may_make_the_change(define):
         assert run(names["plain"], **options)[1] == 99
 
 
-def test_a_task_that_begins_with_its_imports_moves_without_a_retry(define):
+@pytest.mark.parametrize("body", ["print('begun'); import heavy", "import heavy"])
+def test_an_earlier_tasks_change_costs_no_retry(define, body):
     names = define(PROGRAMS.format(CHANGES["function"]))
     run(names["plain"])
     warm_up = define("def task():\n import parts\n return os.getpid()")["task"]
     change = define("def change():\n os.cpu_count = lambda: 99\n return os.getpid()")["change"]
     assert ray.get(ray.remote(warm_up).remote()) == ray.get(ray.remote(change).remote())
-    assert run(names["plain"], max_retries=0)[1] == os.cpu_count()  # In another worker.
+    task = define(f"def task(): {body}; return heavy.SEEN")["task"]
+    assert run(task, max_retries=0)[1] == os.cpu_count()  # In another worker.
 
 
 def test_a_submodule_sees_a_change_that_follows_the_import_of_its_package(define):

@@ -45,7 +45,9 @@ def run_worker(
     with _exiting_at_a_limit():
         shell = OwnerShell(server.site, server.agent, job, setup.name)
         client = Client(shell, InheritedOptions(setup.environment))
-        runner = MainRunner(shell, client, WorkerGate(shared_word(gate_fd)), devices)
+        check_function = preloaded.check_imports_of if preloaded else None
+        gate = WorkerGate(shared_word(gate_fd))
+        runner = MainRunner(shell, client, gate, devices, check_function)
         shell.endpoint.router.add(ProcessReporter(shell))
         serve_children(shell, client)
         shell.start(runner.role)

@@ -7,6 +7,7 @@ an event loop (`coroutines.py`).
 
 import operator
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from shoal._core.protocol.addresses import CONTROL
@@ -41,7 +42,12 @@ class MainRunner:
     """The `Runner` of a real worker."""
 
     def __init__(
-        self, shell: OwnerShell, client: Client, gate: WorkerGate, devices: VisibleDevices
+        self,
+        shell: OwnerShell,
+        client: Client,
+        gate: WorkerGate,
+        devices: VisibleDevices,
+        check_function: Callable[[object], None] | None,
     ) -> None:
         endpoint = shell.endpoint
         self._shell = shell
@@ -70,6 +76,7 @@ class MainRunner:
             results=self._results,
             interrupts=self._interrupts,
             clean_context=self._clean_context,
+            check_function=check_function,
         )
         self._coroutines: CoroutineRunner | None = None  # Made if it becomes an async actor.
         if shell.job.driver == CONTROL:

@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,9 @@ class ThreadRunner:
         results: Results,
         interrupts: Interrupts,
         clean_context: CleanContext,
+        check_function: Callable[[object], None] | None,
     ) -> None:
+        """A warm worker has a `check_function`, which is given each task's function once."""
         self._shell = shell
         self._reactor = shell.reactor
         self._store = shell.values
@@ -50,6 +52,7 @@ class ThreadRunner:
         self._results = results
         self._interrupts = interrupts
         self._clean_context = clean_context
+        self._check_function = check_function
         self._main_thread = threading.get_ident()
         self._idle_threads: list[_Inbox] = []
 
@@ -69,6 +72,8 @@ class ThreadRunner:
                 self._interrupts.restore_handler()
                 if target.function is None:
                     target.function = load_function(self._store, target.code, target.name)
+                    if self._check_function is not None:
+                        self._check_function(target.function)
                     began = time.time()  # Loading does not count towards how quick it is.
                 function = target.function
             args, kwargs = load_arguments(self._store, call.arguments, call.inputs)

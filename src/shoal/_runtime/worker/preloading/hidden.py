@@ -6,10 +6,11 @@ the preloaded package is still what a real import would give.
 
 import copy
 import importlib
+import inspect
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from shoal._runtime.worker.preloading.changes import ImportConditions
@@ -76,25 +77,37 @@ class HiddenPackages:
             if self._conditions.changed_variables().intersection(THREAD_VARIABLES):
                 resize_thread_pools()
 
+    def check_imports_of(self, function: object) -> None:
+        """Finds what earlier tasks have changed while a task can still move at no cost."""
+        if type(function) is FunctionType and not self._stale.is_at_start_of_work():
+            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+            for name in set(map(top_level, code.co_names)).intersection(self._hidden):
+                self._give_up_if_changed(self._with_unchecked(self._packages[name]))
+
     def _check(self, package: PreloadedPackage) -> None:
         """Returns only if it, and the hidden packages that it uses, are as an import would be."""
-        unchecked = {
-            name: each for name, each in self._packages.items() if name not in self._checked
-        }
-        names, packages = [package.name], [package]
-        for each in packages:
-            for name in each.uses.intersection(unchecked).difference(names):
-                names.append(name)
-                packages.append(unchecked[name])
+        packages = self._with_unchecked(package)
+        names = [each.name for each in packages]
         # The search takes as long as the rest of a worker's start, and mostly nothing has run yet.
         if self._has_imported_others or not self._stale.is_at_start_of_work():
-            for change in self._conditions.changes_seen_by(packages):
-                self._stale.give_up(package.name, change)
+            self._give_up_if_changed(packages)
         try:
             self._output.replay_warnings(names)
         except Warning as warning:
             self._stale.give_up(package.name, f"made an error of {warning!r}")
         self._checked.update(names)
+
+    def _give_up_if_changed(self, packages: list[PreloadedPackage]) -> None:
+        for change in self._conditions.changes_seen_by(packages):
+            self._stale.give_up(packages[0].name, change)
+
+    def _with_unchecked(self, package: PreloadedPackage) -> list[PreloadedPackage]:
+        """The package, and then the unchecked ones that it uses, directly or not."""
+        packages = [package]
+        for each in packages:
+            names = each.uses.intersection(self._packages).difference(self._checked)
+            packages += {self._packages[name] for name in names}.difference(packages)
+        return packages
 
 
 class _RevealingLoader:

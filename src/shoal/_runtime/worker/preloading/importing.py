@@ -48,6 +48,7 @@ class Preloaded:
         self._named: set[str] = set()  # Packages that the user has vouched for.
         self._variables: dict[str, str] = {}
         self._conditions: ImportConditions  # Set by each `add`.
+        self._hidden: HiddenPackages  # Set by `hand_over`.
         self._inputs = InputRecorder()
         self._output = ImportOutput()
         self._filters = WarningFilters()
@@ -115,10 +116,13 @@ class Preloaded:
             vars(sys.modules["tempfile"])["tempdir"] = None
         self._filters.hold_back(self._packages)
         stale = StaleImports(shell, runner)
-        hidden = HiddenPackages(
+        self._hidden = HiddenPackages(
             self._packages, self._conditions, self._output, self._filters, stale
         )
-        sys.meta_path.insert(0, hidden)
+        sys.meta_path.insert(0, self._hidden)
+
+    def check_imports_of(self, function: object) -> None:
+        self._hidden.check_imports_of(function)
 
     def _is_heavy(self, package: str) -> bool:
         return package in self._named or package in HEAVY_PACKAGES
