@@ -96,10 +96,15 @@ def means_id(text: str, hex_id: str) -> bool:
     return hex_id.startswith(text) and _ID_PREFIX.fullmatch(text) is not None
 
 
+def class_names(actor: ActorProfile) -> tuple[str, str]:
+    """A replica's class, `ServeReplica:application:deployment`, also goes by its last part."""
+    return actor.info.class_name, actor.info.class_name.rpartition(":")[2]
+
+
 def _named_actors(cluster: StateReader, text: str) -> list[Target]:
     actors = sorted(cluster.actors.values(), key=lambda each: each.created_at)
     named = [each for each in actors if each.info.name == text]
-    named = named or [each for each in actors if each.info.class_name == text]
+    named = named or [each for each in actors if text in class_names(each)]
     return [_actor(each) for each in [each for each in named if not each.death] or named[-1:]]
 
 

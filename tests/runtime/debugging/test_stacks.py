@@ -157,6 +157,19 @@ def test_each_call_of_a_concurrent_actor_has_its_own_stack(tmp_path):
     shoal.kill(coroutines)
 
 
+def test_a_replica_is_found_by_its_deployment_and_its_coroutines_are_counted():
+    async def handle(self):
+        await asyncio.gather(*[wait() for _ in range(3)])
+
+    async def wait():
+        await asyncio.Event().wait()
+
+    replica = shoal.remote(type("ServeReplica:default:Model", (), {"handle": handle})).remote()
+    replica.handle.remote()
+    eventually(lambda: "3 coroutines, awaiting" in command("stack", "Model", status=None).stdout)
+    shoal.kill(replica)
+
+
 def test_the_subprocesses_of_a_task_are_shown(tmp_path):
     @shoal.remote
     def starts_others():

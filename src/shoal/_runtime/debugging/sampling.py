@@ -19,9 +19,9 @@ from shoal._runtime.client.context import RunningCall, WorkerContext
 from shoal._runtime.debugging.frames import Place, is_runtime, outwards, program_positions
 
 SAMPLE_INTERVAL_S = 0.01
+MOST_STACKS = 5000
 
 _REST_PER_WORK = 20  # Where a sample takes long, they get rarer, to leave the program its speed.
-_MOST_STACKS = 5000
 _MOST_FRAMES = 200
 _RUNTIME_FRAMES_SHOWN = 4  # Of a call that is in none of the program's code.
 _LONGEST_LINE = 300
@@ -52,7 +52,7 @@ def sample_process(address: str, worker: WorkerContext | None, until: float) -> 
         counts |= samples
         for sample, count in samples.items():
             seconds[sample] += count * elapsed_s
-    longest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:_MOST_STACKS]
+    longest = sorted(seconds, key=seconds.__getitem__, reverse=True)[:MOST_STACKS]
     stacks = [_to_stack(sample, seconds[sample], counts[sample]) for sample in longest]
     return ProcessStacks(address, SampleOutcome.ANSWERED, stacks)
 

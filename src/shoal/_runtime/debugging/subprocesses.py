@@ -9,7 +9,7 @@ from shoal._core.protocol.messages import Stack
 from shoal._runtime.debugging.frames import Place
 from shoal._runtime.debugging.interpreter_memory import UnreadableError, program_threads
 from shoal._runtime.debugging.landmarks import Landmarks, landmarks_of
-from shoal._runtime.debugging.sampling import describe_place, encodable, sampling_turns
+from shoal._runtime.debugging.sampling import MOST_STACKS, describe_place, encodable, sampling_turns
 from shoal._runtime.linux.processes import command_line, descendants
 
 _MOST_SUBPROCESSES = 64
@@ -30,7 +30,8 @@ def sample_subprocesses(worker: int, landmarks: Landmarks, until: float) -> list
                 for thread, places in program_threads(pid, found).items():
                     seconds[pid, thread, places] += elapsed_s
     stacks = []
-    for (pid, thread, places), total_s in seconds.items():
+    longest = sorted(seconds.items(), key=lambda each: -each[1])[:MOST_STACKS]
+    for (pid, thread, places), total_s in longest:
         frames = [describe_place(*place) for place in places]
         stacks.append(Stack(frames, thread, seconds=total_s, subprocess=titles[pid]))
     seen = {stack.subprocess for stack in stacks}

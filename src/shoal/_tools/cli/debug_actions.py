@@ -22,7 +22,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.questions import Ask
 from shoal._state.reader import StateReader, connect
-from shoal._state.stack_targets import means_id, means_task
+from shoal._state.stack_targets import class_names, means_id, means_task
 from shoal._support.durations import format_duration
 from shoal._tools.cli.columns import columns, escape_controls
 
@@ -168,7 +168,7 @@ def _find_pauses(cluster: StateReader, subject: str | None) -> list[Pause]:
 def _means(cluster: StateReader, text: str, pause: Pause) -> bool:
     names = [pause.title, pause.title.rpartition(".")[2], str(pause.pid)]
     if actor := cluster.actors.get(pause.actor_id):
-        names += filter(None, [actor.info.name, actor.info.class_name])
+        names += filter(None, [actor.info.name, *class_names(actor)])
     return text in names or means_task(text, pause.task) or means_id(text, pause.actor_id.hex())
 
 

@@ -1,4 +1,4 @@
-"""The stacks and the profile of a running task or actor. Neither holds a variable's value."""
+"""The stacks and the profile of a running task, actor or job. Neither holds a variable's value."""
 
 from shoal._state.reader import Row, StateReader, connect
 from shoal._state.stack_targets import find_targets
