@@ -20,8 +20,11 @@ def about_attempts(gaps: HistoryGaps) -> list[str]:
     notices = []
     if earlier := gaps.unlisted_at_restart:
         which = "Failures" if earlier.keys() == {TaskOutcome.FINISHED} else "The latest failures"
+        when = (
+            f"restarted at {format_time(gaps.restarted_at)}" if gaps.restarted_at else "has ended"
+        )
         notices.append(
-            f"The head restarted at {format_time(gaps.restarted_at)}. {which} were kept. Other "
+            f"The head {when}. {which} were kept. Other "
             "attempts from before then are counted, but no longer listed: "
             f"{_by_outcome(earlier)}."
         )

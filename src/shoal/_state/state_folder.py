@@ -21,6 +21,7 @@ from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.messages import (
     Answer,
     ClusterReport,
+    HistoryGaps,
     ListEvents,
     QueryCluster,
     Question,
@@ -82,7 +83,10 @@ class StateFolder:
         router.handlers[type(question)](_ASKER, question)
         (answer,) = FrameReader().feed(encode(self._outbox.pop(_ASKER)))
         assert isinstance(answer, Answer)
-        return decode_reply(question, answer)
+        reply = decode_reply(question, answer)
+        if isinstance(reply, HistoryGaps):  # Reading the folder is no restart.
+            reply.restarted_at = 0.0
+        return reply
 
     @cached_property
     def _events(self) -> Router:

@@ -190,7 +190,8 @@ def test_filters_time_ranges_and_the_limit(night):
     assert events(folder, "--until=1h") == events(folder, "--since=2999-01-01") == []
     assert events(folder, "--limit=1") == events(folder)[-1:]
     assert "NODE_DIED" in run(list_command, "events", folder, "-f", "kind=node_dead").stderr
-    assert "only for `shoal list events`" in run(list_command, "tasks", folder).stderr
+    assert "only for `shoal list events`" in run(list_command, "tasks", "--since=1h").stderr
+    assert "--state-dir is only for" in run(list_command, "objects", folder).stderr
     assert "needs a running cluster" in run(list_command, "events", folder, "--follow").stderr
 
 
@@ -205,6 +206,19 @@ def test_a_folder_left_by_kill_9_is_read_whole_and_unchanged(night):
     assert run(job_command, "logs", folder, "running").stdout == "begun\n"
     assert events(folder)[-1]["submission_id"] == "queued"
     assert content_of(night.killed) == before
+
+
+def test_failed_tasks_and_dead_actors_and_nodes_are_read_from_a_folder(night):
+    def listed(kind, condition):
+        result = run(list_command, kind, f"--state-dir={night.killed}", "-f", condition, "--json")
+        assert "as the head last saved them" in result.stderr and "restarted" not in result.stderr
+        (record,) = json.loads(result.stdout)
+        return record
+
+    task = listed("tasks", "error_type=WORKER_DIED")
+    assert task["task_id"] == night.crashed_task.task_id and task["worker_pid"]
+    assert listed("actors", "state=DEAD")["class_name"] == "Broken"
+    assert listed("nodes", "state=DEAD")["node_id"] == night.node.site.node_id
 
 
 def test_the_default_folder_is_read_when_no_cluster_runs(night, tmp_path, monkeypatch):

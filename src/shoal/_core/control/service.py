@@ -34,7 +34,7 @@ from shoal._core.control.state_queries import StateQueryRelay
 from shoal._core.control.submissions.files import FileStore, MemoryFileStore
 from shoal._core.control.submissions.wiring import Submissions
 from shoal._core.events.recorder import EventSink, Subjects, discard
-from shoal._core.protocol.addresses import node_key_of
+from shoal._core.protocol.addresses import node_key_from_id, node_key_of
 from shoal._core.protocol.machine import Clock, Outbox, Router
 from shoal._core.protocol.messages import (
     AskDurability,
@@ -254,8 +254,10 @@ class ControlService:
         self.groups.node_died(node)
         self.submissions.node_died(node)
 
-    def workers_reported(self, agent: str, workers: list[WorkerRecord]) -> None:
+    def heartbeat_heard(self, agent: str, workers: list[WorkerRecord]) -> None:
         self.workers.add(agent, workers)
+        if self._is_durable and node_key_of(agent) == node_key_from_id(self.nodes.head_id):
+            self.logs.head_heard(agent)
 
     def head_stopped(self) -> None:
         self.head.stopped()

@@ -8,6 +8,7 @@ from shoal._support.spelling import unknown
 from shoal._tools.cli.flags import address_option, state_dir_option
 
 KINDS = ("tasks", "actors", "nodes", "objects", "placement-groups", "jobs", "workers", "events")
+_SAVED_KINDS = ("tasks", "actors", "nodes", "placement-groups")
 
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 _limit_option = click.option(
@@ -69,9 +70,12 @@ def list_command(kind: str, **flags: Any) -> None:
             raise click.UsageError("Events come in order of time, with no --sort or --internal.")
         show_events(**flags)
         return
-    for name in "since", "until", "follow", "state_dir":
+    for name in "since", "until", "follow":
         if flags.pop(name) not in (None, False):
             raise click.UsageError(f"--{name.replace('_', '-')} is only for `shoal list events`.")
+    if flags["state_dir"] is not None and kind not in _SAVED_KINDS:
+        kinds = ", ".join(_SAVED_KINDS)
+        raise click.UsageError(f"--state-dir is only for {kinds}, events and `shoal job list`.")
     from shoal._tools.cli.state_actions import show_list
 
     show_list(kind=kind, **flags)

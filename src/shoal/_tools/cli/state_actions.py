@@ -17,6 +17,7 @@ from shoal._tools.cli import list_options
 from shoal._tools.cli.columns import columns, escape_controls
 from shoal._tools.cli.memory_text import memory_entry, memory_total
 from shoal._tools.cli.parsing import parse_filter
+from shoal._tools.cli.state_folders import folder_to_read
 from shoal.util.state import _query
 
 # For each kind of record, its table and the columns that are shown without --detail.
@@ -73,6 +74,7 @@ _TIMEOUT_S = 30.0
 
 def show_list(
     address: str | None,
+    state_dir: str | None,
     kind: str,
     filters: list[str],
     search: str | None,
@@ -84,7 +86,7 @@ def show_list(
 ) -> None:
     table, shown = _TABLES[kind]
     conditions = list(map(parse_filter, filters))
-    with _read_cluster(address) as cluster:
+    with _read_cluster(address, state_dir=state_dir) as cluster:
         rows = table.select(cluster, conditions)
         if search is not None:
             rows = list_options.matching(cluster, kind, rows, search)
@@ -182,9 +184,16 @@ def write_timeline(
 
 
 @contextlib.contextmanager
-def _read_cluster(address: str | None, timeout_s: float = _TIMEOUT_S) -> Iterator[StateReader]:
+def _read_cluster(
+    address: str | None, timeout_s: float = _TIMEOUT_S, state_dir: str | None = None
+) -> Iterator[StateReader]:
     """Afterwards, it prints what could not be read."""
-    cluster = StateReader(connect(address, timeout_s))
+    # Never by default: a script could take the nodes of an old folder for live ones.
+    if state_dir is not None and (folder := folder_to_read(address, state_dir)):
+        cluster = StateReader(folder.ask)
+        cluster.notices.append("States are as the head last saved them, without unfinished tasks.")
+    else:
+        cluster = StateReader(connect(address, timeout_s))
     yield cluster
     _note(dict.fromkeys([*cluster.gaps, *cluster.notices]))
 

@@ -162,9 +162,9 @@ class Liveness:
         if not self._is_head and self._is_cut_off(welcome):
             self._end_node(NodeExitReason.CUT_OFF)
             return
-        # A head's workers are of use only to a later head.
-        workers = self._workers.take_unreported() if welcome.is_durable or not self._is_head else []
-        if len(self._cluster.nodes) > 1 or not self._is_head or workers:
+        is_outlived = welcome.is_durable or not self._is_head  # By what the control service keeps.
+        if is_outlived or len(self._cluster.nodes) > 1:
+            workers = self._workers.take_unreported() if is_outlived else []
             self._outbox[CONTROL].append(Heartbeat(self._cluster.needs_loads(), workers))
         self._clock.after(welcome.node_timeout_s / BEATS_PER_TIMEOUT, self._beat)
 

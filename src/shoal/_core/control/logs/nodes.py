@@ -10,6 +10,7 @@ from shoal._core.protocol.messages import AddLogs, NodeLogs, NodeLogState
 
 _KIND = "log node"
 _SENDING_DELAY_S = 2.0  # More than an agent holds a line back, even an unfinished one.
+_SAVE_INTERVAL_S = 10.0
 
 TRANSITIONS = {
     NodeLogState.OPEN: {NodeLogState.OPEN, NodeLogState.CLOSED, NodeLogState.LOST},
@@ -63,6 +64,14 @@ class NodeLogTable:
             self._behind.discard(node_key)
         self._save(node_key)
         return True
+
+    def note_heartbeat(self, node_key: str) -> None:
+        """A node that has sent all its batches has printed nothing else, until just now."""
+        logs, until = self._by_key[node_key], self._clock.date() - _SENDING_DELAY_S
+        is_up_to_date = logs.state is NodeLogState.OPEN and node_key not in self._behind
+        if is_up_to_date and until > logs.complete_until + _SAVE_INTERVAL_S:
+            logs.complete_until = until
+            self._save(node_key)
 
     def close(self, node_key: str) -> None:
         if node_key in self._by_key:

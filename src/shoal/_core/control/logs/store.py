@@ -97,6 +97,11 @@ class LogStore:
     def node_joining(self, agent: str) -> None:
         self._node_logs.node_joining(node_key_of(agent))
 
+    def head_heard(self, agent: str) -> None:
+        """Nobody will see the head's own node die, so its heartbeats are saved as they come."""
+        if all(sender != agent for sender, _ in self._batches):
+            self._node_logs.note_heartbeat(node_key_of(agent))
+
     def node_died(self, node: NodeView, silent_s: float) -> None:
         """What it had sent is kept, whatever the disk has: that is one batch at most."""
         for waiting in [each for each in self._batches if each[0] == node.address]:

@@ -56,7 +56,7 @@ class NodeEvents(Protocol):
 
     def node_died(self, node: NodeView) -> None: ...
 
-    def workers_reported(self, agent: str, workers: list[WorkerRecord]) -> None: ...
+    def heartbeat_heard(self, agent: str, workers: list[WorkerRecord]) -> None: ...
 
     def head_stopped(self) -> None: ...
 
@@ -201,7 +201,7 @@ class NodeManager:
             self.heartbeats.hear(node_key_of(peer))
             self._outbox[peer].append(Heartbeat())
             self._broadcaster.set_following(peer, message.follows_load)
-            self._events.workers_reported(peer, message.workers)
+            self._events.heartbeat_heard(peer, message.workers)
 
     def on_suspect_node(self, peer: str, message: SuspectNode) -> None:
         if message.node_key not in self._nodes.by_key:
