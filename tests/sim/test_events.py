@@ -108,6 +108,21 @@ def test_a_task_whose_worker_crashes_is_named():
     assert "SIGKILL" in event.message and "the task is retried" in event.message
 
 
+def test_a_task_that_is_preempted_is_named():
+    lab = Lab({"CPU": 1})
+
+    def program(driver):
+        script = driver.new_script(ONE_CPU)._replace(seconds=5.0, priority=-1, grace_s=0.1)
+        low = yield from driver.start(script)
+        yield 1.0
+        yield from driver.run_and_verify(driver.new_script(ONE_CPU)._replace(priority=5))
+        yield from driver.verify(low)
+
+    run(lab, program)
+    (text,) = messages(lab, "TASK_INTERRUPTED")
+    assert f"was preempted on node {lab.cluster.head.node_key}" in text
+
+
 def test_the_workers_of_a_dead_node_are_known_across_restarts():
     lab = Lab({"CPU": 0}, {"CPU": 1})
     node = lab.cluster.nodes[1]

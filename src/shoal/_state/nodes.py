@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-from msgspec.structs import replace
-
 from shoal._core.protocol.addresses import node_key_from_id
 from shoal._core.protocol.messages import (
     ExitReason,
@@ -54,8 +52,7 @@ def worker_rows(cluster: StateReader) -> list[Row]:
     for node_id, records in cluster.workers_of_dead_nodes.items():
         node = cluster.nodes.get(node_key_from_id(node_id))
         if node is not None and not node.is_alive:  # It may have died since the nodes were listed.
-            ended = (_ended_with(node, record) for record in records)
-            rows += [_worker_row(record, "WORKER", node_id, node.info.ip) for record in ended]
+            rows += [_row_on_dead_node(record, node) for record in records]
     for name, job in cluster.jobs_by_driver.items():
         record = WorkerRecord(name, job.pid, job.began_at, job.ended_at)
         of_driver = cluster.node_id_of(job.driver)
@@ -66,11 +63,16 @@ def worker_rows(cluster: StateReader) -> list[Row]:
     return sorted(rows, key=lambda row: (not row["is_alive"], -(row["start_time_ms"] or 0)))
 
 
-def _ended_with(node: NodeRecord, worker: WorkerRecord) -> WorkerRecord:
+def _row_on_dead_node(worker: WorkerRecord, node: NodeRecord) -> Row:
+    row = _worker_row(worker, "WORKER", node.view.node_id, node.info.ip)
     if worker.ended_at:
-        return worker
-    ended_at = max(worker.began_at, node.ended_at)
-    return replace(worker, ended_at=ended_at, exit=WorkerExit(ExitReason.NODE_DIED))
+        return row
+    return row | {
+        "is_alive": False,
+        "exit_type": "INTENDED_SYSTEM_EXIT" if node.view.is_draining else "SYSTEM_ERROR",
+        "exit_detail": f"was alive at the last report of its node, which has ended. {node.death}",
+        "end_time_ms": milliseconds(max(worker.began_at, node.ended_at)),
+    }
 
 
 def _worker_row(record: WorkerRecord, worker_type: str, node_id: str | None, ip: str) -> Row:

@@ -15,7 +15,7 @@ from shoal._runtime.net.discovery import local_nodes
 from shoal.autoscaler.sdk import request_resources
 from shoal.cluster_utils import AutoscalingCluster
 from shoal.util import placement_group, remove_placement_group
-from shoal.util.state import get_log
+from shoal.util.state import get_log, list_workers
 
 SOON = 0.005  # Minutes.
 
@@ -96,6 +96,8 @@ def test_what_was_printed_on_a_node_outlives_its_removal(grow):
     with warnings.catch_warnings(action="error"):  # A gap would warn.
         text = "".join(get_log(task_id=ref.task_id().hex()))
     assert text.splitlines() == ["a line", "and half of one"]
+    exit_types = {worker.exit_type for worker in list_workers(detail=True) if not worker.is_alive}
+    assert "SYSTEM_ERROR" not in exit_types
 
 
 def test_a_node_stays_for_a_group_an_actor_or_an_owner(grow):

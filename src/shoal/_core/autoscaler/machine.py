@@ -302,7 +302,7 @@ def _why_launch(node_type: NodeType, demand: Demand) -> str:
     if demand.groups:
         waiting.append(phrases.counted(len(demand.groups), "placement group"))
     if waiting:
-        return f"Waiting for room: {phrases.listing(waiting)}."
+        return f"Waiting for room: {'; '.join(waiting)}."
     return "No waiting work needs it, but min_workers or request_resources asks for more nodes."
 
 

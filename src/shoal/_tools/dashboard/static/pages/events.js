@@ -4,7 +4,7 @@ import { combined, get } from "../api.js";
 import { h } from "../dom.js";
 import { filterBar, filterChips, nodeFilter, searchBox, selectBox } from "../filters.js";
 import { words } from "../format.js";
-import { actorLink, jobLink, nodeLink } from "../links.js";
+import { actorLink, jobLink, nodeLink, taskLink } from "../links.js";
 import { card, empty, time } from "../parts.js";
 import { pager, table, tabs } from "../table.js";
 import { href } from "../url.js";
@@ -24,7 +24,7 @@ const COLUMNS = [
   { title: "What happened", cell: (row) => row.message, kind: "wrap" },
   { title: "Node", cell: (row) => nodeLink(row.node_id) },
   { title: "Job", cell: (row) => jobLink(row.submission_id ?? row.job_id) },
-  { title: "Actor", cell: (row) => actorLink(row.actor_id) },
+  { title: "Actor or task", cell: (row) => actorLink(row.actor_id) || taskLink(row.task_id) },
 ];
 const key = (row) => row.event_id;
 
