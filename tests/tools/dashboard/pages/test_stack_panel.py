@@ -1,4 +1,4 @@
-"""The stack and the flame graph on a task's and an actor's page."""
+"""The stack and the flame graph on a task's, an actor's and a job's page."""
 
 import json
 
@@ -31,3 +31,8 @@ def test_a_running_call_shows_its_stack_and_a_flame_graph(page, incident, connec
     expect(page.locator("h1")).to_have_text("Actor")
     page.get_by_role("button", name="Show the stack").click()
     shows(page, "It is idle")
+
+    open_page(page, incident.dashboard, f"job?id={shoal.get_runtime_context().get_job_id()}")
+    expect(page.locator("h1")).to_have_text("Job")
+    page.get_by_role("button", name="Show the stack").click()
+    shows(page, "Thread MainThread")
