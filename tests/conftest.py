@@ -4,9 +4,23 @@ import signal
 import tempfile
 
 import pytest
+from xdist.scheduler import LoadFileScheduling
 
 import shoal
 from shoal.cluster_utils import Cluster
+
+PAGES = "tools/dashboard/pages/"
+
+
+class ByFileOrPages(LoadFileScheduling):
+    """Gives all tests of the dashboard's pages to one process, as they share a costly cluster."""
+
+    def _split_scope(self, nodeid):
+        return PAGES if PAGES in nodeid else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return ByFileOrPages(config, log) if config.getvalue("dist") == "loadfile" else None
 
 
 @pytest.fixture(scope="session", autouse=True)
