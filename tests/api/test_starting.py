@@ -173,10 +173,12 @@ def test_prints_can_be_kept_from_the_driver(start, capfd):
 
 
 def test_only_the_user_can_enter_the_folder_of_sockets(start):
+    earlier = set(psutil.Process().children(True))  # Such as the helpers of `multiprocessing`.
     folder = Path(start()["session_dir"])
     ray.get(echo.remote(1))
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    sockets = [s for p in psutil.Process().children(True) for s in p.net_connections("all")]
+    processes = set(psutil.Process().children(True)) - earlier
+    sockets = [s for process in processes for s in process.net_connections("all")]
     assert all(s.family.name == "AF_UNIX" for s in sockets)
     assert {Path(s.laddr).parent for s in sockets if s.laddr} == {folder}
 

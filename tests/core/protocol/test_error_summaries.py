@@ -8,7 +8,7 @@ import pytest
 from shoal._core.protocol.error_summaries import summarize_error
 from shoal._core.protocol.wrapped_errors import as_actor_death, as_argument_error
 from shoal._runtime.serialization.task_errors import pickle_task_error
-from shoal.exceptions import RayTaskError, WorkerCrashedError
+from shoal.exceptions import ActorDiedError, RayTaskError, TaskCancelledError, WorkerCrashedError
 
 
 def raised(error):
@@ -37,3 +37,15 @@ def test_the_runtimes_wrappers_are_looked_through():
     assert constructor.headline == "ValueError: a" and constructor.raised_by_constructor
     argument = summarize_error(as_argument_error(pickle.dumps(WorkerCrashedError("Why.")), "f"))
     assert argument.headline == "WorkerCrashedError: Why."
+
+
+@pytest.mark.parametrize("cause", [TaskCancelledError(), WorkerCrashedError("Why.")])
+def test_an_actor_whose_argument_failed_reads_as_it_does_for_its_caller(cause):
+    pickled = as_actor_death(pickle.dumps(cause), "id")
+    summary = summarize_error(pickled)
+    assert summary.text == str(pickle.loads(pickled))
+    assert summary.headline.startswith("ActorDiedError: An argument of its constructor")
+
+
+def test_an_error_with_odd_fields_is_called_unreadable():
+    assert "could not be read" in summarize_error(pickle.dumps(ActorDiedError(7))).text

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from shoal._core.protocol.messages import ErrorSummary
-from shoal._core.protocol.wrapped_errors import argument_error
+from shoal._core.protocol.wrapped_errors import actor_death, argument_error
 from shoal._support.pickle_names import ENTRY_POINTS
 from shoal.exceptions import ActorDiedError, RayError, RayTaskError, WorkerCrashedError, _revive
 
@@ -22,12 +22,12 @@ def summarize_error(pickled: bytes) -> ErrorSummary:
         error = _load(pickled)
         text = str(error)
         exception, message = _root_cause(error)
-    except Exception:
+        first_line = message.strip().partition("\n")[0].rstrip()
+    except Exception:  # The control service calls this, and no error may end it.
         text = "The error could not be read."
         return ErrorSummary(RayError.__name__, text, RayError.__name__, text)
     if len(text) > LONGEST_TEXT:
         text = f"{text[: LONGEST_TEXT // 4]}\n[...]\n{text[-LONGEST_TEXT * 3 // 4 :]}"
-    first_line = message.strip().partition("\n")[0].rstrip()
     headline = f"{exception}: {first_line}" if first_line else exception
     return ErrorSummary(
         kind=type(error).__name__,
@@ -95,5 +95,5 @@ _SAFE_ENTRY_POINTS: dict[str, Any] = {
     "restore_task_error": RayTaskError,
     "argument_error": lambda pickled, function_name: argument_error(_load(pickled), function_name),
     "interruption": lambda error, function_name: error,
-    "actor_death": lambda pickled, actor_id: ActorDiedError(_load(pickled), actor_id),
+    "actor_death": lambda pickled, actor_id: actor_death(_load(pickled), actor_id),
 }

@@ -46,6 +46,10 @@ def argument_error(cause: BaseException, function_name: str) -> RayTaskError:
 
 @entry_point("actor_death")
 def _load_actor_death(pickled: bytes, actor_id: str) -> ActorDiedError:
-    cause = pickle.loads(pickled)
+    return actor_death(pickle.loads(pickled), actor_id)
+
+
+def actor_death(cause: BaseException, actor_id: str) -> ActorDiedError:
+    """The error of an actor whose constructor, or an argument of it, failed with `cause`."""
     reason = f"An argument of its constructor could not be computed: {cause}"
     return ActorDiedError(cause if isinstance(cause, RayTaskError) else reason, actor_id)

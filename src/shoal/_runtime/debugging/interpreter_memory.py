@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from shoal._runtime.debugging.frames import Place, program_positions
 from shoal._runtime.debugging.landmarks import Landmarks
+from shoal._runtime.linux.address_space import open_memory
+from shoal._runtime.linux.processes import thread_ids
 
 _MOST_THREADS = 1000
 _MOST_FRAMES = 200
@@ -75,7 +77,7 @@ def read_threads(pid: int, landmarks: Landmarks) -> dict[int, list[Place]]:
     """The frames of each thread, the outermost first, by the kernel's id, from the oldest on."""
     if landmarks.minor_version not in _LAYOUTS:
         raise UnreadableError
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+    with open_memory(pid) as memory:
         for _ in range(_ATTEMPTS):
             try:
                 threads = _Reader(memory.fileno(), landmarks).threads(pid)
@@ -101,8 +103,8 @@ class _Reader:
     def threads(self, pid: int) -> dict[int, list[Place]]:
         states = list(self._thread_states())
         by_id = {self._int(state + self._layout.thread_id): state for state in states}
-        alive = os.listdir(f"/proc/{pid}/task")  # After a fork, states of the parent's may remain.
-        threads = {each: self._stack(state) for each, state in by_id.items() if str(each) in alive}
+        alive = thread_ids(pid)  # After a fork, states of the parent's may remain.
+        threads = {each: self._stack(state) for each, state in by_id.items() if each in alive}
         if states != list(self._thread_states()):
             raise UnreadableError
         return threads

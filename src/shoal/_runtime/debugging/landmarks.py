@@ -6,6 +6,8 @@ other that has loaded the same file.
 
 from typing import NamedTuple
 
+from shoal._runtime.linux.address_space import regions
+
 
 class Landmarks(NamedTuple):
     """Those of one process."""
@@ -15,31 +17,15 @@ class Landmarks(NamedTuple):
     code_type: int  # The address of `types.CodeType`.
 
 
-class _Mapping(NamedTuple):
-    start: int
-    end: int
-    file: tuple[bytes, bytes]  # Its device and inode.
-
-
 def landmarks_of(pid: int, known_pid: int, known: Landmarks) -> Landmarks | None:
     """None if the process does not run the interpreter that the known one does."""
-    mappings = _mappings(known_pid)
+    mappings = regions(known_pid)
     for interpreter in mappings:
         if interpreter.start <= known.code_type < interpreter.end:
             known_start = min(each.start for each in mappings if each.file == interpreter.file)
-            if starts := [each.start for each in _mappings(pid) if each.file == interpreter.file]:
+            if starts := [each.start for each in regions(pid) if each.file == interpreter.file]:
                 shift = min(starts) - known_start
                 return known._replace(
                     main_thread=known.main_thread + shift, code_type=known.code_type + shift
                 )
     return None
-
-
-def _mappings(pid: int) -> list[_Mapping]:
-    mappings = []
-    with open(f"/proc/{pid}/maps", "rb") as file:
-        for line in file:
-            addresses, _, _, device, inode = line.split()[:5]
-            start, end = addresses.split(b"-")
-            mappings.append(_Mapping(int(start, 16), int(end, 16), (device, inode)))
-    return mappings

@@ -45,11 +45,15 @@ def is_stopped(pid: int) -> bool:
     return stat_fields(pid)[_STATE] in (b"T", b"t")
 
 
+def thread_ids(pid: int) -> list[int]:
+    return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+
+
 def children(parent: int) -> list[int]:
     found: list[int] = []
     if os.path.exists("/proc/thread-self/children"):
         with contextlib.suppress(OSError):
-            for thread in os.listdir(f"/proc/{parent}/task"):
+            for thread in thread_ids(parent):
                 path = f"/proc/{parent}/task/{thread}/children"
                 with contextlib.suppress(OSError), open(path, "rb") as file:
                     found += map(int, file.read().split())

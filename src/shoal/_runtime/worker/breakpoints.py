@@ -18,7 +18,7 @@ from shoal._support.location import PACKAGE_FOLDER
 from shoal._support.variables import is_post_mortem_enabled
 
 if TYPE_CHECKING:  # It imports pdb, which is slow.
-    from shoal._runtime.debugging.debuggers import Debuggers
+    from shoal._runtime.worker.debuggers import Debuggers
 
 
 class Breakpoints:
@@ -77,7 +77,7 @@ class Breakpoints:
         pdb.set_trace, pdb.post_mortem = set_trace, post_mortem
 
     def _load_debuggers(self) -> "Debuggers":
-        from shoal._runtime.debugging.debuggers import Debuggers
+        from shoal._runtime.worker.debuggers import Debuggers
 
         def create() -> Debuggers:  # In a step, since two threads may come at once.
             self._debuggers = self._debuggers or Debuggers(self._shell, self._worker)
