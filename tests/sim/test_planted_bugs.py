@@ -4,6 +4,7 @@ import inspect
 import re
 import sys
 import textwrap
+import warnings
 from typing import NamedTuple
 
 import pytest
@@ -429,6 +430,8 @@ def test_a_planted_bug_is_caught(name, monkeypatch):
                 run_seed(seed)
             except AssertionError as error:
                 if re.search(bug.complaint, str(error)):
+                    if seed != bug.likely_seed:
+                        warnings.warn(f"{name}: likely_seed={seed} would be quicker", stacklevel=1)
                     return
                 others.append(str(error))
     pytest.fail(f"No seed complained that {bug.complaint!r}. Other complaints: {others}")
