@@ -38,7 +38,7 @@ def burst(ray, submit, n=5000):
     return rate(lambda: expect(ray.get([submit(i) for i in range(n)]), list(range(n))), n)
 
 
-@case("start", "s", 12, lower=True)
+@case("start", "s", 16, lower=True)
 def cold_start(engine):
     """A whole process: import, init, one task, exit."""
     program = (
@@ -50,7 +50,7 @@ def cold_start(engine):
     return now() - start
 
 
-@case("idle", "MiB", 5, lower=True)
+@case("idle", "MiB", 8, lower=True)
 def idle_memory(ray):
     """Proportional set size of the driver and everything it started."""
     import psutil
@@ -66,13 +66,13 @@ def idle_memory(ray):
     return sum(p.memory_full_info().pss for p in live) / 2**20
 
 
-@case("local", "/s", 15)
+@case("local", "/s", 17)
 def task_rtt(ray):
     expect(ray.get(ray.remote(lambda: os.getpid()).remote()) == os.getpid(), False)
     return round_trips(ray, ray.remote(echo).remote)
 
 
-@case("local", "/s", 25)
+@case("local", "/s", 35)
 def task_burst(ray):
     return burst(ray, ray.remote(echo).remote)
 
@@ -90,7 +90,7 @@ def task_chain(ray):
     return rate(step, 500)
 
 
-@case("local", "/s", 15)
+@case("local", "/s", 25)
 def task_tree(ray):
     f = ray.remote(add)
 
@@ -134,7 +134,7 @@ def task_skew(ray):
     return now() - start
 
 
-@case("local", "/s", 10)
+@case("local", "/s", 30)
 def wait_loop(ray):
     f = ray.remote(echo)
 
@@ -148,7 +148,7 @@ def wait_loop(ray):
     return rate(step, 1000)
 
 
-@case("local", "/s", 15)
+@case("local", "/s", 18)
 def stream_items(ray):
     @ray.remote
     def count(n):
@@ -158,25 +158,25 @@ def stream_items(ray):
     return rate(lambda: expect([ray.get(r) for r in count.remote(2000)], list(range(2000))), 2000)
 
 
-@case("local", "/s", 10)
+@case("local", "/s", 14)
 def actor_rtt(ray):
     actor = ray.remote(Echo).remote()
     return round_trips(ray, actor.echo.remote)
 
 
-@case("local", "/s", 20)
+@case("local", "/s", 28)
 def actor_burst(ray):
     actor = ray.remote(Echo).remote()
     return burst(ray, actor.echo.remote)
 
 
-@case("local", "/s", 12)
+@case("local", "/s", 21)
 def async_actor_burst(ray):
     actor = ray.remote(AsyncEcho).remote()
     return burst(ray, actor.echo.remote, 2000)
 
 
-@case("local", "/s", 50)
+@case("local", "/s", 150)
 def put_get_small(ray):
     def step():
         for i in range(200):
@@ -201,7 +201,7 @@ def put_get_256mib(ray):
     return rate(step, 0.25)
 
 
-@case("local", "/s", 5)
+@case("local", "/s", 7)
 def pass_1mib(ray):
     import numpy as np
 
@@ -210,7 +210,7 @@ def pass_1mib(ray):
     return burst(ray, lambda i: last.remote(make.remote(i)), 200)
 
 
-@case("local", "/s", 4)
+@case("local", "/s", 8)
 def placement_groups(ray):
     def step():
         groups = [ray.util.placement_group([{"CPU": 0.01}] * 2) for _ in range(20)]
@@ -222,7 +222,7 @@ def placement_groups(ray):
     return rate(step, 20)
 
 
-@case("processes", "/s", 20)
+@case("processes", "/s", 50)
 def actor_create(ray):
     cls = ray.remote(Echo)
     start = now()
@@ -231,7 +231,7 @@ def actor_create(ray):
     return 20 / (now() - start)
 
 
-@case("processes", "s", 12, lower=True)
+@case("processes", "s", 33, lower=True)
 def nested_fib(ray):
     @ray.remote
     def fib(n):
@@ -242,13 +242,13 @@ def nested_fib(ray):
     return now() - start
 
 
-@case("cluster", "/s", 20)
+@case("cluster", "/s", 35)
 def remote_burst(ray):
     """The driver's node has no CPU, so every task spills to one of two other nodes."""
     return burst(ray, ray.remote(echo).remote)
 
 
-@case("cluster", "/s", 15)
+@case("cluster", "/s", 28)
 def labelled_burst(ray):
     f = ray.remote(echo)
     zones = [f.options(label_selector={"zone": zone}) for zone in "ab"]
