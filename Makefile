@@ -12,7 +12,7 @@ QUICK_TESTS := tests/runtime/linux/test_linux_calls.py \
 	tests/tools/cli/test_command_line.py tests/runtime/node/runtime_envs/test_installed_packages.py \
 	tests/runtime/net/test_tls.py tests/job_submission/test_job_client.py
 SYSTEM_TESTS := $(wildcard $(addprefix tests/runtime/providers/test_,on_*.py over_ssh*.py)) \
-	tests/faults/test_firewalls.py tests/faults/test_outages.py \
+	$(addprefix tests/faults/test_,chaos.py firewalls.py outages.py) tests/tools/dashboard/pages \
 	tests/runtime/node/runtime_envs/test_installed_packages.py
 
 .PHONY: demo test test-systems test-libraries test-conda lint simulate chaos bench clean
@@ -23,7 +23,7 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(addprefix --ignore ,$(SYSTEM_TESTS))
 
-# Shoal with other systems: Kubernetes, Slurm, sshd, network namespaces, pip and uv.
+# Shoal with other systems: Kubernetes, Slurm, sshd, Chromium, network namespaces, pip and uv.
 test-systems: .venv/.installed-dev
 	$(BIN)/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(SYSTEM_TESTS)
 

@@ -213,7 +213,7 @@ BUGS = {
         Constraint.holds, "return True", "its selector rules out", likely_seed=2
     ),
     "a selector's negation is ignored": Bug(
-        Constraint.holds, "if self.negated: return True", "its selector rules out", likely_seed=10
+        Constraint.holds, "if self.negated: return True", "its selector rules out", likely_seed=3
     ),
     "a detached actor dies with its creator": Bug(
         ActorManager.on_register_actor,
@@ -297,7 +297,7 @@ BUGS = {
         right="if lender and object_id in self._unconfirmed:",
         wrong="if False:",
         complaint="a borrowed object was freed",
-        likely_seed=8,
+        likely_seed=4,
     ),
     "a recall hands back the task that has begun": Bug(
         OwnerLeases.on_tasks_recalled,
@@ -345,7 +345,7 @@ BUGS = {
         right="if ledger.is_granted(reporter, request):",
         wrong="if False:",
         complaint="a quota is exceeded",
-        likely_seed=3,
+        likely_seed=69,
     ),
     "the lower priority goes first between jobs": Bug(
         QueuedRequest.rank,

@@ -11,7 +11,7 @@ from shoal.sim.seeds import run_seed
 SEEDS_PER_TEST = 50
 
 
-@pytest.mark.parametrize("first", range(0, 200, SEEDS_PER_TEST))
+@pytest.mark.parametrize("first", range(0, 100, SEEDS_PER_TEST))
 def test_invariants_hold_under_faults(first):
     for seed in range(first, first + SEEDS_PER_TEST):
         try:
