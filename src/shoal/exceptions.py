@@ -36,6 +36,7 @@ _TASK_ERROR_FIELDS = (
     "ip",
     "actor_repr",
     "_actor_id",
+    "_quoted_values",
 )
 
 
@@ -59,6 +60,7 @@ class RayTaskError(RayError):
         ip: str | None = None,
         actor_repr: str | None = None,
         actor_id: str | None = None,
+        _quoted_values: Mapping[str, str] | None = None,
     ) -> None:
         self.function_name = function_name
         self.traceback_str = traceback_str
@@ -68,6 +70,9 @@ class RayTaskError(RayError):
         self.ip = ip
         self.actor_repr = actor_repr
         self._actor_id = actor_id
+        # The values of `env_vars` in its text, with their names. Listings hide them, also where
+        # the error is passed on by a task that does not have those variables.
+        self._quoted_values = dict(_quoted_values or {})
         self.args = (cause,)
 
     def as_instanceof_cause(self) -> "RayTaskError":

@@ -118,6 +118,41 @@ def test_no_listing_quotes_a_value_from_an_error(client):
     assert "${TOKEN}" in _said(address, "explain", failed.actor_id)
 
 
+def test_a_value_stays_hidden_where_work_without_it_passes_the_error_on(client):
+    program = """
+        import os, ray
+        def parse(*_):
+            int(os.environ["KEY"])
+        def wrap(refs):
+            try:
+                ray.get(refs)
+            except Exception as error:
+                raise RuntimeError(f"It said {error}") from None
+        environment = {"env_vars": {"KEY": "hunter2${NOT_SET}-token"}}
+        parsed = ray.remote(runtime_env=environment)(parse).remote()
+        starts = ray.remote(runtime_env=environment)(type("Parses", (), {"__init__": parse}))
+        started = (actor := starts.remote()).__ray_ready__.remote()
+        takes = ray.remote(type("Takes", (), {"__init__": lambda *_: None})).remote(parsed)
+        passes_on = ray.remote(name="passes_on")
+        refs = [passes_on(lambda _: None).remote(ref) for ref in (parsed, started)]
+        refs.append(passes_on(lambda refs: ray.get(refs)).remote([parsed]))
+        refs.append(passes_on(wrap).remote([started]))
+        ray.wait([*refs, takes.__ray_ready__.remote()], num_returns=5)
+        try:
+            ray.get(refs[2])
+        except ValueError as error:
+            print(error)
+    """
+    address, job = client.get_address(), client.submit_job(entrypoint=python(program))
+    assert ended(client, job).status == "SUCCEEDED" and _SECRET in client.get_job_logs(job)
+    failed = [("name", "=", "passes_on"), ("state", "=", "FAILED")]
+    eventually(lambda: len(state.list_tasks(address=address, filters=failed)) == 4)
+    for task in state.list_tasks(address=address, filters=failed, detail=True):
+        assert "${KEY}" in task.error_message
+    for kind in "tasks", "actors", "events":
+        assert _SECRET not in _said(address, "list", kind, "--json", "--detail")
+
+
 @pytest.mark.parametrize("text", ["\n  TOKEN: !{}", "\n  TOKEN: *{}", " TOKEN={}"])
 def test_no_error_in_a_file_repeats_a_value(tmp_path, text):
     (tmp_path / "env.yaml").write_text("env_vars:" + text.format(_SECRET))

@@ -24,15 +24,26 @@ def redact_environment(description: str) -> str:
     return re.sub(_CREDENTIALS, HIDDEN, json.dumps(spec, sort_keys=True))
 
 
-def redact_values(text: str, variables: Mapping[str, str]) -> str:
-    """Puts ${NAME} in place of each variable's value, and hides credentials in URLs."""
+def find_quoted_values(text: str, variables: Mapping[str, str]) -> dict[str, str]:
+    """The variables' values that occur in the text, each with its variable's name."""
     names = {value: name for name, value in variables.items() if len(value) >= _SHORTEST_SECRET}
     names.pop(HIDDEN, None)  # The variables have been redacted already.
     # Errors often show a value as `repr` does, with its special characters escaped.
     names |= {repr(value)[1:-1]: name for value, name in names.items()}
-    if names:
-        pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-        text = re.sub(pattern, lambda found: f"${{{names[found[0]]}}}", text)
+    return {value: name for value, name in names.items() if value in text}
+
+
+def hide_quoted_values(text: str, names: Mapping[str, str]) -> str:
+    """Puts ${NAME} in place of each value that `find_quoted_values` has found."""
+    if not names:
+        return text
+    pattern = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.sub(pattern, lambda found: f"${{{names[found[0]]}}}", text)
+
+
+def redact_values(text: str, variables: Mapping[str, str]) -> str:
+    """Puts ${NAME} in place of each variable's value, and hides credentials in URLs."""
+    text = hide_quoted_values(text, find_quoted_values(text, variables))
     return re.sub(_CREDENTIALS, HIDDEN, text)
 
 

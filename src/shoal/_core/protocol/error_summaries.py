@@ -9,6 +9,7 @@ from typing import Any
 from shoal._core.protocol.messages import ErrorSummary
 from shoal._core.protocol.wrapped_errors import actor_death, argument_error
 from shoal._support.pickle_names import ENTRY_POINTS
+from shoal._support.redaction import hide_quoted_values
 from shoal.exceptions import ActorDiedError, RayError, RayTaskError, WorkerCrashedError, _revive
 
 LONGEST_TEXT = 4096
@@ -20,9 +21,10 @@ def summarize_error(pickled: bytes) -> ErrorSummary:
     """The error's type and message, shortened in the middle if it is long."""
     try:
         error = _load(pickled)
-        text = str(error)
+        quoted = quoted_values_of(error)
+        text = hide_quoted_values(str(error), quoted)
         exception, message = _root_cause(error)
-        first_line = message.strip().partition("\n")[0].rstrip()
+        first_line = hide_quoted_values(message, quoted).strip().partition("\n")[0].rstrip()
     except Exception:  # The control service calls this, and no error may end it.
         text = "The error could not be read."
         return ErrorSummary(RayError.__name__, text, RayError.__name__, text)
@@ -36,6 +38,25 @@ def summarize_error(pickled: bytes) -> ErrorSummary:
         headline=_encodable(headline[:_LONGEST_HEADLINE]),
         raised_by_constructor=isinstance(error, ActorDiedError) and error.actor_init_failed,
     )
+
+
+def quoted_values_of(error: BaseException) -> dict[str, str]:
+    """The values of `env_vars` that are quoted by the task errors which have led to this error."""
+    quoted: dict[str, str] = {}
+    pending: list[object] = [error]
+    seen: set[int] = set()
+    while pending:
+        each = pending.pop()
+        if not isinstance(each, BaseException) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        pending += [each.__cause__, each.__context__]
+        if isinstance(each, RayTaskError | ActorDiedError):
+            quoted |= vars(each).get("_quoted_values", {})
+            pending.append(vars(each).get("cause"))
+        if isinstance(each, BaseExceptionGroup):
+            pending += each.exceptions
+    return quoted
 
 
 def _root_cause(error: Any) -> tuple[str, str]:

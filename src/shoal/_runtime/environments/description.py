@@ -7,6 +7,7 @@ become a URI that names its content, and a setup hook has become text.
 import base64
 import importlib
 import json
+import os
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -32,6 +33,12 @@ def describe(fields: dict[str, Any]) -> str:
 
 def encode_setup_hook(hook: Callable[..., object]) -> str:
     return PICKLED_HOOK_PREFIX + base64.b64encode(dumps_standalone(hook)[0]).decode()
+
+
+def own_variables(description: str) -> dict[str, str]:
+    """The `env_vars` of the environment that this process runs in, with their values filled in."""
+    names = json.loads(description or "{}").get("env_vars", ())
+    return {name: os.environ.get(name, "") for name in names}
 
 
 def has_setup_hook(description: str) -> bool:

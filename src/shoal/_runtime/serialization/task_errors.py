@@ -4,12 +4,15 @@ import os
 import pickle
 import traceback
 import types
+from collections.abc import Mapping
 from typing import Any
 
+from shoal._core.protocol.error_summaries import quoted_values_of
 from shoal._runtime.serialization.pickling import dumps_standalone
 from shoal._support.exception_copies import builtin_base
 from shoal._support.location import PACKAGE_FOLDER
 from shoal._support.pickle_names import DeferredCall, entry_point
+from shoal._support.redaction import find_quoted_values
 from shoal.exceptions import (
     RayTaskError,
     UnserializableException,
@@ -24,16 +27,33 @@ _DATA_FOLDER = "/ray/data/_internal/"
 
 
 def pickle_task_error(
-    error: BaseException, function_name: str, ip: str, actor_id: str | None = None
+    error: BaseException,
+    function_name: str,
+    ip: str,
+    actor_id: str | None = None,
+    variables: Mapping[str, str] | None = None,
 ) -> tuple[bytes, list[Any]]:
-    """A pickled `RayTaskError` around what user code raised, and the references within it."""
+    """A pickled `RayTaskError` around what user code raised, and the references within it.
+
+    `variables` are those from the worker's runtime environment.
+    """
     text = _format_traceback(error)
     cause = cause_of(error)
     pickled, contained = _pickle_cause(cause)
     description = "".join(traceback.format_exception_only(cause)).strip()[:_LONGEST_TRACEBACK]
     # If the cause cannot be loaded at the receiver, the error around it still can.
     stand_in: Any = DeferredCall(_unpickle_cause, pickled, description)
-    wrapper = RayTaskError(function_name, text, stand_in, pid=os.getpid(), ip=ip, actor_id=actor_id)
+    quoted = find_quoted_values(text + description, variables or {})
+    quoted |= quoted_values_of(error)
+    wrapper = RayTaskError(
+        function_name,
+        text,
+        stand_in,
+        pid=os.getpid(),
+        ip=ip,
+        actor_id=actor_id,
+        _quoted_values=quoted,
+    )
     return pickle.dumps(wrapper), contained
 
 

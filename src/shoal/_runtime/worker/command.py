@@ -5,7 +5,6 @@ The process that runs it must have adopted its orphans, and must have no other c
 
 import contextlib
 import errno
-import json
 import os
 import shlex
 import shutil
@@ -27,6 +26,7 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.scheduling.commands import STOP_GRACE_S
 from shoal._core.scheduling.resources import UNIT, amount_in
+from shoal._runtime.environments.description import own_variables
 from shoal._runtime.linux.processes import descendants
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import Site
@@ -253,9 +253,8 @@ class Command:
         return _failure(text, SubmissionError.COMMAND_FAILED, code)
 
     def _last_line(self) -> str:
-        names = json.loads(self._spec.environment or "{}").get("env_vars", ())
-        values = {name: os.environ.get(name, "") for name in names}
-        printed = redact_values(self._tail.decode(errors="replace"), values)
+        variables = own_variables(self._spec.environment)
+        printed = redact_values(self._tail.decode(errors="replace"), variables)
         lines = printed.strip()[-_LONGEST_LAST_LINE:].splitlines()
         return lines[-1] if lines else ""
 

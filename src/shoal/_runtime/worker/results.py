@@ -16,6 +16,7 @@ from shoal._core.protocol.messages import FailureKind
 from shoal._core.worker.invocations import Invocation
 from shoal._core.worker.machine import WorkerMachine
 from shoal._runtime.client.shell import OwnerShell
+from shoal._runtime.environments.description import own_variables
 from shoal._runtime.serialization.inspection import pickling_error
 from shoal._runtime.serialization.layout import Pickled
 from shoal._runtime.serialization.pickling import dumps
@@ -46,6 +47,7 @@ class Results:
         printing: Printing,
         exit: Exit,
         breakpoints: Breakpoints,
+        environment: str,
     ) -> None:
         self._store = shell.values
         self._ip = shell.site.ip
@@ -54,6 +56,7 @@ class Results:
         self._printing = printing
         self._exit = exit
         self._breakpoints = breakpoints
+        self._environment = environment
 
     def collect(self, call: Invocation, result: Any, values: list[Value]) -> None:
         """Packs what a call returned into `values`, which keeps what came before an error."""
@@ -95,7 +98,8 @@ class Results:
         self._breakpoints.after_error(error)
         creation = self._worker.creation
         actor_id = creation.info.actor_id.hex() if creation else None
-        pickled, contained = pickle_task_error(error, name, self._ip, actor_id)
+        variables = own_variables(self._environment)
+        pickled, contained = pickle_task_error(error, name, self._ip, actor_id, variables)
         return PackedValue(pickled, contained, FailureKind.USER)
 
     def succeeded(self, call: Invocation, values: list[Value], began: float) -> Outcome:

@@ -62,7 +62,9 @@ class MainRunner:
         self.exit = Exit(shell, printing, self._shut_down_actor)
         self._interrupts = Interrupts(shell, worker, self.exit)
         self.breakpoints = Breakpoints(shell, worker)
-        self._results = Results(shell, worker, printing, self.exit, self.breakpoints)
+        self._results = Results(
+            shell, worker, printing, self.exit, self.breakpoints, client.inherited.environment
+        )
         self._actor = ActorInstance(
             shell, client, self._results, printing, self.exit, self._request_exit
         )
