@@ -5,8 +5,12 @@ from typing import Any, TypeVar
 
 import click
 
-from shoal._tools.cli.flags import MEMORY, Size, address_option, state_dir_option
+from shoal._tools.cli.flags import MEMORY, Size, state_dir_option
 
+address_option = click.option(
+    "--address",
+    help="The head's host:port, or its dashboard's URL. By default, the cluster on this machine.",
+)
 _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 force_option = click.option("--force", is_flag=True, help="Even if it is another user's.")
 _id_argument = click.argument("job_id")

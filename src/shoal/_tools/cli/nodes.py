@@ -34,9 +34,9 @@ def label(address: str | None, node: str, changes: tuple[str, ...]) -> None:
         else:
             labels.update([split_pair(change)])
     with init(address or "auto", _is_listed=False):
-        node_id = _find_node(node, cluster.node_records()).view.node_id
-        cluster.update_node_labels(node_id, labels)
-    click.echo(f"Relabelled node {short_id(node_id)}.")
+        record = _find_node(node, cluster.node_records())
+        cluster.update_node_labels(record.view.node_id, labels)
+    click.echo(f"Relabelled node {record.title}.")
 
 
 @node_command.command()
@@ -53,9 +53,10 @@ def label(address: str | None, node: str, changes: tuple[str, ...]) -> None:
 def drain(address: str | None, node: str, deadline: float, no_wait: bool) -> None:
     """Let a node finish its work, move its objects away and leave."""
     with init(address or "auto", _is_listed=False) as context:
-        node_id = _find_node(node, cluster.node_records()).view.node_id
+        record = _find_node(node, cluster.node_records())
+        node_id = record.view.node_id
         cluster.drain_node(node_id, deadline_s=deadline)
-        click.echo(f"Draining node {short_id(node_id)}.")
+        click.echo(f"Draining node {record.title}.")
         # A node does not leave while a program is connected to it, so ours cannot be awaited.
         if not no_wait and node_id != context["node_id"]:
             while any(each["NodeID"] == node_id and each["Alive"] for each in cluster.nodes()):
@@ -68,8 +69,8 @@ def drain(address: str | None, node: str, deadline: float, no_wait: bool) -> Non
 @click.argument("node")
 def cordon(address: str | None, node: str) -> None:
     """Give a node no new work. It stays, and what runs there goes on."""
-    node_id = _set_cordon(address, node, is_cordoned=True)
-    click.echo(f"Cordoned node {short_id(node_id)}. What runs there goes on.")
+    record = _set_cordon(address, node, is_cordoned=True)
+    click.echo(f"Cordoned node {record.title}. What runs there goes on.")
 
 
 @node_command.command()
@@ -77,15 +78,15 @@ def cordon(address: str | None, node: str) -> None:
 @click.argument("node")
 def uncordon(address: str | None, node: str) -> None:
     """Let a cordoned node take work again."""
-    node_id = _set_cordon(address, node, is_cordoned=False)
-    click.echo(f"Uncordoned node {short_id(node_id)}.")
+    record = _set_cordon(address, node, is_cordoned=False)
+    click.echo(f"Uncordoned node {record.title}.")
 
 
-def _set_cordon(address: str | None, node: str, *, is_cordoned: bool) -> str:
+def _set_cordon(address: str | None, node: str, *, is_cordoned: bool) -> NodeRecord:
     head = HeadConnection(address)
-    node_id = _find_node(node, head.ask(ListNodes())).view.node_id
-    unless_refused(head.ask(CordonNode(node_id, is_cordoned, current_user())))
-    return node_id
+    record = _find_node(node, head.ask(ListNodes()))
+    unless_refused(head.ask(CordonNode(record.view.node_id, is_cordoned, current_user())))
+    return record
 
 
 def _find_node(text: str, records: list[NodeRecord]) -> NodeRecord:
