@@ -11,6 +11,7 @@ from shoal._core.protocol.messages import (
     CordonNode,
     DeleteSubmission,
     DrainNode,
+    ExitStatus,
     ListWorkersOfDeadNodes,
     RemoveAccount,
     RerunSubmission,
@@ -18,8 +19,12 @@ from shoal._core.protocol.messages import (
     StopMatchingSubmissions,
     StopSubmission,
     SubmissionFilter,
+    WorkerExit,
 )
+from shoal._core.scheduling.node_type import Limits, NodeType
+from shoal._runtime.node.workers import memory_monitor
 from shoal._state.events import EventReader
+from shoal.sim.processes.autoscaler import AutoscalerProcess, Cloud
 from shoal.sim.resources import ONE_CPU
 
 
@@ -47,10 +52,12 @@ def test_a_node_joins_drains_and_leaves_or_dies_each_with_its_cause():
     _, drained, frozen = lab.cluster.nodes
     assert any("has joined, with 4 CPU" in text for text in messages(lab, "NODE_JOINED"))
     lab.ask(CordonNode(drained.node_id, True, "alice"))
+    lab.ask(CordonNode(drained.node_id, False, "bob"))
     lab.ask(DrainNode(drained.node_id, 5.0, "alice asked for that."))
     frozen.is_frozen = True
     lab.world.run_for(4)
     assert messages(lab, "NODE_CORDONED") == [f"Node {drained.node_key} was cordoned by alice."]
+    assert messages(lab, "NODE_UNCORDONED") == [f"Node {drained.node_key} was uncordoned by bob."]
     (draining,), (left,), (died,) = (
         messages(lab, f"NODE_{k}") for k in ("DRAINING", "LEFT", "DIED")
     )
@@ -106,6 +113,28 @@ def test_a_task_whose_worker_crashes_is_named():
     (event,) = (each for each in EventReader(lab.ask).read() if each.kind == "TASK_INTERRUPTED")
     assert f"({event.subjects['task_id']}) lost its worker on node" in event.message
     assert "SIGKILL" in event.message and "the task is retried" in event.message
+
+
+@pytest.mark.parametrize(
+    ("kernel_killed_s_ago", "kind"), [(0, "OUT_OF_MEMORY"), (5, "WORKER_CRASHED")]
+)
+def test_sigkill_is_put_down_to_memory_only_just_after_the_kernel_has_killed(
+    monkeypatch, kernel_killed_s_ago, kind
+):
+    lab = Lab({"CPU": 1})
+    node, agent = lab.cluster.head, lab.cluster.head.agent
+    run(lab, lambda driver: driver.start(driver.new_script(ONE_CPU)._replace(seconds=600.0)))
+    lab.world.run_for(1)
+    monkeypatch.setattr(memory_monitor, "oom_kill_count", lambda: 0)
+    monitor = memory_monitor.MemoryMonitor(node.clock, agent.memory_pressure, 2.0, dict, bool, bool)
+    monkeypatch.setattr(memory_monitor, "oom_kill_count", lambda: 1)
+    lab.world.run_for(kernel_killed_s_ago)
+    (name,) = (lease.worker.name for lease in agent.leases)
+    exit = WorkerExit(status=ExitStatus(signal=9), error=monitor.explain_kill(name))
+    node.step(agent.process_ended, name, exit)
+    lab.wait(lambda: messages(lab, kind))
+    (text,) = messages(lab, "OUT_OF_MEMORY") + messages(lab, "WORKER_CRASHED")
+    assert ("killed by the kernel for lack of memory" in text) == (kind == "OUT_OF_MEMORY")
 
 
 def test_a_task_that_is_preempted_is_named():
@@ -238,6 +267,43 @@ def test_the_autoscaler_says_why_it_launches():
     lab.world.run_for(400)
     assert "idle" in messages(lab, "NODE_DRAINING")[0]
     assert "It was drained" in messages(lab, "INSTANCE_REMOVED")[0]
+
+
+def test_a_launch_that_fails_has_the_providers_reason():
+    def refuse(name, node_type):
+        raise OSError("The zone has no such machines left.")
+
+    lab = Lab({"CPU": 0})
+    limits = Limits([NodeType("worker", dict(shape(CPU=1)), max_workers=1)], 1)
+    AutoscalerProcess(lab.cluster.head, limits, Cloud(refuse, lambda name: None))
+    lab.submit("job", shape=shape(CPU=1))
+    lab.wait(lambda: messages(lab, "INSTANCE_LAUNCH_FAILED"))
+    assert messages(lab, "INSTANCE_LAUNCH_FAILED") == [
+        "A launch of type worker has failed. The zone has no such machines left."
+    ]
+
+
+def test_a_provider_that_keeps_failing_has_one_event_and_another_when_it_recovers():
+    lab = Lab({"CPU": 0})
+    limits = Limits([NodeType("worker", dict(shape(CPU=1)), max_workers=1)], 1)
+    autoscaler = AutoscalerProcess(lab.cluster.head, limits, Cloud(None, None))
+    lab.world.run_for(1)
+    for answer in [(None, "It is down.")] * 3 + [([], "")]:
+        autoscaler.step(autoscaler.machine.listed, *answer)
+    lab.world.run_for(1)
+    assert kinds(lab)[-2:] == ["AUTOSCALER_FAILED", "AUTOSCALER_RECOVERED"]
+    assert messages(lab, "AUTOSCALER_FAILED") == ["Cannot list the nodes. It is down."]
+
+
+def test_a_job_that_is_retried_says_why():
+    lab = Lab({"CPU": 0}, {"CPU": 1}, {"CPU": 1})
+    lab.submit("job", shape=shape(CPU=1), retries=1)
+    lab.wait(lambda: lab.starts("job"))
+    node = lab.break_node(lab.starts("job")[0])
+    lab.cluster.kill_node(node)
+    lab.wait(lambda: len(lab.starts("job")) == 2)
+    (text,) = messages(lab, "JOB_RETRIED")
+    assert text.startswith("Job job ") and node.node_key in text
 
 
 def test_jobs_that_ask_for_the_same_are_one_kind_of_demand():
