@@ -251,6 +251,20 @@ def test_calls_to_a_restarting_actor_fail_at_once_unless_they_may_retry(tmp_path
     assert ray.get(ref)
 
 
+def test_one_call_fails_after_each_restart_of_an_actor_of_rllibs():
+    base = type("FaultAwareApply", (), {"__module__": "ray.rllib.utils.actor_manager"})
+    runner = type("Runner", (base,), {"pid": lambda _: os.getpid()})
+    actor = ray.remote(max_restarts=2)(runner).remote()
+    patient = actor.pid.options(max_task_retries=-1)
+    for _ in range(2):
+        pid = ray.get(actor.pid.remote())
+        ray.kill(actor, no_restart=False)
+        eventually(lambda pid=pid: ray.get(patient.remote()) != pid)
+        with pytest.raises(ray.exceptions.ActorUnavailableError, match="lost its state"):
+            ray.get(actor.pid.remote(), timeout=0)
+    assert ray.get(actor.pid.remote()) != pid
+
+
 def test_an_actors_handle_to_itself_is_weak():
     def remember(self):
         self.me = ray.get_runtime_context().current_actor

@@ -1,4 +1,4 @@
-"""RLlib under Tune, on a head without CPUs and a node in each of two zones."""
+"""RLlib, on a head without CPUs and a node in each of two zones."""
 
 import os
 import signal
@@ -8,6 +8,7 @@ import pytest
 import ray
 from ray import tune
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
+from ray.util.state import list_actors
 from support import eventually
 
 NODES = [
@@ -59,3 +60,33 @@ def test_a_killed_runner_is_restored_where_its_selector_says(tmp_path):
     assert set(history["runner/zone"].dropna()) == {"a"}
     assert history["runner/pid"].nunique() == 2
     eventually(lambda: ray.available_resources().get("CPU") == 4)
+
+
+def test_a_runner_that_is_back_before_its_next_call_does_not_sample_with_new_weights():
+    def weights(runner):
+        return sum(float(each.detach().sum()) for each in runner.module.parameters())
+
+    def note_weights(*, env_runner, **details):
+        vars(env_runner).setdefault("sampled_with", []).append(weights(env_runner))
+
+    def of_runners(function):
+        return algorithm.env_runner_group.foreach_env_runner(function, local_env_runner=False)
+
+    algorithm = (
+        PPOConfig()
+        .environment("CartPole-v1")
+        .env_runners(num_env_runners=1)
+        .training(train_batch_size_per_learner=100, minibatch_size=100, num_epochs=1)
+        .callbacks(on_sample_end=note_weights)
+        .build_algo()
+    )
+    try:
+        algorithm.train()
+        ((pid, learnt),) = of_runners(lambda runner: (os.getpid(), weights(runner)))
+        os.kill(pid, signal.SIGKILL)
+        is_back = [("class_name", "=", "SingleAgentEnvRunner"), ("state", "=", "ALIVE")]
+        eventually(lambda: [each for each in list_actors(filters=is_back) if each.pid != pid], 60)
+        eventually(lambda: algorithm.train()["num_env_steps_sampled_lifetime"] > 100, 60)
+        assert of_runners(lambda runner: runner.sampled_with[0]) == [learnt]
+    finally:
+        algorithm.stop()

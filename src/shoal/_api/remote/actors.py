@@ -12,6 +12,7 @@ from shoal._api.language import Language
 from shoal._api.lifecycle import require_client
 from shoal._api.options.checks import ACTOR, METHOD, Options, option
 from shoal._api.options.requests import check_returns, make_request
+from shoal._api.remote import library_actors
 from shoal._api.remote.handles import ActorHandle, ActorInterface, MethodSpec, make_handle
 from shoal._api.remote.signatures import ANY_ARGUMENTS, Signature, is_generator, parameters_of
 from shoal._api.remote.submission import pickle_arguments
@@ -41,27 +42,6 @@ _OPTIONS_OF_ALL_METHODS = (
     "enable_task_events",
     "_actor_generator_backpressure_num_objects",
 )
-# The libraries' actors that only keep books. One that runs a user's code is never internal.
-_INTERNAL_CLASSES = {
-    # Shoal's
-    "Mailbox",
-    "_QueueActor",
-    # Ray Data's
-    "_StatsActor",
-    "_StatsSummaryActor",
-    "_MemActor",
-    "_BlockPretcher",
-    "_AutoscalingCoordinatorActor",
-    "AutoscalingRequester",
-    "ActorLocationTracker",
-    # Ray Train's
-    "TrainStateActor",
-    "SynchronizationActor",
-    "PlacementGroupCleaner",
-    # Ray Serve's
-    "ServeController",
-    "ProxyActor",
-}
 _BUILT_IN_METHODS = {
     "__ray_ready__": MethodSpec([]),
     "__ray_terminate__": MethodSpec([]),
@@ -247,6 +227,7 @@ class ActorClass(Generic[T_co]):
                 is_ordered=interface.is_ordered,
                 concurrency_limits=self._concurrency_limits(),
                 schedule_timeout_s=options.get("schedule_timeout_s"),
+                announces_restarts=library_actors.must_announce_restarts(definition.cls),
             )
         )
         if actor.actor_id != info.actor_id and not options.get("get_if_exists"):
@@ -342,7 +323,7 @@ class ActorClass(Generic[T_co]):
             max_pending_calls=option(options, "max_pending_calls", -1),
             defaults={key: options.get(key) for key in _OPTIONS_OF_ALL_METHODS},
             cluster_id=client.site.cluster_id,
-            is_internal=_is_internal(definition.cls),
+            is_internal=library_actors.is_internal(definition.cls),
         )
 
     def _make_info(self, client: Client, interface: bytes) -> ActorInfo:
@@ -358,10 +339,6 @@ class ActorClass(Generic[T_co]):
             max_restarts=option(options, "max_restarts", 0),
             interface=interface if name else b"",  # Only `get_actor` needs it from there.
             is_library_helper=lifetime == "detached"
-            and self._definition.cls.__module__.startswith(("ray.data.", "ray.train.")),
-            is_internal=_is_internal(self._definition.cls),
+            and library_actors.is_helper(self._definition.cls),
+            is_internal=library_actors.is_internal(self._definition.cls),
         )
-
-
-def _is_internal(cls: type) -> bool:
-    return cls.__name__ in _INTERNAL_CLASSES and cls.__module__.startswith(("shoal.", "ray."))

@@ -63,6 +63,8 @@ class ActorConnection:
         self.in_flight: dict[int, Task] = {}
         self.busy_since = 0.0
         self.exit_calls: set[int] = set()  # Those in flight that have called `exit_actor`.
+        # Whether the first call without retries after each restart fails, however late it comes.
+        self.announces_restarts = False
         self._outbox = outbox
         self._clock = clock
         self._references = references
@@ -71,6 +73,7 @@ class ActorConnection:
         self._on_transition = on_transition
         self._was_preempted = False  # Whether the end of `worker` costs its calls no retry.
         self._is_restart_overdue = False  # It has been restarting for longer than calls wait.
+        self._has_unannounced_restart = False
         self._last_call_s = _QUICK_CALL_S
 
     @property
@@ -105,7 +108,10 @@ class ActorConnection:
     def enqueue(self, task: Task) -> None:
         if task.spec.schedule_timeout_s and not task.is_rerun:
             self._deadlines.set(task.number, task.spec.schedule_timeout_s)
-        if self.state is _OPEN and not self.waiting:
+        if self._has_unannounced_restart and not task.spec.max_retries:
+            self._has_unannounced_restart = False
+            self._tasks.fail(task, self._unavailable("it has lost its state in a restart"))
+        elif self.state is _OPEN and not self.waiting:
             self._send(task)
         elif self.update.state is ActorState.DEAD:
             self._tasks.fail(task, system_failure(self.update.error))
@@ -161,6 +167,11 @@ class ActorConnection:
             self._clock.after(_RESTART_GRACE_S, self._stop_waiting_for_restart, update)
         if self.state is _OPEN and update.worker != self.worker:
             self.transition(ConnectionState.DRAINING)
+        if update.state is ActorState.DEAD:
+            self._has_unannounced_restart = False
+        elif self.announces_restarts and old.worker and update.worker != old.worker:
+            self._fail_waiting_without_retries()
+            self._has_unannounced_restart = True
         self._apply_update()
 
     def on_disconnected(self) -> None:
@@ -240,9 +251,12 @@ class ActorConnection:
     def _stop_waiting_for_restart(self, update: ActorUpdate) -> None:
         if self.update is update:
             self._is_restart_overdue = True
-            failure = self._unavailable("it is restarting")
-            for task in [task for task in self.waiting.values() if not task.spec.max_retries]:
-                self._tasks.fail(task, failure)
+            self._fail_waiting_without_retries()
+
+    def _fail_waiting_without_retries(self) -> None:
+        failure = self._unavailable("it is restarting")
+        for task in [task for task in self.waiting.values() if not task.spec.max_retries]:
+            self._tasks.fail(task, failure)
 
     def _send_ready(self, may_overtake: bool = False) -> None:
         """Sends the waiting calls whose inputs are ready, up to the first whose inputs are not."""

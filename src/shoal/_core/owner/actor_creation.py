@@ -36,6 +36,7 @@ class PendingActor:
         inputs: InputRecords | None,
         may_restart: bool,
         on_placing: Callable[[], None] | None = None,
+        announces_restarts: bool = False,
     ) -> None:
         self.request = request
         self.actor_spec = actor_spec  # Its code, arguments and inputs are filled in from these.
@@ -44,6 +45,7 @@ class PendingActor:
         self.inputs = inputs or []
         self.may_restart = may_restart or request.grace_s is not None  # Or be preempted.
         self.on_placing = on_placing  # Called when it begins to wait for a node.
+        self.announces_restarts = announces_restarts  # For its creator's connection.
         self.missing_inputs = len(self.inputs)
 
 

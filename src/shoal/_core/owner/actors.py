@@ -103,7 +103,8 @@ class ActorConnections:
         self, actor_id: ActorId, actor: PendingActor, is_ordered: bool, detached: bool
     ) -> None:
         """Has an actor placed once its inputs are ready. It must have been registered."""
-        self.connection_to(actor_id, self._references.address, is_ordered)
+        connection = self.connection_to(actor_id, self._references.address, is_ordered)
+        connection.announces_restarts = actor.announces_restarts
         self._pending[actor_id] = actor
         if not detached:
             self._owned.add(actor_id)

@@ -31,6 +31,7 @@ class NewActor(NamedTuple):
     is_ordered: bool
     concurrency_limits: dict[str, int]  # By concurrency group.
     schedule_timeout_s: float | None
+    announces_restarts: bool  # As in `ActorConnection`.
 
 
 class ActorIdentity(NamedTuple):
@@ -79,6 +80,7 @@ def _prepare(shell: OwnerShell, actor: NewActor) -> PendingActor:
         inputs=actor.inputs,
         may_restart=info.max_restarts != 0,
         on_placing=on_placing,
+        announces_restarts=actor.announces_restarts,
     )
 
 
