@@ -50,3 +50,12 @@ def test_the_results_before_one_that_cannot_be_pickled_are_kept():
     for ref in failed:
         with pytest.raises(TypeError, match="lock"):
             ray.get(ref)
+
+
+@pytest.mark.parametrize("size", [2**24 + 4097, STORE_BYTES + 1], ids=["arena", "file"])
+def test_a_large_blob_is_whole_in_new_pages_and_in_used_ones(size):
+    def make(seed):
+        return np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8)
+
+    for seed in range(3):
+        assert np.array_equal(ray.get(ray.remote(make).remote(seed)), make(seed))

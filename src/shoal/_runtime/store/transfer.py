@@ -1,9 +1,9 @@
 """Moves blobs between nodes, on connections and threads of their own.
 
-The receiver sends its own address, with the keys and sizes of the blobs that it wants. For each,
-the sender answers with one byte, which says whether it has the blob, and then with the blob, which
-is received straight into the arena. Small blobs that are wanted together share a request. To and
-from a relayed node, the answer is paced.
+The receiver sends its own address, with the parts of blobs that it wants. For each, the sender
+answers with one byte, which says whether it has the blob, and then with the part, which is received
+straight into the arena. Small blobs that are wanted together share a request, and a large one comes
+in two halves at once. To and from a relayed node, the answer is paced.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -44,15 +45,22 @@ _TIMEOUT_S = 15.0
 _Source = socket.socket | PacedReceiver
 
 
+class _Part(msgspec.Struct, array_like=True):
+    key: bytes
+    blob_size: int
+    start: int
+    end: int
+
+
 class _Request(msgspec.Struct, array_like=True):
     receiver: str
-    blobs: list[tuple[bytes, int]]
+    parts: list[_Part]
     is_paced: bool = False
 
 
 class _Pull(NamedTuple):
-    location: BlobLocation
-    block: Block
+    part: _Part
+    block: Block  # For the whole blob.
     then: WhenPulled
 
 
@@ -79,16 +87,16 @@ class BlobSender:
     def _send(self, sock: socket.socket | PacedSender, request: _Request) -> None:
         answer: queue.SimpleQueue[list[tuple[Block, bytes] | None]] = queue.SimpleQueue()
         begin = partial(self._catalog.begin_sending, receiver=request.receiver)
-        self._loop.post(lambda: answer.put([begin(key) for key, _ in request.blobs]))
+        self._loop.post(lambda: answer.put([begin(part.key) for part in request.parts]))
         pinned = answer.get()
         try:
-            for (_, size), found in zip(request.blobs, pinned, strict=True):
+            for part, found in zip(request.parts, pinned, strict=True):
                 if found is None:
                     sock.sendall(_MISSING)
                     continue
-                data = self._arena.read(found[0], size, None).data
+                data = self._arena.read(found[0], part.blob_size, None).data[part.start : part.end]
                 sock.sendall(_FOUND)
-                for start in range(0, size, _CHUNK_BYTES):
+                for start in range(0, len(data), _CHUNK_BYTES):
                     sock.sendall(data[start : start + _CHUNK_BYTES])
         finally:
             for _, pin in filter(None, pinned):
@@ -110,13 +118,23 @@ class BlobPuller:
     def pull(self, location: BlobLocation, block: Block, then: WhenPulled) -> None:
         if not self._unsent:  # After the other blobs of the message that is being handled.
             self._loop.clock.after(0, self._start_requests)
-        self._unsent[location.agent].append(_Pull(location, block, then))
+        size, bounds = location.size, [0, location.size]
+        if size > 2 * _REQUEST_BYTES and not self._is_paced(location.agent):
+            # One connection is limited by one core. More would hold up the node's other blobs.
+            bounds, then = [0, size // 2, size], _after_both(then)
+        self._unsent[location.agent] += [
+            _Pull(_Part(location.key, size, start, end), block, then)
+            for start, end in pairwise(bounds)
+        ]
 
     def on_peer_lost(self, peer: str) -> None:
         if peer in self._threads:
             self._threads.pop(peer).shutdown(wait=False)
         for sock in self._idle_sockets.pop(peer, ()):
             sock.close()
+
+    def _is_paced(self, agent: str) -> bool:
+        return any(is_relayed(host_port_of(end)) for end in (agent, self._address))
 
     def _start_requests(self) -> None:
         while self._unsent:
@@ -138,13 +156,12 @@ class BlobPuller:
         problems: list[PinFailure | None] = []
         try:
             with self._connection(agent) as sock:
-                blobs = [(pull.location.key, pull.location.size) for pull in pulls]
-                is_paced = any(is_relayed(host_port_of(end)) for end in (agent, self._address))
-                request = msgspec.msgpack.encode(_Request(self._address, blobs, is_paced))
+                parts, is_paced = [pull.part for pull in pulls], self._is_paced(agent)
+                request = msgspec.msgpack.encode(_Request(self._address, parts, is_paced))
                 sock.sendall(_REQUEST_SIZE.pack(len(request)) + request)
                 source = PacedReceiver(sock) if is_paced else sock
                 for pull in pulls:
-                    problems.append(self._receive_blob(source, pull.location.size, pull.block))
+                    problems.append(self._receive_part(source, pull.part, pull.block))
         except OutOfDiskError:
             problems.append(NO_ROOM)
         except Exception as error:
@@ -171,36 +188,50 @@ class BlobPuller:
             raise
         self._idle_sockets[agent].append(sock)
 
-    def _receive_blob(self, sock: _Source, size: int, block: Block) -> PinFailure | None:
+    def _receive_part(self, sock: _Source, part: _Part, block: Block) -> PinFailure | None:
         if _receive(sock, 1) != _FOUND:
             return GONE
         if block.path or block.fresh:
-            self._receive_in_chunks(sock, size, block)
+            self._receive_in_chunks(sock, part, block)
         else:
-            _fill(sock, self._arena.writable(block, size))
+            target = Block(block.offset + part.start)
+            _fill(sock, self._arena.writable(target, part.end - part.start))
         return None
 
-    def _receive_in_chunks(self, sock: _Source, size: int, block: Block) -> None:
+    def _receive_in_chunks(self, sock: _Source, part: _Part, block: Block) -> None:
         """For new pages, one more copy costs less than a page fault for each."""
-        buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
-        for start in range(0, size, _CHUNK_BYTES):
-            chunk = buffer[: size - start]
+        buffer = memoryview(bytearray(min(part.end - part.start, _CHUNK_BYTES)))
+        for start in range(part.start, part.end, _CHUNK_BYTES):
+            chunk = buffer[: part.end - start]
             _fill(sock, chunk)
             if block.path:
-                self._arena.write(block, size, [(start, chunk)])
+                self._arena.write(block, part.blob_size, [(start, chunk)])
             else:
                 self._arena.write(Block(block.offset + start, fresh=True), len(chunk), [(0, chunk)])
 
 
+def _after_both(then: WhenPulled) -> WhenPulled:
+    """Even if one half has failed, the block must be kept until the other has been written."""
+    problems: list[PinFailure | None] = []
+
+    def note(problem: PinFailure | None) -> None:
+        problems.append(problem)
+        if len(problems) == 2:
+            then(problems[0] or problems[1])
+
+    return note
+
+
 def _batches(pulls: list[_Pull]) -> Iterator[list[_Pull]]:
     batch: list[_Pull] = []
-    size = 0
+    batch_size = 0
     for pull in pulls:
-        size += pull.location.size
-        if batch and (size > _REQUEST_BYTES or len(batch) == _REQUEST_BLOBS):
+        size = pull.part.end - pull.part.start
+        if batch and (batch_size + size > _REQUEST_BYTES or len(batch) == _REQUEST_BLOBS):
             yield batch
-            batch, size = [], pull.location.size
+            batch, batch_size = [], 0
         batch.append(pull)
+        batch_size += size
     yield batch
 
 
