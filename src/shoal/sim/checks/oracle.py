@@ -96,7 +96,7 @@ class Oracle:
             case OwnerDiedError():
                 return self._is_gone(work.owner)
             case ObjectReconstructionFailedError():
-                return self._may_need_reconstruction(work) and self._cannot_be_reconstructed(work)
+                return self._may_be_lost_for_good(work)
         return False
 
     def _may_be_unavailable(self, work: WorkHistory, actor: ActorHistory) -> bool:
@@ -124,6 +124,9 @@ class Oracle:
         is_ended = worker in self._history.crashed or self._is_evicted(worker, work.group)
         return is_ended and attempt.began_at is not None
 
+    def _may_be_lost_for_good(self, work: WorkHistory) -> bool:
+        return self._may_need_reconstruction(work) and self._cannot_be_reconstructed(work)
+
     def _may_need_reconstruction(self, work: WorkHistory) -> bool:
         """Whether its result has been lost, or is needed again for one that has."""
         node_keys = set(work.stored_on)
@@ -141,6 +144,8 @@ class Oracle:
             return True
         if work.actor is not None and self.may_be_dead(work.actor, is_needed=False):
             return True
+        if work.script.items > 0 and any(map(self._may_be_lost_for_good, work.inputs)):
+            return True  # A retry that fails on that argument leaves the earlier items lost.
         for source in (*work.inputs, *work.nested_refs):
             has_lineage = not source.is_put and source.script.retries != 0
             is_freed = source.result() is None or source.script.items > 0
