@@ -251,8 +251,8 @@ def test_calls_to_a_restarting_actor_fail_at_once_unless_they_may_retry(tmp_path
     assert ray.get(ref)
 
 
-def test_one_call_fails_after_each_restart_of_an_actor_of_rllibs():
-    base = type("FaultAwareApply", (), {"__module__": "ray.rllib.utils.actor_manager"})
+def test_one_call_fails_after_each_restart_of_a_runner_of_rllibs():
+    base = type("EnvRunner", (), {"__module__": "ray.rllib.env.env_runner"})
     runner = type("Runner", (base,), {"pid": lambda _: os.getpid()})
     actor = ray.remote(max_restarts=2)(runner).remote()
     patient = actor.pid.options(max_task_retries=-1)

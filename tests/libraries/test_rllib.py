@@ -7,6 +7,7 @@ import time
 import pytest
 import ray
 from ray import tune
+from ray.rllib.algorithms.impala import IMPALAConfig
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
 from ray.util.state import list_actors
 from support import eventually
@@ -88,5 +89,32 @@ def test_a_runner_that_is_back_before_its_next_call_does_not_sample_with_new_wei
         eventually(lambda: [each for each in list_actors(filters=is_back) if each.pid != pid], 60)
         eventually(lambda: algorithm.train()["num_env_steps_sampled_lifetime"] > 100, 60)
         assert of_runners(lambda runner: runner.sampled_with[0]) == [learnt]
+    finally:
+        algorithm.stop()
+
+
+def test_training_goes_on_after_the_restart_of_an_idle_aggregator():
+    def aggregators():
+        filters = [("class_name", "=", "AggregatorActor"), ("state", "=", "ALIVE")]
+        return {each.pid for each in list_actors(filters=filters)}
+
+    def steps_trained():
+        learners = algorithm.train().get("learners", {})
+        return learners.get("__all_modules__", {}).get("num_env_steps_trained_lifetime", 0)
+
+    algorithm = (
+        IMPALAConfig()
+        .environment("CartPole-v1")
+        .env_runners(num_env_runners=1)
+        .learners(num_learners=0, num_aggregator_actors_per_learner=1)
+        .training(train_batch_size_per_learner=50)
+        .reporting(min_time_s_per_iteration=0)
+        .build_algo()
+    )
+    try:
+        (pid,) = aggregators()
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: aggregators() - {pid}, 60)
+        eventually(steps_trained, 60)
     finally:
         algorithm.stop()

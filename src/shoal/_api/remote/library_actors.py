@@ -34,11 +34,12 @@ def is_helper(cls: type) -> bool:
 
 
 def must_announce_restarts(cls: type) -> bool:
-    """RLlib restores a restarted actor's weights only after a call to it has failed.
+    """RLlib restores a restarted runner's weights only after a call to it has failed.
 
     A warm worker can be back before the next call, and would then sample with random weights.
+    RLlib's other actors have nothing to restore, and a failed call to one ends the training.
     """
     return any(
-        base.__name__ == "FaultAwareApply" and base.__module__.startswith("ray.rllib.")
+        base.__name__ in ("EnvRunner", "Runner") and base.__module__.startswith("ray.rllib.")
         for base in cls.__mro__
     )
