@@ -23,6 +23,8 @@ UNSAFE = {
     "reads_gpus": "os.environ.get('CUDA_VISIBLE_DEVICES')",
     "crashes": ONLY_IN_A_SERVER + "os.kill(os.getpid(), 9)",
     "raises": ONLY_IN_A_SERVER + "raise SystemExit",
+    "seeds_python": "import random\nrandom.seed(0)",
+    "seeds_numpy": "import numpy\nnumpy.random.seed(0)",
     "uses_mine": "try: import mine\nexcept Exception: pass",
 }
 PACKAGES = {
@@ -30,6 +32,11 @@ PACKAGES = {
     "hangs": "import time\nopen(os.environ['BEGUN'], 'w').write(str(IMPORTED_BY))\ntime.sleep(99)",
     "helper": "",
     "other": "",
+    "draws": """
+        from numpy.random import RandomState, SeedSequence, default_rng
+        unseeded, old, sequence = default_rng(), RandomState(), SeedSequence()
+        seeded = default_rng(0x8C3C010CB4754C905776BDAC5EE7501)
+        """,
     "heavy": """
         import atexit, contextvars, logging, random, sys, warnings, helper
         warnings.filterwarnings("ignore", "harmless")
@@ -113,6 +120,21 @@ def test_a_warm_worker_looks_as_if_it_had_done_the_import(installed, start, tmp_
     lines = [line for line in "".join(capfd.readouterr()).splitlines() if "User pid=" in line]
     assert sum("logged" in line for line in lines) == 2
     assert sum("heavy is being imported" in line for line in lines) == 2
+
+
+def test_numpys_generators_that_a_package_made_without_a_seed_are_each_workers_own(
+    installed, start
+):
+    def draw():
+        import draws
+
+        generators = draws.unseeded, draws.old, *draws.unseeded.spawn(1)
+        own = [*(each.random() for each in generators), draws.sequence.entropy]
+        return is_warm(draws), draws.seeded.random(), own
+
+    start()
+    first, second = alone(draw), alone(draw)
+    assert first[0] and first[:2] == second[:2] and len({*first[2], *second[2]}) == 8
 
 
 def test_an_import_sees_the_variables_and_threads_of_its_worker(installed, start):
@@ -316,6 +338,19 @@ def test_a_setting_that_makes_no_sense_is_refused(start, monkeypatch):
         ray.remote(runtime_env={"env_vars": {"SHOAL_PRELOAD": "torch;numpy"}})(lambda: 1)
     with pytest.raises(ValueError, match="SHOAL_PRELOAD must be 0, or names of modules"):
         node_config(started_by="start")
+
+
+def test_sympys_dummy_symbols_differ_between_workers(start, monkeypatch):
+    def make():
+        import sympy
+
+        return sympy.Dummy("x").dummy_index
+
+    if importlib.util.find_spec("sympy") is None:
+        pytest.skip("needs sympy")
+    monkeypatch.setenv("SHOAL_PRELOAD", "sympy")
+    start()
+    assert alone(make) != alone(make)
 
 
 def test_torch_numpy_and_arrow_have_their_own_random_state_and_follow_num_cpus(monkeypatch):

@@ -5,12 +5,10 @@ import gc
 import importlib
 import logging
 import os
-import random
 import sys
 import weakref
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
-from typing import Any
 
 from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.linux.files import open_files
@@ -18,8 +16,9 @@ from shoal._runtime.worker.devices import VisibleDevices
 from shoal._runtime.worker.preloading.changes import ImportConditions
 from shoal._runtime.worker.preloading.hidden import HiddenPackages
 from shoal._runtime.worker.preloading.import_output import ImportOutput
-from shoal._runtime.worker.preloading.noting import InputRecorder, replacing
+from shoal._runtime.worker.preloading.noting import InputRecorder
 from shoal._runtime.worker.preloading.package import PreloadedPackage
+from shoal._runtime.worker.preloading.randomness import UnseededGenerators, refusing_seeds
 from shoal._runtime.worker.preloading.safety import NotPreloadable, UsersModuleGuard, check_can_fork
 from shoal._runtime.worker.preloading.stale import StaleImports
 from shoal._runtime.worker.preloading.warning_filters import WarningFilters
@@ -52,7 +51,7 @@ class Preloaded:
         self._inputs = InputRecorder()
         self._output = ImportOutput()
         self._filters = WarningFilters()
-        self._unseeded: list[random.Random] = []
+        self._generators = UnseededGenerators()
 
     def has(self, module: str) -> bool:
         package = self._packages.get(top_level(module))
@@ -71,7 +70,8 @@ class Preloaded:
         with (
             self._with_thread_count(),
             self._output.keeping(),
-            self._noting_unseeded_generators(),
+            self._generators.noting(),
+            refusing_seeds() if named else contextlib.nullcontext(),
             self._filters.noting(),
             self._inputs.noting_variables(),
             # Ray's libraries change the folder, and the usual packages work the same in any.
@@ -106,12 +106,7 @@ class Preloaded:
 
     def hand_over(self, shell: OwnerShell, runner: MainRunner) -> None:
         """In a new worker: gives it random numbers of its own, and lets it import the packages."""
-        for generator in self._unseeded:
-            generator.seed()
-        if self.has("numpy.random"):
-            self._module("numpy.random").seed()
-        if self.has("torch"):
-            self._module("torch").default_generator.seed()
+        self._generators.seed_anew()
         if "tempfile" in sys.modules:  # An import has made it choose, and TMPDIR may yet change.
             vars(sys.modules["tempfile"])["tempdir"] = None
         self._filters.hold_back(self._packages)
@@ -126,10 +121,6 @@ class Preloaded:
 
     def _is_heavy(self, package: str) -> bool:
         return package in self._named or package in HEAVY_PACKAGES
-
-    def _module(self, name: str) -> Any:
-        package = self._packages.get(top_level(name))
-        return package.modules[name] if package else sys.modules[name]
 
     def _sort_into_packages(self, new_modules: list[str]) -> None:
         for name in new_modules:
@@ -156,20 +147,6 @@ class Preloaded:
         self._variables = dict(os.environ)
         if not is_users:
             del os.environ["OMP_NUM_THREADS"]
-
-    @contextlib.contextmanager
-    def _noting_unseeded_generators(self) -> Iterator[None]:
-        """Python seeds its own generator anew after a fork, but not those that packages make."""
-        seed = random.Random.seed
-
-        def noting_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            self._unseeded = [other for other in self._unseeded if other is not generator]
-            if a is None:
-                self._unseeded.append(generator)
-            seed(generator, a, version)
-
-        with replacing(random.Random, "seed", noting_seed):
-            yield
 
 
 def _skip_torchs_finalizers() -> None:
