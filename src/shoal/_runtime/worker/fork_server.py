@@ -16,6 +16,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from typing import TYPE_CHECKING, NoReturn
 
@@ -47,6 +48,7 @@ from shoal._runtime.node.config import (
     WorkerSetup,
 )
 from shoal._runtime.node.left_files import clear_node_folder
+from shoal._runtime.worker.killing import groups_with_cleaners, is_cleaner, kill
 from shoal._runtime.worker.main import run_worker
 from shoal._runtime.worker.workplace import enter_workplace
 
@@ -58,6 +60,8 @@ _LONGEST_REASON = 1000
 # starts sooner without it, so the server imports it only once it has forked some workers.
 _API_MODULES = ("shoal.actor", "shoal.remote_function", "shoal._api.objects.operations")
 _FORKS_WITHOUT_API = 3
+_CLEANING_S = 5.0  # For an orphaned cleaner. PyTorch's first waits for 2 s.
+_CLEANER_POLL_S = 0.01
 
 
 class ForkServer:
@@ -66,6 +70,7 @@ class ForkServer:
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._names: dict[int, str] = {}  # Of the living workers, by pid.
+        self._cleaning_until: dict[int, float] = {}  # For the orphaned cleaners, by pid.
         self._decode = msgspec.msgpack.Decoder(WorkerSetup | KillWorker | ImportModules).decode
         self._preloaded: Preloaded | None = None
         self._forks = 0
@@ -106,10 +111,14 @@ class ForkServer:
         os.close(self._wakeup_reader)
         os.close(self._wakeup_writer)
         self._names = {}
+        self._cleaning_until = {}
 
     def _handle_events(self) -> bool:
         """Waits for a request or for a child's end. Returns False once the agent has gone."""
-        readable, _, _ = select.select([self._channel.fileno(), self._wakeup_reader], [], [])
+        sources = [self._channel.fileno(), self._wakeup_reader]
+        readable, _, _ = select.select(sources, [], [], 1.0 if self._cleaning_until else None)
+        if not readable:
+            self._kill_orphans()
         if self._wakeup_reader in readable:
             os.read(self._wakeup_reader, 4096)
             self._reap()
@@ -124,7 +133,7 @@ class ForkServer:
                 self._fork_server(request, socket.socket(fileno=fds[0]))
             else:
                 for pid in [pid for pid, name in self._names.items() if name == request.name]:
-                    _kill_with_group(pid)
+                    kill(pid, with_group=pid not in groups_with_cleaners([pid]))
         return True
 
     def _fork(self, setup: WorkerSetup, fds: list[int]) -> None:
@@ -214,7 +223,8 @@ class ForkServer:
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 pid = ended.si_pid
                 if pid in self._names:
-                    _kill_with_group(pid)
+                    kill(pid, with_group=pid not in groups_with_cleaners(self._orphans()))
+                self._cleaning_until.pop(pid, None)
                 status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
                 if pid in self._names:
                     code = status - SHORTAGE_STATUS
@@ -227,19 +237,29 @@ class ForkServer:
         if may_have_orphans:
             self._kill_orphans()
 
-    def _kill_orphans(self) -> None:
-        """Kills what dead workers had started, even outside their process groups.
+    def _orphans(self) -> list[int]:
+        """What workers have started becomes a child of this process when its parent ends."""
+        pids = children(os.getpid())
+        return [pid for pid in pids if pid not in self._names and not self._is_server(pid)]
 
-        Such processes have become children of this one.
-        """
-        for pid in children(os.getpid()):
-            if pid in self._names:
-                continue
-            if initial_variable(pid, WORKER_VARIABLE) in self._names.values():
-                continue  # The worker that started it is still alive.
-            with contextlib.suppress(ProcessLookupError):
-                if os.getpgid(pid) not in (*self._names, os.getpgrp()):
-                    _kill_with_group(pid)
+    def _kill_orphans(self) -> None:
+        """Kills what dead workers had started, even outside their process groups."""
+        orphans = [
+            pid
+            for pid in self._orphans()
+            if initial_variable(pid, WORKER_VARIABLE) not in self._names.values()
+            and os.getpgid(pid) not in self._names
+        ]
+        spared = groups_with_cleaners(orphans)
+        for pid in orphans:
+            if not self._may_go_on_cleaning(pid):
+                kill(pid, with_group=pid not in spared)
+
+    def _may_go_on_cleaning(self, orphan: int) -> bool:
+        if not is_cleaner(orphan):
+            return False
+        now = time.monotonic()
+        return now < self._cleaning_until.setdefault(orphan, now + _CLEANING_S)
 
     def _tell(self, event: ForkServerEvent) -> None:
         self._channel.send(msgspec.msgpack.encode(event))
@@ -250,13 +270,23 @@ class ForkServer:
         while left := [
             pid for pid in children(os.getpid()) if is_first or not self._is_server(pid)
         ]:
-            for pid in left:
-                _kill_with_group(pid)
-            for pid in left:
-                os.waitpid(pid, 0)
+            if ending := {pid for pid in left if not self._may_go_on_cleaning(pid)}:
+                self._kill_and_reap(ending)
+            else:
+                time.sleep(_CLEANER_POLL_S)
         if is_first:
             for folder in self._setup.folders_to_remove:
                 clear_node_folder(folder)
+
+    def _kill_and_reap(self, pids: set[int]) -> None:
+        for pid in pids:
+            kill(pid, with_group=False)
+        for pid in pids:  # After this their cleaners are orphans.
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        spared = groups_with_cleaners(set(self._orphans()) - pids)
+        for pid in pids:
+            kill(pid, with_group=pid not in spared)
+            os.waitpid(pid, 0)
 
     def _is_server(self, child: int) -> bool:
         return child not in self._names and os.getpgid(child) == os.getpgrp()
@@ -270,9 +300,3 @@ def _keep_freed_pages() -> None:
     block is never touched, so it costs nothing, and MALLOC_ variables still have the last word.
     """
     bytes(2**25 - 2**16)
-
-
-def _kill_with_group(pid: int) -> None:
-    for kill in os.kill, os.killpg:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            kill(pid, signal.SIGKILL)
