@@ -78,6 +78,7 @@ def _name_node_fields(items: list[Any]) -> dict[str, Any]:
         "is_head": details[3],
         "versions": _name_fields(_item(details, 4, None), control_2.NodeVersions),
         "cause_of_death": _item(items, 2, ""),
+        "has_left": _item(items, 2, "") in ("It was drained.", "It was stopped."),
         "began_at": _item(items, 3, 0.0),
         "ended_at": _item(items, 4, 0.0),
     }

@@ -80,6 +80,7 @@ class Node(Struct):
     gpu_bytes: list[int] = []  # The memory of each device, or 0 if unknown. Empty if all are.
     grace_s: float | None = None  # Of a relayed node: how long it may be silent.
     is_cordoned: bool = False
+    has_left: bool = False  # It is dead because it was drained or stopped.
 
 
 class Driver(Struct):

@@ -190,7 +190,7 @@ class NodeDetails:
 def node_condition(record: NodeRecord, is_silent: bool) -> str:
     """One word for a node's state. `is_silent` is whether it has left a query unanswered."""
     if not record.is_alive:
-        return "DEAD"
+        return "LEFT" if record.has_left else "DEAD"
     if record.warning and not record.info.is_head:
         return "UNAVAILABLE"
     if is_silent or record.silent_s:

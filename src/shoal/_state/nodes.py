@@ -69,7 +69,7 @@ def _row_on_dead_node(worker: WorkerRecord, node: NodeRecord) -> Row:
         return row
     return row | {
         "is_alive": False,
-        "exit_type": "INTENDED_SYSTEM_EXIT" if node.view.is_draining else "SYSTEM_ERROR",
+        "exit_type": "INTENDED_SYSTEM_EXIT" if node.has_left else "SYSTEM_ERROR",
         "exit_detail": f"was alive at the last report of its node, which has ended. {node.death}",
         "end_time_ms": milliseconds(max(worker.began_at, node.ended_at)),
     }

@@ -106,6 +106,7 @@ class StateFolder:
             self._clock,
             fence=lambda node_key: None,
         )
+        service.submissions.skip_waits_for_retries()
         service.join(router)
         return router
 

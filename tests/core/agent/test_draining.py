@@ -77,7 +77,7 @@ def test_only_an_actor_that_is_lost_with_a_draining_node_counts_as_preempted(boo
         with pytest.raises(ray.exceptions.ActorDiedError) as raised:
             ray.get(actor.node.remote(), timeout=30)
         assert raised.value.preempted is is_preempted
-        assert ("being drained" in str(raised.value)) is is_preempted
+        assert ("It was drained" in str(raised.value)) is is_preempted
 
 
 def test_a_worker_that_owns_what_others_need_holds_the_node_until_they_let_go(boot):

@@ -28,7 +28,7 @@ def lost_but_suitable(
         if _suits(requests, [view]) and not _suits(requests, successors):
             name = record.info.name if _has_name(record) else ""
             died_at = None if record.is_alive else record.ended_at
-            lost.append(LostNode(view, name, died_at, record.death))
+            lost.append(LostNode(view, name, died_at, record.death, record.has_left))
     lost.sort(key=lambda node: (node.died_at is None, node.died_at or 0), reverse=True)
     return lost
 

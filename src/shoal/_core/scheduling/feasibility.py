@@ -47,6 +47,7 @@ class LostNode(Struct, frozen=True):
     name: str  # Empty unless its user gave it one.
     died_at: float | None  # None while it is draining.
     cause: str
+    has_left: bool = False  # It was drained or stopped.
 
 
 class Infeasible(Struct, frozen=True):

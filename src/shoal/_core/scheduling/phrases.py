@@ -155,7 +155,8 @@ def lost_nodes(nodes: Sequence[LostNode], what: str) -> list[str]:
         if node.died_at is None:
             sentences.append(f"Node {title} could take {what}, but it is draining.")
         else:
-            death = f"died at {format_time(node.died_at)}. {node.cause}"
+            verb = "left" if node.has_left else "died"
+            death = f"{verb} at {format_time(node.died_at)}. {node.cause}"
             sentences.append(f"Node {title} could have taken {what}, but {death}")
     if (more := len(nodes) - _MOST_LOST_NODES) > 0:
         sentences.append(f"The same goes for {counted(more, 'other node')}.")

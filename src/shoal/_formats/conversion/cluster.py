@@ -51,6 +51,7 @@ def store_node(node: NodeRecord) -> control_2.Node:
         is_head=node.info.is_head,
         versions=_store_versions(node.info.versions) if node.info.versions else None,
         cause_of_death=node.death,
+        has_left=node.has_left,
         began_at=node.began_at,
         ended_at=node.ended_at,
         grace_s=node.info.grace_s,
@@ -85,6 +86,7 @@ def restore_node(stored: control_2.Node) -> NodeRecord:
             grace_s=stored.grace_s,
         ),
         death=stored.cause_of_death,
+        has_left=stored.has_left,
         began_at=stored.began_at,
         ended_at=stored.ended_at,
     )

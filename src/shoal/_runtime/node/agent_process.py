@@ -344,6 +344,8 @@ class _Node:
         if reason in _ORDERLY and (self._config.head or self._config.state_dir):
             self._send_logs(agent)
         endpoint = self._endpoints[-1]
+        if reason is NodeExitReason.STOPPED and self._config.state_dir:
+            self._outlast_other_nodes(agent, endpoint.site)
         agent.events.send_now()
         endpoint.outbox[CONTROL].append(NodeLeaving(reason.value, reason.is_intended))
         endpoint.flush()
@@ -359,6 +361,15 @@ class _Node:
         while any(worker.has_connected for worker in agent.workers.by_name.values()):
             self._flush()
             self._poll(self._loop.idle_s())
+
+    def _outlast_other_nodes(self, agent: Agent, site: Site) -> None:
+        from shoal._runtime.node.stop_list import read_stop_list
+
+        others = read_stop_list(site.folder)
+        self._serve_until(
+            lambda: not any(map(agent.cluster.agent_at, others.node_keys)),
+            others.deadline - time.monotonic(),
+        )
 
     def _serve_until(self, is_done: Callable[[], bool], timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s

@@ -20,8 +20,10 @@ def status_lines(status: Row, verbose: bool) -> Iterator[str]:
     nodes, groups = status["nodes"], status["placement_groups"]
     alive = [node for node in nodes if node["state"] == "ALIVE"]
     count = counted(len(alive), "node")
-    if len(nodes) > len(alive):
-        count += f", {len(nodes) - len(alive)} dead"
+    if dead := sum(node["condition"] == "DEAD" for node in nodes):
+        count += f", {dead} dead"
+    if left := sum(node["condition"] == "LEFT" for node in nodes):
+        count += f", {left} drained or stopped"
     yield f"Cluster at {status['address']}: {count}"
     if troubled := sum(bool(n["warning"]) or n["condition"] == "NOT_ANSWERING" for n in alive):
         yield f"Warning: something is wrong with {troubled} of them. See below."
@@ -42,8 +44,8 @@ def status_lines(status: Row, verbose: bool) -> Iterator[str]:
 
 def _state(node: Row) -> str:
     condition = node["condition"].lower().replace("_", " ")
-    if node["condition"] == "DEAD":
-        return f"dead. {node['state_message']}"
+    if node["state"] == "DEAD":
+        return f"{condition}. {node['state_message']}"
     if node["condition"] == "NOT_ANSWERING" and node["silent_s"]:
         condition += f" for {node['silent_s']:.0f} s"
     if node["is_head_node"]:

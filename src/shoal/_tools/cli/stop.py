@@ -14,8 +14,10 @@ from shoal._runtime.linux.processes import is_running
 from shoal._runtime.net import discovery
 from shoal._runtime.net.node_folder import NodeFile, listed_folder, remove_folder
 from shoal._runtime.node.left_files import clear_node_folder, has_files_of_programs
+from shoal._runtime.node.stop_list import write_stop_list
 
 _TIMEOUT_S = EXIT_GRACE_S + 15.0
+_HEAD_SAVING_S = 5.0  # Of the time for a stop, a head keeps this for its own last steps.
 
 
 def stop_nodes(address: str | None, force: bool) -> None:
@@ -49,6 +51,7 @@ def _stop(nodes: list[NodeFile], force: bool, grace_s: float) -> None:
         click.echo("No cluster is running on this machine.")
         return
     if not force:
+        _have_heads_wait(nodes, max(grace_s - _HEAD_SAVING_S, grace_s / 2))
         _end(nodes, signal.SIGINT, grace_s)  # SIGTERM would drain them.
     _end(
         [node_file for node_file in nodes if is_running(node_file.pid)], signal.SIGKILL, _TIMEOUT_S
@@ -60,6 +63,14 @@ def _stop(nodes: list[NodeFile], force: bool, grace_s: float) -> None:
         click.echo(f"Stopped {counted(count, 'node')} of the cluster at {control}.")
     for folder in filter(has_files_of_programs, (node_file.site.folder for node_file in nodes)):
         click.echo(f"Files that programs wrote, and that the head does not have, are in {folder}.")
+
+
+def _have_heads_wait(nodes: list[NodeFile], wait_s: float) -> None:
+    """All are signalled at once, or a head would move the others' work to itself."""
+    others = [each.site for each in nodes if not each.is_head]
+    for head in (each.site for each in nodes if each.is_head):
+        if keys := [site.key for site in others if site.cluster_id == head.cluster_id]:
+            write_stop_list(head.folder, keys, wait_s)
 
 
 def _end(nodes: list[NodeFile], number: signal.Signals, timeout_s: float) -> None:

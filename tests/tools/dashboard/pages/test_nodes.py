@@ -196,3 +196,19 @@ def test_nothing_is_shown_as_fact_of_a_node_that_does_not_answer(page, frozen):
     up = re.findall(r'^shoal_node_up{IsHeadNode="(\w+)".* (\S+)$', metrics.result(), re.MULTILINE)
     assert sorted(up) == [("false", "0.0"), ("true", "1.0")]
     assert len(re.findall("^ray_node_mem_used{", metrics.result(), re.MULTILINE)) == 1
+
+
+def test_a_node_that_was_drained_is_not_shown_as_dead(page, tmp_path):
+    command = [sys.executable, "-m", "shoal", "dashboard", "--port=0"]
+    with Machine(tmp_path / "machine") as machine:
+        machine.join(machine.start_head(), "--node-name=spare")
+        machine.shoal("node", "drain", "spare")
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=machine.environment) as server:
+            try:
+                page.goto(server.stdout.readline().split()[-1].decode())
+                shows(page, "and 1 drained or stopped")
+                expect(page.locator("#page")).not_to_contain_text("dead")
+                page.evaluate("location.hash = '#/nodes?state=LEFT'")
+                shows(page, "spare", "Left at 20", "It was drained.")
+            finally:
+                server.kill()

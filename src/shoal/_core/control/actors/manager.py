@@ -215,12 +215,17 @@ class ActorManager:
     def node_died(self, node: NodeView) -> None:
         for actor in list(self.live.values()):
             if actor.lease is not None and actor.lease.agent == node.address:
-                text = f"The actor died because its node has died: {node.node_id}."
-                if node.is_draining:
-                    text += " That node was being drained."
+                text = self._describe_loss_of(node)
                 self._restart_or_end(actor, DeathReason.NODE_DIED, text, on_drain=node.is_draining)
             elif actor.phase is ActorPhase.AWAITING_LEASE:
                 self._leases.request_again(actor)  # Its request may have been passed on to there.
+
+    def _describe_loss_of(self, node: NodeView) -> str:
+        record = self._nodes.dead.get(node.node_id)
+        if record is not None and record.has_left:
+            return f"The actor died because its node has left: {node.node_id}. {record.death}"
+        text = f"The actor died because its node has died: {node.node_id}."
+        return f"{text} That node was being drained." if node.is_draining else text
 
     def node_returned(self, registration: RegisterNode) -> None:
         """Sends again whatever an earlier incarnation may have died without sending."""

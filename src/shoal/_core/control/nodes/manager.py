@@ -306,8 +306,8 @@ class NodeManager:
         if node_key in self._incompatible:
             self._incompatible.remove(node_key)
             reason = f"{self._mismatch_of(node_key)} {reason}"
-        self._nodes.declare_dead(record, reason)
-        self._record_end(record, is_intended)
+        self._nodes.declare_dead(record, reason, has_left=is_intended)
+        self._record_end(record)
         self._fence(node_key)
         # Agents hear of the death first, so that they pass none of the restarted work on to it.
         self._broadcaster.remove_node(record.view)
@@ -321,9 +321,9 @@ class NodeManager:
         text = f"{_title(view, info)} has joined{amounts}."
         self._recorder.record(EventKind.NODE_JOINED, text, node_id=view.node_id)
 
-    def _record_end(self, record: NodeRecord, is_intended: bool) -> None:
+    def _record_end(self, record: NodeRecord) -> None:
         node_id, title = record.view.node_id, _title(record.view, record.info)
-        if not is_intended:
+        if not record.has_left:
             text = f"{title} has died. {record.death}"
             if jobs := sorted(record.view.usage):
                 noun = "job" if len(jobs) == 1 else "jobs"

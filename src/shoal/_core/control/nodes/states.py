@@ -123,8 +123,8 @@ class NodeTable:
         self._transition(record, NodeState.ALIVE)
         return record
 
-    def declare_dead(self, record: NodeRecord, reason: str) -> None:
-        record.death = reason
+    def declare_dead(self, record: NodeRecord, reason: str, has_left: bool = False) -> None:
+        record.death, record.has_left = reason, has_left
         record.ended_at = self.end_time_of(record.view.address, record.began_at)
         if self._was_on_earlier_head(record.view.address):
             last_up = format_time(record.ended_at)

@@ -88,6 +88,14 @@ class JobLifecycle:
             elif job.array is None:
                 self.update_demand(job)
 
+    def skip_waits_for_retries(self) -> None:
+        """For a copy that is only read: a lost job does not run, and will be queued again."""
+        for job in list(self._retry_at):
+            failure = job.progress.failure
+            if failure is not None and outcomes.is_fault_of_node(failure) and job.runs is None:
+                del self._retry_at[job]
+                self._finish_if_over(job)
+
     # What users do
 
     def submit(self, spec: SubmissionSpec, awaited: list[SubmittedJob]) -> None:

@@ -60,7 +60,8 @@ def cancelled(awaited: str, status: SubmissionStatus) -> SubmissionOutcome:
 
 def node_lost(node_id: str, record: NodeRecord | None) -> SubmissionOutcome:
     where = f"{short_id(node_id)} at {record.info.ip}" if record else short_id(node_id)
-    text = f"Its node, {where}, died or left the cluster. {record.death if record else ''}"
+    ending = "has left the cluster" if record and record.has_left else "has died"
+    text = f"Its node, {where}, {ending}. {record.death if record else ''}"
     return SubmissionOutcome(
         _FAILED, text.strip(), SubmissionError.SUPERVISOR_DIED, is_node_lost=True
     )

@@ -78,6 +78,9 @@ class Submissions:
         """The digests of the uploads of the jobs that have yet to end."""
         return set(self.table.needed_uploads)
 
+    def skip_waits_for_retries(self) -> None:
+        self._lifecycle.skip_waits_for_retries()
+
     def peer_lost(self, peer: str) -> None:
         self._watchers.peer_lost(peer)
 

@@ -155,6 +155,7 @@ class NodeRecord(Part):
     ended_at: float = 0.0
     warning: str = ""  # What is wrong with one that is alive. Only in lists.
     silent_s: float = 0.0  # If its heartbeats are overdue: since the last. Only in lists.
+    has_left: bool = False  # It is dead because it was drained or stopped, which is no fault.
 
     @property
     def is_alive(self) -> bool:

@@ -103,7 +103,7 @@ def _launches(autoscaler: AutoscalerStatus) -> list[str]:
 
 def _failures(autoscaler: AutoscalerStatus, records: list[NodeRecord]) -> list[str]:
     lines = [f"{name}: {failure.reason}" for name, failure in autoscaler.failures.items()]
-    dead = [record for record in records if not (record.is_alive or record.view.is_draining)]
+    dead = [record for record in records if not (record.is_alive or record.has_left)]
     return lines + [f"{short_id(record.view.node_id)}: {record.death}" for record in dead]
 
 

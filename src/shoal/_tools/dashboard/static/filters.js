@@ -45,10 +45,10 @@ export function checkBox(label, name) {
 /** Sets `node` to a node's whole id. `choices` come from the view of that name. */
 export function nodeFilter(choices) {
   const names = choices.nodes.map(({ id }) => nodeName(id));
-  const options = choices.nodes.map(({ id, is_alive }) => {
+  const options = choices.nodes.map(({ id, is_alive, has_left }) => {
     const name = nodeName(id);
     const title = names.indexOf(name) === names.lastIndexOf(name) ? name : `${name} ${short(id)}`;
-    return [id, is_alive ? title : `${title} (dead)`];
+    return [id, is_alive ? title : `${title} (${has_left ? "left" : "dead"})`];
   });
   return selectBox("Node", "node", [["", "All nodes"], ...options]);
 }

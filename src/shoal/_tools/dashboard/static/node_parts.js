@@ -11,10 +11,11 @@ export function nodeBadges(node) {
   return [node.is_head_node && h("span.badge.accent", "Head"), badge(node.condition)];
 }
 
-/** Why and when it died, or what is wrong with it. Nothing for a healthy node. */
+/** Why and when it died or left, or what is wrong with it. Nothing for a healthy node. */
 export function nodeTrouble(node) {
   if (node.state === "DEAD") {
-    const when = node.end_time_ms ? ["Declared dead at ", time(node.end_time_ms), ". "] : null;
+    const ending = node.condition === "LEFT" ? "Left at " : "Declared dead at ";
+    const when = node.end_time_ms ? [ending, time(node.end_time_ms), ". "] : null;
     return h("p", when, node.state_message);
   }
   if (node.warning) return notice(node.warning);

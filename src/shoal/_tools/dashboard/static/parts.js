@@ -8,7 +8,7 @@ const TONES = {
   good: ["FINISHED", "ALIVE", "CREATED", "SUCCEEDED", "fits"],
   busy: ["RUNNING", "needs_new_nodes"],
   bad: ["FAILED", "LOST", "too_large", "too_few_nodes", "node_lost", "no_matching_node", "deadlock"],
-  idle: ["DEAD", "REMOVED", "STOPPED", "ENDED", "CANCELLED"],
+  idle: ["DEAD", "LEFT", "REMOVED", "STOPPED", "ENDED", "CANCELLED"],
 };
 const WORDING = {
   PENDING_ARGS_AVAIL: "Needs arguments",

@@ -21,7 +21,10 @@ def choices(cluster: StateReader, query: Query) -> Row:
     jobs.sort(key=lambda job: not job.is_running)
     return {
         "choices": {
-            "nodes": [{"id": each.view.node_id, "is_alive": each.is_alive} for each in nodes],
+            "nodes": [
+                {"id": each.view.node_id, "is_alive": each.is_alive, "has_left": each.has_left}
+                for each in nodes
+            ],
             "jobs": [{"id": job.job_id, "name": job.job_policy.job} for job in jobs[:_MOST_JOBS]],
         }
     }

@@ -18,7 +18,7 @@ def nodes(cluster: StateReader, query: Query) -> Row:
     details = NodeDetails.read(cluster, with_tasks=are_gpus_held)
     text = query.get("q", "").strip().lower()
     rows = [details.node_row(record) for record in _members(cluster) if _matches(record, text)]
-    return one_page(rows, query, lambda row: row["state"], _NODE_SORT_KEYS)
+    return one_page(rows, query, _node_tab, _NODE_SORT_KEYS)
 
 
 def node(cluster: StateReader, query: Query) -> Row:
@@ -44,6 +44,10 @@ def _matches(record: NodeRecord, text: str) -> bool:
     labels = [f"{key}={value}" for key, value in view.labels.items()]
     words = [view.node_id, info.name, info.ip, info.hostname, *labels]
     return any(text in word.lower() for word in words)
+
+
+def _node_tab(row: Row) -> str:
+    return "ALIVE" if row["state"] == "ALIVE" else str(row["condition"])
 
 
 def _process_tab(row: Row) -> str:

@@ -24,13 +24,15 @@ def overview(cluster: StateReader, samples: Iterable[Row]) -> Row:
         functions = function_progress(cluster)  # This also brings the history up to date.
     _, waiting = search.result()
     live_actors = [each for each in cluster.actors.values() if each.state is ActorState.ALIVE]
+    ended_nodes = [record for record in cluster.nodes.values() if not record.is_alive]
     failures = (attempt for attempt in cluster.history.newest_first() if attempt.is_failure)
     return {
         "now": sample.result(),
         "samples": list(samples),
         "live_nodes": len(cluster.live_nodes()),
         "silent_nodes": len(cluster.silent_nodes),
-        "dead_nodes": sum(not record.is_alive for record in cluster.nodes.values()),
+        "dead_nodes": sum(not record.has_left for record in ended_nodes),
+        "left_nodes": sum(record.has_left for record in ended_nodes),
         "programs": sum(job.is_running for job in cluster.jobs_by_driver.values()),
         "actors": sum(not actor.info.is_internal for actor in live_actors),
         "tasks": total_progress(functions),

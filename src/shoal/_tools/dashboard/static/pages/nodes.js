@@ -10,7 +10,7 @@ import { card, empty, gauges, labels } from "../parts.js";
 import { pager, tabs } from "../table.js";
 import { nodeUtilization } from "../utilization.js";
 
-const STATES = { ALIVE: "Alive", DEAD: "Dead" };
+const STATES = { ALIVE: "Alive", DEAD: "Dead", LEFT: "Drained or stopped" };
 const ORDERS = [
   ["", "In order of joining"],
   ["name", "By name"],

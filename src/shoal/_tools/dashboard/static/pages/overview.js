@@ -51,6 +51,7 @@ function totals(data) {
     withRemarks(stat("Nodes", number(data.live_nodes), href("nodes")), [
       data.silent_nodes && `${number(data.silent_nodes)} not answering`,
       data.dead_nodes && `and ${number(data.dead_nodes)} dead`,
+      data.left_nodes && `and ${number(data.left_nodes)} drained or stopped`,
     ]),
     stat("Programs", number(data.programs), href("jobs")),
     stat("Actors", number(data.actors), href("actors", { state: "ALIVE" })),
