@@ -1,15 +1,19 @@
 """The lists, lookups and summaries of `util.state`."""
 
+import asyncio
 import ctypes
 import json
 import os
 import signal
+import time
 
 import numpy as np
 import pytest
 from support import eventually, run_python
 
 import shoal
+from shoal._core.protocol.messages import StatePart, StateQuery
+from shoal._state.reader import StateReader, connect
 from shoal.util import state
 from shoal.util.state.exception import RayStateApiException
 
@@ -201,6 +205,66 @@ def test_a_worker_that_holds_the_gil_is_named_and_its_task_still_runs(tmp_path):
         assert states("holds") == ["RUNNING"]
     shoal.cancel(ref, force=True)
     shoal.wait([ref])
+
+
+def _hold_the_gil(began):
+    began.touch()
+    ctypes.PyDLL(None).sleep(1000)
+
+
+@pytest.mark.parametrize("kind", ["threaded", "grouped", "async"])
+def test_the_running_calls_of_an_actor_that_holds_the_gil_are_known(kind, tmp_path):
+    class Threaded:
+        def nap(self, began):
+            began.touch()
+            time.sleep(1000)
+
+        def hold(self, began):
+            _hold_the_gil(began)
+
+    class Async(Threaded):
+        async def nap(self, began):
+            began.touch()
+            await asyncio.sleep(1000)
+
+    is_grouped = kind == "grouped"  # `hold` then runs on the main thread.
+    options = {"concurrency_groups": {"side": 1}} if is_grouped else {"max_concurrency": 2}
+    actor = shoal.remote(**options)(Async if kind == "async" else Threaded).remote()
+    shoal.get(actor.__ray_ready__.remote())
+    nap = actor.nap.options(name=kind, **({"concurrency_group": "side"} if is_grouped else {}))
+    refs = [nap.remote(tmp_path / "naps")]
+    eventually((tmp_path / "naps").exists)
+    refs.append(actor.hold.options(name=kind).remote(tmp_path / "holds"))
+    eventually((tmp_path / "holds").exists)
+    refs.append(nap.remote(tmp_path / "never"))
+    with pytest.warns(UserWarning, match="did not answer in time"):
+        tasks = sorted(named(kind), key=lambda task: task.task_id)
+    assert [task.state == "RUNNING" for task in tasks] == [True, True, False]
+    assert tasks[1].duration_s > 0
+    assert shoal.explain(refs[1]).reason == shoal.explain(refs[0]).reason
+    shoal.kill(actor)
+    shoal.wait(refs, num_returns=3)
+
+
+@pytest.mark.filterwarnings("ignore:What these processes own")
+def test_a_silent_plain_actor_is_not_said_to_run_a_call_of_each_caller(tmp_path):
+    @shoal.remote(num_cpus=0)
+    class Plain:
+        def hold(self):
+            _hold_the_gil(tmp_path / "began")
+
+    actor = Plain.remote()
+    refs = [actor.hold.remote()]
+    eventually((tmp_path / "began").exists)
+    refs.append(shoal.remote(lambda: shoal.get(actor.hold.remote())).remote())
+    with pytest.warns(UserWarning, match="2 may be running"):
+        eventually(lambda: states("Plain.hold") == ["SUBMITTED_TO_WORKER"] * 2)
+    reader = StateReader(connect(None))
+    reader.query(StateQuery(StatePart.ACTIVITY))
+    assert "pid" in reader.notices[0] and "unknown" not in reader.notices[0]
+    shoal.kill(actor)
+    shoal.wait(refs, num_returns=2)
+    assert all(task.is_estimate for task in named("Plain.hold"))
 
 
 def test_filters_limits_and_summaries():

@@ -1,6 +1,6 @@
 """Attempts at tasks, put together from the task history, process reports and the actors' table."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import repeat
 from typing import NamedTuple
@@ -39,6 +39,8 @@ RUNNING = "RUNNING"
 FINISHED = "FINISHED"
 FAILED = "FAILED"
 
+_AT_WORKER = pending_state(lacks_arguments=False, is_sent=True)
+
 
 class Attempt(NamedTuple):
     """One run of a task, an actor call or an actor's constructor, whether or not it has ended."""
@@ -55,7 +57,8 @@ class Attempt(NamedTuple):
     parent: TaskId = NO_TASK
     error: ErrorSummary | None = None
     outcome: TaskOutcome | None = None  # Once it has ended.
-    is_estimate: bool = False  # Its worker never answered, so its times are its owner's estimate.
+    # Its worker has not answered. So its times, or whether it has begun, are its owner's estimate.
+    is_estimate: bool = False
 
     @property
     def task_id(self) -> TaskId:
@@ -72,6 +75,11 @@ class Attempt(NamedTuple):
     @property
     def has_ended(self) -> bool:
         return self.state in (FINISHED, FAILED)
+
+    @property
+    def may_be_running(self) -> bool:
+        """Whether it is at an actor that has not said if it has begun."""
+        return self.is_estimate and not self.has_ended
 
     @property
     def is_failure(self) -> bool:
@@ -177,14 +185,25 @@ def _decode_batch(owner: str, encoded: bytes) -> list[Attempt]:
 def unfinished(processes: dict[str, ProcessReport]) -> Iterator[Attempt]:
     """The pending tasks of all owners. The workers' reports tell which of them are running."""
     started_at = {task: began for report in processes.values() for task, began in report.running}
+    callers_at_silent = Counter(
+        task.worker
+        for report in processes.values()
+        for task in report.pending
+        if task.is_first and task.worker not in processes
+    )
     for address, report in processes.items():
         owner = process_id_of(address)
         for task in report.pending:
-            began = 0.0
+            began, is_in_doubt = 0.0, False
             state = pending_state(task.lacks_arguments, is_sent=False)
-            if task.worker:
+            if task.worker in processes:
                 began = started_at.get(make_task_id(task.number, owner), 0.0)
-                state = RUNNING if began else _state_at_worker(task, processes)
+                state = RUNNING if began else _state_of_queued(task)
+            elif task.worker:
+                # A worker that does not answer is in some call. With one caller, it has the oldest.
+                is_running = task.is_first and callers_at_silent[task.worker] == 1
+                state = RUNNING if is_running else _AT_WORKER
+                is_in_doubt = not is_running and (task.is_first or task.is_for_concurrent_actor)
             kind = report.kinds[task.kind]
             # By position, for speed: each process may list 100,000 of these.
             yield Attempt(
@@ -198,16 +217,14 @@ def unfinished(processes: dict[str, ProcessReport]) -> Iterator[Attempt]:
                 state,
                 task.attempt,
                 task.parent,
+                None,
+                None,
+                is_in_doubt,
             )
 
 
-def _state_at_worker(task: PendingTask, processes: dict[str, ProcessReport]) -> str:
-    """For a task that has been sent to a worker, which has not reported it as running."""
-    if task.is_first and task.worker not in processes:
-        return RUNNING  # A worker that does not answer is in a call that holds the GIL.
-    if task.is_for_concurrent_actor:
-        return QUEUED_AT_ACTOR
-    return pending_state(lacks_arguments=False, is_sent=True)
+def _state_of_queued(task: PendingTask) -> str:
+    return QUEUED_AT_ACTOR if task.is_for_concurrent_actor else _AT_WORKER
 
 
 def creation_of(actor: ActorProfile) -> Attempt:

@@ -184,6 +184,11 @@ class StateReader:
             numbers = {attempt.number for attempt in live}
             known = {(a.owner, a.number, a.attempt) for a in ended if a.number in numbers}
             live = [a for a in live if (a.owner, a.number, a.attempt) not in known]
+        if in_doubt := sum(attempt.may_be_running for attempt in live):
+            self.notices.append(
+                f"Of the calls that are listed as waiting, {in_doubt:,} may be running: they are "
+                "at actors that did not answer."
+            )
         if with_preempted:
             ended = history
         creations = [creation_of(actor) for actor in self.actors.values()]

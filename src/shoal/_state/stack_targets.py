@@ -13,8 +13,10 @@ from shoal._core.ids import (
 from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.messages import (
     ActorProfile,
+    Frame,
     JobRecord,
     LeaseRecord,
+    SampleStacks,
     StatePart,
     StateQuery,
     SubmissionStatus,
@@ -72,7 +74,7 @@ def find_targets(cluster: StateReader, text: str) -> list[Target]:
     if len(by_id) > 1:
         choices = phrases.listing([each.title for each in by_id])
         raise ValueError(f"{text!r} could mean {choices}. Give more of the id.")
-    if found := by_id or _named_tasks(cluster, text):
+    if found := by_id or _named_tasks(cluster, text) or _actors_inside(cluster, text):
         return found
     doubts = "".join(f" {each}" for each in dict.fromkeys([*cluster.gaps, *cluster.notices]))
     raise ValueError(
@@ -99,6 +101,23 @@ def means_id(text: str, hex_id: str) -> bool:
 def class_names(actor: ActorProfile) -> tuple[str, str]:
     """A replica's class, `ServeReplica:application:deployment`, also goes by its last part."""
     return actor.info.class_name, actor.info.class_name.rpartition(":")[2]
+
+
+def function_names(frame: Frame) -> tuple[str, str]:
+    return frame.function, frame.function.rpartition(".")[2]
+
+
+def _actors_inside(cluster: StateReader, function: str) -> list[Target]:
+    """Ray's Tune and Train run the user's function in an actor that is not named after it."""
+    actors = [_actor(each) for each in cluster.actors.values() if not each.info.is_internal]
+    by_process = {each.process: each for each in actors if each.process}
+    if not (by_process and function.rpartition(".")[2].isidentifier()):
+        return []
+    return [
+        by_process[each.process]
+        for each in cluster.ask(SampleStacks(list(by_process)))
+        if any(function in function_names(frame) for stack in each.stacks for frame in stack.frames)
+    ]
 
 
 def _named_actors(cluster: StateReader, text: str) -> list[Target]:
@@ -186,7 +205,7 @@ def _task(attempt: Attempt) -> Target:
         return Target(title, why_not=_how_it_ended(attempt))
     subject = attempt.actor_id.hex() if attempt.is_creation else task_id
     why_not = f"It has not started. `shoal explain {subject}` says why."
-    if attempt.state == QUEUED_AT_ACTOR:
+    if attempt.state == QUEUED_AT_ACTOR or attempt.may_be_running:
         return Target(title, attempt.worker, attempt.task_id, why_not, may_be_queued=True)
     return Target(title, why_not=why_not)
 

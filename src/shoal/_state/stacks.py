@@ -19,7 +19,7 @@ from shoal._core.protocol.messages import (
     StateQuery,
 )
 from shoal._core.scheduling import phrases
-from shoal._state.attempts import QUEUED_AT_ACTOR, RUNNING, Attempt
+from shoal._state.attempts import RUNNING, Attempt
 from shoal._state.reader import Row, StateReader
 from shoal._state.stack_targets import Target
 
@@ -121,9 +121,9 @@ def _notes(
 
 def _calls_at(process: str, attempts: list[Attempt]) -> list[str]:
     """What a process that cannot name its calls may be running. Its callers know what they sent."""
-    sent = [a for a in attempts if a.worker == process and a.state in (RUNNING, QUEUED_AT_ACTOR)]
+    sent = [a for a in attempts if a.worker == process and (a.state == RUNNING or a.may_be_running)]
     calls = phrases.listing([f"{each.kind.name} ({each.task_id.hex()})" for each in sent])
-    if len(sent) > 1:
+    if any(each.may_be_running for each in sent):
         return [f"It has been sent {calls}. Which of them have started is not known."]
     return [f"It is running {calls}."] if sent else []
 

@@ -147,6 +147,10 @@ class TaskRow:
         return elapsed_s(self.attempt, time.time())
 
     @property
+    def is_estimate(self) -> bool:
+        return self.attempt.is_estimate
+
+    @property
     def is_debugger_paused(self) -> bool:
         attempt, pauses = self.attempt, self._cluster.pauses
         task = NO_TASK if attempt.is_creation else attempt.task_id

@@ -245,3 +245,37 @@ def test_a_driver_and_a_debugger_that_have_only_the_heads_port(live_cluster, tmp
     assert done.stdout.endswith("changed\n"), done.stderr
     assert done.stdout.count("# its line") == 2 and "subprocess.run(command" in done.stdout
     assert f"--address {forward.address}" in done.stderr
+
+
+def test_the_prompt_gets_both_streams_of_its_own_thread_only():
+    ref = compute.remote(1)
+    paused()
+    said = debug(
+        ref,
+        "import logging, sys, threading",
+        "print('to', 'stderr', file=sys.stderr)",
+        "log = logging.Logger('own'); log.addHandler(logging.StreamHandler(sys.stderr))",
+        "log.error('a %s', 'record')",
+        "p double(4)",
+        "other = threading.Thread(target=print, args=('other', 'thread'))",
+        "other.start(); other.join()",
+        "continue",
+    )
+    assert all(text in said for text in ("to stderr", "a record", "doubling\n8"))
+    assert "other thread" not in said and shoal.get(ref) == 2
+    logged = command("logs", "--tail", "-1").stdout
+    assert "other thread" in logged and "to stderr" not in logged
+
+
+def test_an_idle_debugger_is_told_that_its_worker_has_died(live_cluster):  # noqa: F811
+    ref = compute.remote(1)
+    (pause,) = paused()
+    arguments = [sys.executable, "-m", "shoal", "debug", ref.hex(), "--address"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen([*arguments, live_cluster.address], **pipes) as debugger:
+        said = b""
+        while not said.endswith(b"(Pdb) "):
+            said += debugger.stdout.read(1) or pytest.fail(said.decode())
+        os.kill(pause["pid"], signal.SIGKILL)
+        assert debugger.wait(30) == 0
+        assert b"Its process has ended." in debugger.stdout.read()

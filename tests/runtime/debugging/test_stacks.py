@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 from debugging_tools import command, live_cluster, wait_for_file  # noqa: F401
@@ -103,7 +104,7 @@ def test_a_call_that_takes_the_gil_among_others_is_not_said_to_wait(tmp_path):
     second = actor.second.remote()
     eventually((tmp_path / "second").exists)
     (row,) = eventually(lambda: [r for r in stacks(second.hex()) if "GIL" in r["note"]])
-    assert "Whether this call has started is not known" in row["note"]
+    assert "not known" not in row["note"]
     assert len({stack["title"] for stack in row["stacks"]}) == 2
 
     os.kill(row["pid"], signal.SIGSTOP)
@@ -214,3 +215,18 @@ def test_a_script_that_only_the_driver_has_is_shown_with_its_lines(tmp_path):
     eventually(lambda: "# in a notebook" in command("stack", ref.hex(), status=None).stdout)
     (tmp_path / "go").touch()
     shoal.get(ref)
+
+
+def test_an_actor_is_found_by_a_function_that_one_of_its_threads_runs(tmp_path):
+    def objective():
+        wait_for_file(tmp_path / "go")
+
+    @shoal.remote(num_cpus=0)
+    class Trial:
+        def __init__(self, function):
+            threading.Thread(target=function, daemon=True).start()
+
+    actors = Trial.remote(objective), Trial.remote(lambda: wait_for_file(tmp_path / "go"))
+    shoal.get([actor.__ray_ready__.remote() for actor in actors])
+    (row,) = stacks("objective")
+    assert actors[0]._actor_id.hex() in row["title"]

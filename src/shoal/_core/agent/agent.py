@@ -25,7 +25,12 @@ from shoal._core.agent.membership.cluster_view import ClusterView
 from shoal._core.agent.membership.drain import NodeDrain
 from shoal._core.agent.membership.idleness import IdleShutdown
 from shoal._core.agent.membership.liveness import Liveness, NodeExitReason
-from shoal._core.agent.node_report import GetUtilization, NodeReporter, no_utilization
+from shoal._core.agent.node_report import (
+    GetUtilization,
+    NodeReporter,
+    ReadRunningCalls,
+    no_utilization,
+)
 from shoal._core.agent.scheduler.endings import Endings
 from shoal._core.agent.scheduler.fair_share import FairShare
 from shoal._core.agent.scheduler.quota_client import QuotaClient
@@ -97,6 +102,7 @@ class Agent:
         is_worker_large: Callable[[str], bool] = lambda name: False,
         log_event: EventSink = discard,
         get_utilization: GetUtilization = no_utilization,
+        read_running_calls: ReadRunningCalls = lambda name: None,
     ) -> None:
         self._info = info
         self._outbox = outbox
@@ -152,6 +158,7 @@ class Agent:
             clock,
             questions,
             get_utilization,
+            read_running_calls,
         )
         self.garbage = GarbageRequests(self.cluster, outbox, clock)
         self.lending = CpuLending(

@@ -3,18 +3,22 @@
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
+
 from shoal._core.agent.leases.lease import Lease, LeaseState
 from shoal._core.agent.leases.table import LeaseTable
 from shoal._core.agent.logs.sender import LogSender
 from shoal._core.agent.membership.cluster_view import ClusterView
 from shoal._core.agent.scheduler.request_queue import RequestQueue
 from shoal._core.agent.workers.registry import WorkerRegistry
-from shoal._core.ids import NO_ACTOR
+from shoal._core.ids import NO_ACTOR, TaskId
+from shoal._core.protocol.addresses import name_of
 from shoal._core.protocol.machine import Clock, Outbox
 from shoal._core.protocol.messages import (
     LeaseRecord,
     LeaseRequestRecord,
     NodeReport,
+    ProcessReport,
     QueryNode,
     StatePart,
     StateQuery,
@@ -25,6 +29,9 @@ from shoal._core.store.catalog import Catalog
 
 GetUtilization = Callable[[Callable[[bytes, float], None], float], None]
 """Like `UtilizationCache.get`."""
+
+ReadRunningCalls = Callable[[str], list[tuple[TaskId, float]] | None]
+"""Takes a worker's name. Finds out without its help which calls it runs, if that can be done."""
 
 
 def no_utilization(then: Callable[[bytes, float], None], timeout_s: float) -> None:
@@ -47,6 +54,7 @@ class NodeReporter:
         clock: Clock,
         questions: Questions,
         get_utilization: GetUtilization,
+        read_running_calls: ReadRunningCalls,
     ) -> None:
         self._cluster = cluster
         self._leases = leases
@@ -58,6 +66,7 @@ class NodeReporter:
         self._clock = clock
         self._questions = questions
         self._get_utilization = get_utilization
+        self._read_running_calls = read_running_calls
 
     def on_query_node(self, peer: str, message: QueryNode) -> None:
         here, deadline = self._cluster.here, self._clock.now() + MEASURING_TIMEOUT_S
@@ -65,6 +74,7 @@ class NodeReporter:
 
         def add_processes(processes: dict[str, bytes], silent: list[str]) -> None:
             report.processes, report.silent_processes = processes, silent
+            self._answer_for_silent_workers(report)
             if StatePart.UTILIZATION in message.query.parts and not here.is_guest:
                 self._get_utilization(add_utilization, max(0.0, deadline - self._clock.now()))
             else:
@@ -88,6 +98,13 @@ class NodeReporter:
         local = self._cluster.local_processes
         query_processes(self._questions, self._clock, local, message.query, add_processes)
 
+    def _answer_for_silent_workers(self, report: NodeReport) -> None:
+        """They still count as silent, since what they own is missing."""
+        for address in report.silent_processes:
+            if (calls := self._read_running_calls(name_of(address))) is not None:
+                known = ProcessReport(self._workers.pid_of(name_of(address)), running=calls)
+                report.processes[address] = msgspec.msgpack.encode(known)
+
     def _add_own_parts(self, report: NodeReport, query: StateQuery) -> None:
         report.pauses = self._workers.pauses()
         if StatePart.LEASES in query.parts:
@@ -96,6 +113,8 @@ class NodeReporter:
             report.lease_requests = self._describe_queue()
         if StatePart.WORKERS in query.parts:
             report.workers = self._workers.records()
+        elif silent := set(map(name_of, report.silent_processes)):  # So that they can be named.
+            report.workers = [each for each in self._workers.records() if each.name in silent]
         if StatePart.OBJECTS in query.parts:
             report.blobs = self._catalog.describe()
 

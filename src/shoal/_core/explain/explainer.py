@@ -186,7 +186,8 @@ class Explainer:
         if call.stage is TaskStage.SENT:
             report = self._snapshot.waits.get(call.worker)
             running = dict(report.running) if report else {}
-            if call.task_id in running or (call.is_first and not running):
+            begun = set(running) or self._snapshot.running_calls.get(call.worker, set())
+            if call.task_id in begun or (call.is_first and not begun):
                 awaited = self._awaited_by(call.task_id, call.worker)
                 return _not_waiting(call, "running", CallRunning(node_key_of(call.worker), awaited))
             names = tuple(dict.fromkeys(running.values()))

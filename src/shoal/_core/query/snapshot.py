@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple
 
+from shoal._core.ids import TaskId
 from shoal._core.protocol.messages import (
     AccountList,
     ActorRecord,
@@ -70,6 +71,7 @@ class ClusterSnapshot:
         self.pauses: dict[str, list[Pause]] = {}  # At breakpoints, by node id.
         # From the drivers and workers.
         self.waits: dict[str, WaitReport] = {}  # By address.
+        self.running_calls: dict[str, set[TaskId]] = {}  # Also of some silent workers.
         self.tasks: dict[bytes, TaskInfo] = {}  # By id.
         self.backlog: list[TaskInfo] = []  # One entry for each kind of waiting task.
         # Who did not answer in time: the control service, nodes by id, and processes by address.
@@ -104,6 +106,7 @@ class ClusterSnapshot:
                 self.leases += [LeaseOnNode(node.view, lease) for lease in node.leases]
                 self.lease_requests += node.lease_requests
         for address, process in report.decode_processes().items():
+            self.running_calls[address] = {task for task, _ in process.running}
             if (waits := process.waits) is not None:
                 self.waits[address] = waits
                 self.backlog += waits.backlog

@@ -73,7 +73,7 @@ class MemoryDumper:
         if worker := self._workers.pid_and_gate(name_of(process)):
             pid, gate = worker
             with contextlib.suppress(OSError):
-                if numbers := os.pread(gate, _LONGEST_LANDMARKS, 0).split():
+                if numbers := os.pread(gate, _LONGEST_LANDMARKS, 0).rstrip(b"\0").split():
                     return pid, Landmarks(*map(int, numbers))
         return None
 

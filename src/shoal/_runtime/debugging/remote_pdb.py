@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import FrameType, TracebackType
 from typing import Any, Protocol
 
@@ -34,6 +35,9 @@ class Terminal(Protocol):
     def write(self, text: str) -> int: ...
 
     def flush(self) -> None: ...
+
+    def showing_prints(self) -> AbstractContextManager[None]:
+        """Meanwhile, what this thread prints is written here."""
 
     def read_command(self) -> str | None:
         """Waits for a line. None if the call is cancelled."""
@@ -175,6 +179,10 @@ class RemotePdb(pdb.Pdb):
 
     def precmd(self, line: str) -> str:
         return "continue" if self._terminal.is_cancelled else super().precmd(line)
+
+    def onecmd(self, line: str) -> bool:
+        with self._terminal.showing_prints():
+            return super().onecmd(line)
 
     def default(self, line: str) -> None:
         """Before Python 3.13, `where` and `up` would undo an assignment to a local variable."""

@@ -13,6 +13,7 @@ from shoal._core.control.records import Records
 from shoal._core.control.service import ControlService
 from shoal._core.control.settings import ControlSettings
 from shoal._core.events.recorder import EventSink
+from shoal._core.ids import TaskId
 from shoal._core.protocol.addresses import CONTROL, name_of, node_key_of
 from shoal._core.protocol.messages import (
     NodeInfo,
@@ -22,6 +23,7 @@ from shoal._core.protocol.messages import (
 from shoal._core.protocol.questions import Questions
 from shoal._core.protocol.versions import OWN_VERSIONS
 from shoal._core.scheduling.resources import CPU, STORE, UNIT
+from shoal._runtime.debugging.call_table import read_call_table
 from shoal._runtime.linux.memory import private_memory_exceeds
 from shoal._runtime.net.endpoint import Endpoint
 from shoal._runtime.net.loop import EventLoop
@@ -106,6 +108,7 @@ class RunningAgent:
             is_worker_large=self._is_worker_large,
             log_event=log_event,
             get_utilization=self._get_utilization,
+            read_running_calls=self._read_running_calls,
         )
         self._memory_monitor: MemoryMonitor | None = None
         if config.memory_threshold < 1:
@@ -155,6 +158,10 @@ class RunningAgent:
                 self._config, self._loop, self._site, self.agent.cluster, self._processes
             )
         self._utilization.get(then, timeout_s)
+
+    def _read_running_calls(self, name: str) -> list[tuple[TaskId, float]] | None:
+        _, gate_fd = self._processes.pid_and_gate(name) or (0, -1)
+        return read_call_table(gate_fd) if gate_fd >= 0 else None
 
     def _is_worker_large(self, name: str) -> bool:
         pids = [pid for pid, worker in self._processes.pids().items() if worker == name]

@@ -23,6 +23,7 @@ from shoal._core.worker.machine import WorkerMachine
 from shoal._core.worker.states import ServingState
 from shoal._runtime.client.context import concurrent_call
 from shoal._runtime.client.shell import OwnerShell
+from shoal._runtime.debugging.call_table import CallTable
 from shoal._runtime.worker.actor import ActorInstance
 from shoal._runtime.worker.arguments import load_arguments
 from shoal._runtime.worker.cleanup import CallThread
@@ -52,6 +53,7 @@ class CoroutineRunner:
         results: Results,
         exit: Exit,
         clean_context: CleanContext,
+        call_table: CallTable,
     ) -> None:
         self._shell = shell
         self._reactor = shell.reactor
@@ -60,6 +62,7 @@ class CoroutineRunner:
         self._results = results
         self._exit = exit
         self._clean_context = clean_context
+        self._call_table = call_table
         self._loops = {name: new_event_loop() for name in worker.running.groups}
         self._arrived: dict[str, deque[Invocation]] = {name: deque() for name in self._loops}
         self._tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.
@@ -166,6 +169,7 @@ class CoroutineRunner:
         concurrent_call.set(call)
         call.coroutine = weakref.ref(task)
         began = call.began = time.time()
+        row = self._call_table.add(call.number, call.caller)
         values: list[Value] = []
         try:
             call.listen(_canceller(loop, task, call))
@@ -195,6 +199,8 @@ class CoroutineRunner:
                 self._stop(SystemExit(0))
                 return
             outcome = self._results.succeeded(call, values, began)
+        finally:
+            self._call_table.remove(row)
         self._tasks.discard(task)
         self._reactor.step(self._worker.finish, call, *outcome)
 

@@ -4,8 +4,11 @@ import bdb
 import io
 import linecache
 import os
+import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from traceback import walk_tb
 from types import FrameType, TracebackType
 
@@ -19,6 +22,7 @@ from shoal._runtime.client.shell import OwnerShell
 from shoal._runtime.debugging.frames import outwards
 from shoal._runtime.debugging.remote_pdb import RemotePdb, debugger_of, program_frames
 from shoal._runtime.debugging.sampling import encodable
+from shoal._runtime.worker.printing import diverting_prints
 from shoal.exceptions import RayError
 
 _SOURCE_TIMEOUT_S = 2.0
@@ -74,6 +78,7 @@ class SessionTerminal(io.TextIOBase):
         self._sessions = sessions
         self._error_name = type(error).__name__ if error else ""
         self._open_line = ""
+        self._thread: int | None = threading.get_ident()  # Until the session ends.
         self._lacking_source: set[str] = set()
         call = shell.current_call()
         # A thread or a coroutine may outlive the call that started it.
@@ -93,13 +98,21 @@ class SessionTerminal(io.TextIOBase):
         return self._call is not None and self._call.ticket != 0
 
     def write(self, text: str) -> int:
-        # While a command runs, this is `sys.stdout`, to which a thread may print inside a step.
+        # While a statement runs, pdb makes this the `sys.stdout` of all threads.
+        if threading.get_ident() != self._thread and sys.__stdout__ is not None:
+            return sys.__stdout__.write(text)
+        return self._add_output(text)
+
+    def _add_output(self, text: str) -> int:
         if self._reactor.is_mid_step:
             self._sessions.write(self._session, encodable(text))
         else:
             self._reactor.step(self._sessions.write, self._session, encodable(text))
         self._open_line = (self._open_line + text).rpartition("\n")[2]
         return len(text)
+
+    def showing_prints(self) -> AbstractContextManager[None]:
+        return diverting_prints(self._add_output)
 
     def read_command(self) -> str | None:
         session = self._session
@@ -147,4 +160,5 @@ class SessionTerminal(io.TextIOBase):
         self._reactor.step(self._sessions.resume, self._session)
 
     def end(self, status: DebugStatus) -> None:
+        self._thread = None
         self._reactor.step(self._sessions.end, self._session, status)

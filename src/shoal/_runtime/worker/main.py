@@ -18,6 +18,7 @@ from shoal._runtime.client.context import InheritedOptions
 from shoal._runtime.client.import_reports import ImportReporter
 from shoal._runtime.client.process_report import ProcessReporter
 from shoal._runtime.client.shell import OwnerShell
+from shoal._runtime.debugging.call_table import CallTable
 from shoal._runtime.environments.description import run_setup_hook
 from shoal._runtime.limits import shortage_in
 from shoal._runtime.linux.shared_word import shared_word
@@ -47,7 +48,7 @@ def run_worker(
         client = Client(shell, InheritedOptions(setup.environment))
         check_function = preloaded.check_imports_of if preloaded else None
         gate = WorkerGate(shared_word(gate_fd))
-        runner = MainRunner(shell, client, gate, devices, check_function)
+        runner = MainRunner(shell, client, gate, CallTable(gate_fd), devices, check_function)
         shell.endpoint.router.add(ProcessReporter(shell))
         serve_children(shell, client)
         shell.start(runner.role)

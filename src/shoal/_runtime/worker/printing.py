@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from shoal._core.ids import NO_TASK, TaskId, creation_task_id
 from shoal._core.protocol.messages import KeepLastLines, Output, Printed
@@ -19,6 +19,25 @@ from shoal.exceptions import RayError
 
 _LONGEST_PIECE = 2**16
 _TASKS_REMEMBERED = 1000
+
+
+class _Diversion(threading.local):
+    """Where a thread's prints go instead, if anywhere."""
+
+    write: Callable[[str], object] | None = None
+
+
+_diversion = _Diversion()
+
+
+@contextlib.contextmanager
+def diverting_prints(write: Callable[[str], object]) -> Iterator[None]:
+    """Only this thread's, on both streams, and also those of log handlers that hold a stream."""
+    earlier, _diversion.write = _diversion.write, write
+    try:
+        yield
+    finally:
+        _diversion.write = earlier
 
 
 class _Forwarder(io.RawIOBase):
@@ -36,6 +55,7 @@ class _Forwarder(io.RawIOBase):
 
     def _reset(self) -> None:
         """In a forked child, the unfinished line and the lock's holder are the parent's."""
+        _diversion.write = None
         self._partial = b""
         self._lock = threading.RLock()
 
@@ -46,6 +66,9 @@ class _Forwarder(io.RawIOBase):
         return self._fd
 
     def write(self, data: bytes) -> int:  # type: ignore[override]
+        if _diversion.write is not None:
+            _diversion.write(str(data, "utf-8", "replace"))
+            return len(data)
         with self._lock:
             text = self._partial + data
             end = text.rfind(b"\n") + 1 if len(text) < _LONGEST_PIECE else _boundary(text)

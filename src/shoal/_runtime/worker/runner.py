@@ -18,6 +18,7 @@ from shoal._core.worker.machine import WorkerMachine
 from shoal._core.worker.states import ServingState
 from shoal._runtime.client.client import Client
 from shoal._runtime.client.shell import OwnerShell
+from shoal._runtime.debugging.call_table import CallTable
 from shoal._runtime.linux.this_process import set_title
 from shoal._runtime.worker.actor import ActorInstance
 from shoal._runtime.worker.breakpoints import Breakpoints
@@ -46,11 +47,13 @@ class MainRunner:
         shell: OwnerShell,
         client: Client,
         gate: WorkerGate,
+        call_table: CallTable,
         devices: VisibleDevices,
         check_function: Callable[[object], None] | None,
     ) -> None:
         endpoint = shell.endpoint
         self._shell = shell
+        self._call_table = call_table
         self._worker = worker = WorkerMachine(
             owner=shell.owner,
             outbox=endpoint.outbox,
@@ -78,6 +81,7 @@ class MainRunner:
             results=self._results,
             interrupts=self._interrupts,
             clean_context=self._clean_context,
+            call_table=call_table,
             check_function=check_function,
         )
         self._coroutines: CoroutineRunner | None = None  # Made if it becomes an async actor.
@@ -142,6 +146,8 @@ class MainRunner:
                 self.exit.leave()
             if worker.creation is not None and role.info is None:
                 self._become_actor(worker.creation)
+                if worker.running.groups:
+                    run = self._threads.run_listed
             call = reactor.step(worker.next_call) if worker.queue else None
             while call is not None:
                 caller = call.caller
@@ -167,6 +173,8 @@ class MainRunner:
         """For an async actor, this never returns."""
         self.role.become_actor(creation)
         set_title(creation.info.class_name)
+        if self._worker.running.groups:  # One more call may run in the system's group.
+            self._call_table.open(sum(creation.actor_spec.concurrency_limits.values()) + 1)
         if creation.actor_spec.is_async:
             from shoal._runtime.worker.coroutines import CoroutineRunner
 
@@ -177,6 +185,7 @@ class MainRunner:
                 results=self._results,
                 exit=self.exit,
                 clean_context=self._clean_context,
+                call_table=self._call_table,
             )
             self._coroutines.serve(creation)
         with self._actor.constructing(creation) as (cls, args, kwargs):

@@ -14,6 +14,7 @@ from shoal._core.worker.invocations import Invocation
 from shoal._core.worker.machine import WorkerMachine
 from shoal._runtime.client.context import concurrent_call
 from shoal._runtime.client.shell import OwnerShell
+from shoal._runtime.debugging.call_table import CallTable
 from shoal._runtime.limits import RETRY_S
 from shoal._runtime.net.shortages import warn_of_shortage
 from shoal._runtime.worker.actor import ActorInstance
@@ -40,6 +41,7 @@ class ThreadRunner:
         results: Results,
         interrupts: Interrupts,
         clean_context: CleanContext,
+        call_table: CallTable,
         check_function: Callable[[object], None] | None,
     ) -> None:
         """A warm worker has a `check_function`, which is given each task's function once."""
@@ -52,6 +54,7 @@ class ThreadRunner:
         self._results = results
         self._interrupts = interrupts
         self._clean_context = clean_context
+        self._call_table = call_table
         self._check_function = check_function
         self._main_thread = threading.get_ident()
         self._idle_threads: list[_Inbox] = []
@@ -97,6 +100,14 @@ class ThreadRunner:
             return self._results.failed(call, error, values, began)
         return self._results.succeeded(call, values, began)
 
+    def run_listed(self, call: Invocation, on_main_thread: bool) -> Outcome:
+        """For a concurrent actor, whose callers cannot tell which of their calls it is running."""
+        row = self._call_table.add(call.number, call.caller)
+        try:
+            return self.run(call, on_main_thread)
+        finally:
+            self._call_table.remove(row)
+
     def start(self, call: Invocation) -> None:
         """Runs a call in an idle thread, or in a new one. Call it inside a step."""
         if self._idle_threads:
@@ -121,7 +132,7 @@ class ThreadRunner:
 
         def run(call: Invocation) -> None:
             concurrent_call.set(call)
-            self._reactor.step(finish, call, self.run(call, on_main_thread=False))
+            self._reactor.step(finish, call, self.run_listed(call, on_main_thread=False))
 
         while True:
             self._clean_context.copy().run(run, inbox.get())

@@ -22,9 +22,11 @@ from shoal._core.protocol.messages import (
 )
 from shoal._core.protocol.questions import Ask
 from shoal._state.reader import StateReader, connect
-from shoal._state.stack_targets import class_names, means_id, means_task
+from shoal._state.stack_targets import class_names, function_names, means_id, means_task
 from shoal._support.durations import format_duration
 from shoal._tools.cli.columns import columns, escape_controls
+from shoal._tools.cli.prompt import InterruptedPromptError, read_line
+from shoal.exceptions import RayError
 
 _NOTHING_PAUSED = "Nothing is paused at a breakpoint."
 _SILENT = (
@@ -102,9 +104,13 @@ class _Debugger:
             lines, newline, prompt = output.text.rpartition("\n")
             click.echo(lines + newline, nl=False)
             try:
-                line = _read_line(prompt)
+                line = read_line(prompt, unless=self._has_ended)
             except EOFError:
                 return self._detach()
+            except InterruptedPromptError:
+                click.echo()
+                action = DebugAction.WAIT
+                continue
             action, has_interrupted = DebugAction.INPUT, False
 
     def _send(self, action: DebugAction, line: str = "") -> DebugOutput:
@@ -118,18 +124,18 @@ class _Debugger:
         self._is_silent = output.is_silent
         return output
 
+    def _has_ended(self) -> bool:
+        """Asked by another thread, while the user is at the prompt."""
+        worker, session = self._pause.worker, self._pause.session
+        question = DebugCommand(worker, session, self._name, DebugAction.WAIT, self._received)
+        try:
+            return self._ask(question).status in _ENDINGS
+        except (OSError, RayError):  # The session outlasts a restart of the head.
+            return False
+
     def _detach(self) -> DebugStatus:
         click.echo()
         return self._send(DebugAction.DETACH).status
-
-
-def _read_line(prompt: str) -> str:
-    """As in a shell, Ctrl-C discards what has been typed."""
-    while True:
-        try:
-            return input(prompt).encode(errors="replace").decode()
-        except KeyboardInterrupt:
-            click.echo()
 
 
 def _choose(ask: Ask, subject: str | None) -> Pause | None:
@@ -167,6 +173,7 @@ def _find_pauses(cluster: StateReader, subject: str | None) -> list[Pause]:
 
 def _means(cluster: StateReader, text: str, pause: Pause) -> bool:
     names = [pause.title, pause.title.rpartition(".")[2], str(pause.pid)]
+    names += function_names(pause.frame)
     if actor := cluster.actors.get(pause.actor_id):
         names += filter(None, [actor.info.name, *class_names(actor)])
     return text in names or means_task(text, pause.task) or means_id(text, pause.actor_id.hex())

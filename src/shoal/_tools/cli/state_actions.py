@@ -220,7 +220,7 @@ def _list_cell(name: str, row: Any) -> str:
     elif name == "state" and row.get("outcome") not in (None, value):
         value = f"{value} ({row.get('outcome').lower()})"
     elif name == "duration_s" and value is not None:
-        value = f"{value:.3f}"
+        value = f"~{value:.3f}" if row.get("is_estimate") else f"{value:.3f}"
     return _cell(name, value)
 
 

@@ -37,6 +37,8 @@ def measure(cluster: StateReader) -> Row:
     ended = ended_totals(cluster)
     running = sum(len(each.running) for each in processes.values())
     unfinished = sum(each.pending_count for each in processes.values())
+    # As in the lists, a worker that does not answer counts as being in a call.
+    running += min(len(cluster.silent_processes - processes.keys()), max(0, unfinished - running))
     # Without a node's or a driver's answer, a dip in the chart would be untrue.
     is_known = not cluster.silent_nodes and not any(
         name_of(address) in cluster.jobs_by_driver for address in cluster.silent_processes

@@ -125,6 +125,7 @@ class TaskState(StateSchema):
     exception_type: str | None = _detail(filterable=True)
     error_summary: str | None = _detail()
     duration_s: float | None = _detail()
+    is_estimate: bool | None = _detail()  # Its worker has not said if and when it began.
     is_internal: bool | None = _detail(filterable=True)
     is_debugger_paused: bool | None = _detail(filterable=True)
     # Ray has these fields too. Here they are always None.

@@ -164,7 +164,7 @@ class NodeReport(Part):
 
     node_id: str
     processes: dict[str, bytes] = {}  # Encoded `ProcessReport`s, by address.
-    silent_processes: list[str] = []
+    silent_processes: list[str] = []  # The agent may report the running calls of these.
     pauses: list[Pause] = []  # Whatever was asked for.
     # LEASES
     view: NodeView | None = None

@@ -21,8 +21,7 @@ _MOST_FUNCTIONS = 100
 
 
 def task_record(attempt: Attempt, cluster: StateReader) -> Row:
-    record = _query.TASKS.record(TaskRow(attempt, cluster)).asdict()
-    return record | {"is_estimate": attempt.is_estimate}
+    return _query.TASKS.record(TaskRow(attempt, cluster)).asdict()
 
 
 def tasks(cluster: StateReader, query: Query) -> Row:
