@@ -378,6 +378,16 @@ def test_runs_that_were_lost_with_a_node_say_that_they_may_not_have_run():
     assert all("not known whether its command ran" in failed[name] for name in never_began)
 
 
+def test_an_array_that_lost_a_node_ends_with_its_last_run():
+    lab = Lab({"CPU": 0}, {"CPU": 1})
+    lab.submit("runs", 20.0, shape=shape(CPU=1), array=array(2))
+    lab.world.run_for(2)
+    lab.cluster.kill_node(lab.break_node(lab.starts("runs_0")[0]))
+    lab.cluster.add_node({"CPU": 1, **STORE})
+    whole, last = lab.ended("runs").progress, lab.ended("runs_1").progress
+    assert whole.ended_at == pytest.approx(last.ended_at, abs=0.1)
+
+
 def test_a_lost_job_that_has_run_for_a_while_is_known_to_have_begun():
     lab = Lab({"CPU": 0}, {"CPU": 1})
     lab.submit("job", shape=shape(CPU=1))

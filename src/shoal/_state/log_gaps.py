@@ -113,7 +113,7 @@ class GapFinder:
         missing = f"What was printed there after {format_time(logs.complete_until)} may be missing."
         return {
             NodeLogState.LOST: f"{node} died. {missing}",
-            NodeLogState.UNHEARD: f"{node} has sent nothing since the head stopped. {missing}",
+            NodeLogState.UNHEARD: f"{node} has sent nothing since the head was last up. {missing}",
             NodeLogState.NOT_KEPT: f"{node} ran an older release, which did not keep its logs.",
         }.get(logs.state, "")
 

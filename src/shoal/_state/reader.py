@@ -63,6 +63,13 @@ def connect(address: str | None, timeout_s: float = 30) -> Ask:
     return ask
 
 
+def silent_head_error(address: str, timeout_s: float) -> TimeoutError:
+    return TimeoutError(
+        f"The head at {address} did not answer in {timeout_s:g} s. It may be down, frozen or cut "
+        "off. If it has a state folder, `shoal list events --state-dir FOLDER` reads that."
+    )
+
+
 class StateReader:
     """Asks for each table when it is first needed, and keeps it. Make a new one for fresh data."""
 

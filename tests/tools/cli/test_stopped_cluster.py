@@ -3,12 +3,15 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 from cluster_tools import Machine
-from support import eventually
+from support import eventually, is_running
 
+from shoal._tools.cli import status
 from shoal.job_submission import JobSubmissionClient
+from shoal.util.state import list_nodes
 
 # Its exit hook keeps its node from ending as early as the head would.
 SLOW_ACTOR = """
@@ -21,6 +24,14 @@ class Slow:
         atexit.register(time.sleep, 1.5)
 
 ray.get(Slow.remote().__ray_ready__.remote())
+"""
+
+CLUSTER_FILE = """
+max_workers: 1
+head_node_type: head
+available_node_types:
+  head: {resources: {CPU: 0}}
+  base: {resources: {CPU: 1}, min_workers: 1, max_workers: 1}
 """
 
 
@@ -90,3 +101,50 @@ def test_no_job_is_unknown_after_a_clean_stop(evening):
     assert jobs["array"]["run_counts"] == {"PENDING": 2, "FAILED": 1}
     assert len(evening.read("job", "list", "--status=pending")) == 2
     assert evening.read("job", "list", "--status=running") == []
+
+
+def test_a_node_that_ended_while_the_head_was_away_is_not_dated_at_the_restart(
+    tmp_path, monkeypatch
+):
+    state = f"--state-dir={tmp_path / 'state'}"
+    with Machine(tmp_path / "tmp") as machine:
+        monkeypatch.setenv("SHOAL_TMPDIR", str(machine.folder))
+        address = machine.start_head(state)
+        (head,) = machine.pids()
+        machine.join(address, "--node-name=far")
+        (far,) = set(machine.pids()) - {head}
+        os.kill(head, signal.SIGINT)
+        eventually(lambda: not is_running(head))
+        os.kill(far, signal.SIGKILL)
+        killed_at = time.time()
+        machine.start_head(state, f"--port={address.rpartition(':')[2]}")
+        filters = [("node_name", "=", "far"), ("state", "=", "DEAD")]
+        (node,) = eventually(lambda: list_nodes(filters=filters, detail=True))
+    assert node.end_time_ms <= killed_at * 1000 and "last known to be up" in node.state_message
+
+
+def test_status_says_in_plain_words_that_the_head_does_not_answer(tmp_path, monkeypatch):
+    with Machine(tmp_path / "tmp") as machine:
+        monkeypatch.setenv("SHOAL_TMPDIR", str(machine.folder))
+        monkeypatch.setattr(status, "_TIMEOUT_S", 0.2)
+        address = machine.start_head(f"--state-dir={tmp_path / 'state'}")
+        (head,) = machine.pids()
+        machine.join(address)
+        os.kill(head, signal.SIGKILL)
+        eventually(lambda: not is_running(head))
+        with pytest.raises(TimeoutError, match=f"The head at {address} did not answer"):
+            status.show_status(None, verbose=False, as_json=False)
+
+
+def test_the_autoscaler_replaces_no_node_that_is_stopped_with_its_head(tmp_path):
+    file = tmp_path / "cluster.yaml"
+    file.write_text(CLUSTER_FILE)
+    with Machine(tmp_path / "tmp") as machine:
+        state = f"--state-dir={tmp_path / 'state'}"
+        address = machine.start_head(state, f"--autoscaling-config={file}")
+        machine.join(address, "--resources=slow=1")
+        machine.python(SLOW_ACTOR, address)
+        eventually(lambda: len(machine.pids()) == 3)
+        machine.shoal("stop")
+        assert machine.pids() == []
+        assert machine.shoal("list", "events", state).count("INSTANCE_LAUNCHED") == 1

@@ -112,6 +112,7 @@ class _Node:
         self._endpoints: list[Endpoint] = []  # The agent's is the last.
         self._agent: Agent | None = None  # Once it has joined.
         self._exit_reason: NodeExitReason | None = None
+        self._stop_autoscaling: Callable[[], None] = lambda: None
 
     def run(self, fork_server: Daemon) -> int:
         """Returns the exit status, unless the node rejoins."""
@@ -174,7 +175,9 @@ class _Node:
         if config.cluster_file:
             from shoal._runtime.node.head.autoscaler_supervisor import AutoscalerSupervisor
 
-            self._cleanup.callback(AutoscalerSupervisor(config, site, self._loop).close)
+            autoscaler = AutoscalerSupervisor(config, site, self._loop)
+            self._cleanup.callback(autoscaler.close)
+            self._stop_autoscaling = autoscaler.begin_closing
         node_file = self._node_file(site, endpoint.address)
         while_joining.close()
         self._cleanup.enter_context(publish_node_file(node_file))
@@ -336,6 +339,8 @@ class _Node:
         self._loop.waker.wake()
 
     def _leave(self, agent: Agent, reason: NodeExitReason) -> None:
+        if self._config.state_dir:  # Or it would replace the nodes that stop with the head.
+            self._stop_autoscaling()
         # An expelled node's workers get no time to clean up: its actors may be running elsewhere.
         if reason not in _EXPELLED:
             self._end_workers(agent)

@@ -219,6 +219,8 @@ def _list_cell(name: str, row: Any) -> str:
         value = f"{value} (paused)"
     elif name == "state" and row.get("outcome") not in (None, value):
         value = f"{value} ({row.get('outcome').lower()})"
+    elif name == "pid":
+        value = value or None  # Ray's records have 0 for one that is not known.
     elif name == "duration_s" and value is not None:
         value = f"~{value:.3f}" if row.get("is_estimate") else f"{value:.3f}"
     return _cell(name, value)

@@ -9,7 +9,7 @@ import click
 from shoal._api.lifecycle import existing_client, init
 from shoal._core.protocol.messages import GroupState
 from shoal._state.node_details import NodeDetails, total_reserved
-from shoal._state.reader import Row, StateReader
+from shoal._state.reader import Row, StateReader, silent_head_error
 from shoal._tools.cli.scaling_status import scaling_status
 from shoal._tools.cli.status_text import status_lines
 
@@ -19,7 +19,10 @@ _TIMEOUT_S = 30.0
 def show_status(address: str | None, verbose: bool, as_json: bool) -> None:
     with init(address or "auto", _is_listed=False) as context:
         cluster = StateReader(partial(existing_client().ask, timeout_s=_TIMEOUT_S))
-        status = {"address": context["address"], **_read_status(cluster)}
+        try:
+            status = {"address": context["address"], **_read_status(cluster)}
+        except TimeoutError:
+            raise silent_head_error(context["address"], _TIMEOUT_S) from None
     if as_json:
         click.echo(json.dumps(status, indent=2))
     else:

@@ -213,6 +213,7 @@ class NodeManager:
         self.heartbeats.note_ended(node_key_from_id(message.node_id))
 
     def on_node_leaving(self, peer: str, message: NodeLeaving) -> None:
+        self._nodes.note_seen(node_key_of(peer))
         self._declare_dead(node_key_of(peer), message.reason, message.is_intended)
 
     def on_list_nodes(self, peer: str, message: ListNodes) -> None:
@@ -244,6 +245,7 @@ class NodeManager:
         node_key, record = node_key_of(peer), self._node_of_agent(peer)
         if record is None:
             return
+        self._nodes.note_seen(node_key)
         self.heartbeats.hear(node_key)
         if node_key in self._incompatible:
             return

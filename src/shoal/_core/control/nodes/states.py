@@ -48,11 +48,16 @@ class NodeTable:
         self.by_key: dict[str, NodeRecord] = {}  # The same, by node key.
         self.restored: set[str] = set()
         self.dead: dict[str, NodeRecord] = {}
+        self._last_seen_earlier: set[str] = set()  # Keys of those that this head has never seen.
+        if earlier_head is not None and earlier_head.node_id != head_id:
+            self._last_seen_earlier.add(node_key_from_id(earlier_head.node_id))
         self._clock = clock
         self._records = records
         for node_id, record in records.restore("node", NodeRecord).items():
             if record.is_alive:
                 self._file(record, NodeState.RESTORED)
+                if earlier_head is not None and earlier_head.node_id != head_id:
+                    self._last_seen_earlier.add(node_key_from_id(node_id))
             else:
                 self.dead[node_id] = record
 
@@ -78,10 +83,10 @@ class NodeTable:
     def end_time_of(self, address: str, began_at: float) -> float:
         """When a process that is now found dead has ended.
 
-        For one on an earlier head, that is when the head was last up, which may be long ago.
+        If only an earlier head has seen its node, that is when that head was last up.
         """
         head = self._earlier_head
-        if head is not None and self._was_on_earlier_head(address):
+        if head is not None and node_key_of(address) in self._last_seen_earlier:
             return max(began_at, head.seen_at)
         return self._clock.date()
 
@@ -116,7 +121,12 @@ class NodeTable:
         """Why a node is dead, or nothing if it is not known to be."""
         return self.dead[node_id].death if node_id in self.dead else ""
 
+    def note_seen(self, node_key: str) -> None:
+        """This head has heard from the node."""
+        self._last_seen_earlier.discard(node_key)
+
     def register(self, view: NodeView, info: NodeInfo) -> NodeRecord:
+        self.note_seen(node_key_of(view.address))
         earlier = self.alive.get(view.node_id)
         began_at = self._clock.date() if earlier is None else earlier.began_at
         record = NodeRecord(view, info, began_at=began_at)
@@ -126,7 +136,7 @@ class NodeTable:
     def declare_dead(self, record: NodeRecord, reason: str, has_left: bool = False) -> None:
         record.death, record.has_left = reason, has_left
         record.ended_at = self.end_time_of(record.view.address, record.began_at)
-        if self._was_on_earlier_head(record.view.address):
+        if node_key_of(record.view.address) in self._last_seen_earlier:
             last_up = format_time(record.ended_at)
             record.death += f" It was last known to be up at {last_up}, which counts as its end."
         self._transition(record, NodeState.DEAD)
@@ -141,12 +151,6 @@ class NodeTable:
     def check(self) -> None:
         assert len(self.alive) == len(self.by_key)
         assert all(node_id in self.alive for node_id in self.restored)
-
-    def _was_on_earlier_head(self, address: str) -> bool:
-        head = self._earlier_head
-        if head is None or head.node_id == self.head_id:
-            return False
-        return node_key_of(address) == node_key_from_id(head.node_id)
 
     def _transition(self, record: NodeRecord, state: NodeState) -> None:
         old = self.state_of(record.view.node_id)

@@ -359,7 +359,10 @@ class JobLifecycle:
             self._end(job, outcome)
 
     def _end(self, job: SubmittedJob, outcome: SubmissionOutcome, ago_s: float = 0.0) -> None:
-        if outcome.is_node_lost and (node := self._nodes.dead.get(job.progress.node_id)):
+        if outcome.is_node_lost and job.runs is not None:  # Other runs may have gone on for long.
+            ends = [run.progress.ended_at or 0.0 for run in job.runs.by_index.values()]
+            ago_s = 0.0 if job.runs.unrecorded_count else self._clock.date() - max(ends)
+        elif outcome.is_node_lost and (node := self._nodes.dead.get(job.progress.node_id)):
             # A head that went down is found dead only when the next one starts.
             ago_s = self._clock.date() - max(node.ended_at, job.progress.began_at or 0.0)
         self._table.end(job, outcome, ago_s)

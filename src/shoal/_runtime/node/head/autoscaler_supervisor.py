@@ -38,12 +38,20 @@ class AutoscalerSupervisor:
             AutoscalerSetup(site, config.state_dir, config.started_by)
         )
         self._loop = loop
+        self._is_closing = False
         self._spawn()
 
-    def close(self) -> None:
-        """Tells the autoscaler to end, and gives it time to terminate the workers."""
-        if self._process.channel.fileno() >= 0:
+    def begin_closing(self) -> None:
+        """Tells the autoscaler to end, without waiting for that."""
+        if not self._is_closing and self._process.channel.fileno() >= 0:
+            self._loop.unwatch(self._process.channel.fileno())
             self._process.channel.shutdown(socket.SHUT_WR)
+        self._is_closing = True
+
+    def close(self) -> None:
+        """Gives the autoscaler time to terminate the workers."""
+        self.begin_closing()
+        if self._process.channel.fileno() >= 0:
             select.select([self._process.channel], [], [], _SHUTDOWN_TIMEOUT_S)
             self._process.kill()
 
@@ -62,6 +70,8 @@ class AutoscalerSupervisor:
         )
 
     def _restart(self) -> None:
+        if self._is_closing:
+            return
         try:
             self._spawn()
         except OSError as error:  # Out of descriptors or processes.
