@@ -63,6 +63,13 @@ def connect(address: str | None, timeout_s: float = 30) -> Ask:
     return ask
 
 
+def silent_head_error(address: str, timeout_s: float) -> TimeoutError:
+    return TimeoutError(
+        f"The head at {address} did not answer in {timeout_s:g} s. It may be down, frozen or cut "
+        "off. If it has a state folder, `shoal list events --state-dir FOLDER` reads that."
+    )
+
+
 class StateReader:
     """Asks for each table when it is first needed, and keeps it. Make a new one for fresh data."""
 
@@ -184,6 +191,11 @@ class StateReader:
             numbers = {attempt.number for attempt in live}
             known = {(a.owner, a.number, a.attempt) for a in ended if a.number in numbers}
             live = [a for a in live if (a.owner, a.number, a.attempt) not in known]
+        if in_doubt := sum(attempt.may_be_running for attempt in live):
+            self.notices.append(
+                f"Of the calls that are listed as waiting, {in_doubt:,} may be running: they are "
+                "at actors that did not answer."
+            )
         if with_preempted:
             ended = history
         creations = [creation_of(actor) for actor in self.actors.values()]
