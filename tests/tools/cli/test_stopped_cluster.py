@@ -148,3 +148,17 @@ def test_the_autoscaler_replaces_no_node_that_is_stopped_with_its_head(tmp_path)
         machine.shoal("stop")
         assert machine.pids() == []
         assert machine.shoal("list", "events", state).count("INSTANCE_LAUNCHED") == 1
+
+
+def test_no_job_is_unknown_after_down(tmp_path):
+    file, state = tmp_path / "cluster.yaml", f"--state-dir={tmp_path / 'state'}"
+    file.write_text(f"{CLUSTER_FILE}provider: {{type: local, port: 0, directory: {tmp_path}}}")
+    with Machine(tmp_path / "tmp") as machine:
+        machine.shoal("up", str(file))
+        submit = ["job", "submit", "--no-wait", "--submission-id=long", "--entrypoint-num-cpus=1"]
+        machine.shoal(*submit, "--", "sh", "-c", "echo begun; exec sleep 600")
+        eventually(lambda: "begun" in machine.shoal("job", "logs", "long"))
+        machine.shoal("down", str(file))
+        (job,) = json.loads(machine.shoal("job", "list", state, "--json"))
+        assert job["status"] == "FAILED" and "has left the cluster" in job["message"]
+        assert "NODE_DIED" not in machine.shoal("list", "events", state)

@@ -25,7 +25,7 @@ from shoal._runtime.node.launch import spawn_daemon
 from shoal._runtime.node.options import node_config
 from shoal._runtime.providers.base import Provider, ProviderError, node_settings, with_memory
 from shoal._runtime.providers.cluster_file import ClusterFile
-from shoal._runtime.providers.local_head import LocalHeadDeployment, end_process
+from shoal._runtime.providers.local_head import LocalHeadDeployment, end_processes
 from shoal._support.yamlfiles import Entry
 
 _WORKERS_FOLDER = "workers"
@@ -58,8 +58,7 @@ class LocalDeployment(LocalHeadDeployment):
     def end_workers(self) -> None:
         folder = os.path.join(self.state_dir, _WORKERS_FOLDER)
         if os.path.isdir(folder):
-            for process in _read_processes(folder).values():
-                end_process(process.pid, process.start_time)
+            end_processes({each.pid: each.start_time for each in _read_processes(folder).values()})
             shutil.rmtree(folder)
 
     def provider(self, head: Site, folder: str, started_by: str) -> Provider:
@@ -139,7 +138,7 @@ class LocalProvider(Provider):
             channel.close()
         self._problems.pop(name, None)
         if process := self._processes.pop(name, None):
-            end_process(process.pid, process.start_time)
+            end_processes({process.pid: process.start_time})
             with contextlib.suppress(ChildProcessError):  # An earlier autoscaler's child.
                 os.waitpid(process.pid, os.WNOHANG)
         with contextlib.suppress(FileNotFoundError):

@@ -18,6 +18,7 @@ from shoal._runtime.net.tokens import token_file_for_head
 from shoal._runtime.node.config import CLUSTER_FILE
 from shoal._runtime.node.launch import NodeProcess
 from shoal._runtime.node.options import node_config
+from shoal._runtime.node.stop_list import write_stop_list
 from shoal._runtime.providers import state_folder
 from shoal._runtime.providers.base import Deployment, ProviderError, node_settings
 from shoal._runtime.providers.cluster_file import ClusterFile
@@ -25,6 +26,7 @@ from shoal._support.yamlfiles import read_yaml
 
 _DEFAULT_PORT = 6379
 _TIMEOUT_S = 30.0
+_WAIT_FOR_OTHERS_S = 25.0  # The head needs the rest for its own last steps.
 
 
 class LocalHeadDeployment(Deployment):
@@ -63,9 +65,9 @@ class LocalHeadDeployment(Deployment):
         if head := self._running_head():
             nodes = discovery.local_nodes()
             members = [each for each in nodes if each.site.cluster_id == head.site.cluster_id]
-            start_times = {each.pid: start_time(each.pid) for each in (head, *members)}
-            for pid, started_at in start_times.items():
-                end_process(pid, started_at)
+            others = [each.site.key for each in members if not each.is_head]
+            write_stop_list(head.site.folder, others, _WAIT_FOR_OTHERS_S)
+            end_processes({each.pid: start_time(each.pid) for each in (head, *members)})
             report = f"Stopped the cluster {self.name!r} at {head.site.control}."
         state_folder.check_unused(self.state_dir)
         self.end_workers()
@@ -127,16 +129,19 @@ def _wait_for_autoscaler(head: NodeProcess) -> None:
         raise
 
 
-def end_process(pid: int, started_at: int) -> None:
-    """Asks a process to stop, and kills it if it does not. A later one with its id is spared."""
+def end_processes(start_times: dict[int, int]) -> None:
+    """Asks processes to stop, all at once, and kills those that do not.
 
-    def is_running() -> bool:
-        return started_at != 0 and start_time(pid) == started_at
+    `start_times` is by process id, so that a later process with the same id is spared.
+    """
+
+    def running() -> list[int]:
+        return [pid for pid, at in start_times.items() if at != 0 and start_time(pid) == at]
 
     for number in signal.SIGINT, signal.SIGKILL:
         deadline = time.monotonic() + _TIMEOUT_S
-        if is_running():
+        for pid in running():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
-        while is_running() and time.monotonic() < deadline:
+        while running() and time.monotonic() < deadline:
             time.sleep(0.005)
