@@ -1,13 +1,22 @@
 """What stays of a stopped node's folder, and for how long."""
 
 import os
+import socket
 import time
 from pathlib import Path
 
+import psutil
 import pytest
+from support import eventually
 
+from shoal._runtime.net import folder_claims
 from shoal._runtime.net.node_folder import PREFIX
-from shoal._runtime.node.left_files import clear_node_folder, delete_old_files
+from shoal._runtime.node.left_files import (
+    clear_abandoned_folders,
+    clear_node_folder,
+    delete_old_files,
+)
+from shoal.cluster_utils import Cluster
 
 TRIAL = "artifacts/today/run/working_dirs/trial/model"
 STAGED = "artifacts/today/run/driver_artifacts/trial/result.json"
@@ -60,3 +69,45 @@ def test_a_running_node_loses_only_old_programs_files_and_a_users_folder_nothing
     delete_old_files(str(tmp_path))
     assert os.listdir(running / "files") == ["new"] and (running / TRIAL).exists()
     assert (users / "files/a").exists()
+
+
+def test_only_folders_whose_node_has_certainly_ended_are_cleared(tmp_path, monkeypatch):
+    def claimed(*files, boot=None, host=None):
+        folder = _node(tmp_path, "token", *files)
+        with monkeypatch.context() as patch:
+            if boot:
+                patch.setattr(folder_claims, "boot_id", lambda: boot)
+            if host:
+                patch.setattr(socket, "gethostname", lambda: host)
+            os.close(folder_claims.claim_folder(str(folder)))
+        return folder
+
+    claimed(), claimed(boot="earlier"), claimed(host="a container")
+    written = claimed(TRIAL)
+    elsewhere, unclaimed = claimed(boot="other", host="other"), _node(tmp_path, "token")
+    running = _node(tmp_path, "token")
+    fd = folder_claims.claim_folder(str(running))
+    assert clear_abandoned_folders(str(tmp_path)) == [str(written)]
+    os.close(fd)
+    assert set(tmp_path.iterdir()) == {written, elsewhere, unclaimed, running}
+    assert {path.parent for path in tmp_path.glob("*/token")} == {elsewhere, unclaimed, running}
+
+
+def test_a_node_clears_the_folders_of_one_that_was_killed_with_all_its_processes(tmp_path):
+    roots = {"temp_dir": str(tmp_path / "temp"), "object_spilling_directory": str(tmp_path / "to")}
+    cluster = Cluster()
+    try:
+        cluster.add_node()
+        agent = psutil.Process(cluster.add_node(**roots).pid)
+        left = set(tmp_path.glob("*/shoal-*"))
+        cluster.add_node(**roots)
+        assert len(left) == 2 and all(folder.exists() for folder in left)
+        for process in [*agent.children(recursive=True), agent]:
+            process.suspend()
+        for process in [*agent.children(recursive=True), agent]:
+            process.kill()
+        eventually(lambda: agent.status() == psutil.STATUS_ZOMBIE and agent.num_threads() == 1)
+        cluster.add_node(**roots)
+        assert not any(folder.exists() for folder in left)
+    finally:
+        cluster.shutdown()

@@ -224,7 +224,16 @@ def test_down_ends_only_its_own_cluster_and_keeps_its_state(lab):
     assert re.findall(r"Could not reach ([\d.]+):", report) == [lab.stranger.ip, lab.asking.ip]
     eventually(lambda: {*nodes_on(lab.head), *nodes_on(lab.a), *nodes_on(lab.late)} == others)
     assert not list(lab.head.folder.glob(".shoal/lab@*/head/ssh-key"))
+    for host in lab.head, lab.a:  # As in a power cut, no process outlives another.
+        left = processes_on(host, "-P")
+        for number in signal.SIGSTOP, signal.SIGKILL:
+            for pid in left:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, number)
+        assert list(host.folder.glob("shoal-*/token"))
     assert "Deleted its state" in lab.laptop.shoal("down", "--delete-state", other)
+    for host in lab.head, lab.a, lab.late:
+        assert not list(host.folder.glob("shoal-*/token"))
     assert "No cluster 'other' is running" in lab.laptop.shoal("down", other)
 
     up(lab, write_file(lab, "lab", "[]"))

@@ -13,10 +13,12 @@ from shoal._core.protocol.messages import PROTOCOL_VERSION
 from shoal._runtime.files.tmpfiles import keep_folder
 from shoal._runtime.linux.files import descriptor_path
 from shoal._runtime.linux.processes import network_namespace, peer_pid
+from shoal._runtime.net.folder_claims import claim_folder
 
 PREFIX = "shoal-"
 _ALIAS_PORTS_FILE = "alias-ports"
 DASHBOARD_FILE = "dashboard"  # The file that holds the host:port of the node's dashboard.
+DASHBOARD_LINK_FILE = "dashboard-link"
 NODE_FILE = "node.json"
 _ID_BYTES = 6
 _LONGEST_SOCKET_PATH = 100
@@ -87,12 +89,13 @@ def temp_root() -> str:
     return "/tmp"
 
 
-def make_folder(root: str | None = None) -> str:
+def make_folder(root: str | None = None, is_claimed: bool = True) -> str:
+    """Once this process has ended, another may clear a folder that it has claimed."""
     root = os.path.abspath(root) if root else temp_root()
     os.makedirs(root, exist_ok=True)
     folder = os.path.join(root, PREFIX + os.urandom(_ID_BYTES).hex())
     os.mkdir(folder, 0o700)
-    keep_folder(folder)
+    (claim_folder if is_claimed else keep_folder)(folder)
     return folder
 
 
@@ -154,7 +157,7 @@ def publish_node_file(node_file: NodeFile) -> Iterator[None]:
         with contextlib.suppress(OSError):
             os.mkdir(listed := listed_folder(folder), 0o700)
             undo.callback(remove_folder, listed)
-            undo.callback(os.close, keep_folder(listed))
+            undo.callback(os.close, claim_folder(listed))
             for name in AGENT, NODE_FILE:
                 os.symlink(os.path.join(folder, name), os.path.join(listed, name))
         yield

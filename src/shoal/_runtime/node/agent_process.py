@@ -30,9 +30,9 @@ from shoal._core.protocol.messages import (
     NodeLeaving,
 )
 from shoal._core.protocol.versions import OWN_VERSIONS
-from shoal._runtime.files.tmpfiles import keep_folder
 from shoal._runtime.net.busy_polling import BusyPoller
 from shoal._runtime.net.endpoint import Endpoint
+from shoal._runtime.net.folder_claims import claim_folder
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.node_folder import (
     NodeFile,
@@ -53,7 +53,7 @@ from shoal._runtime.node.config import (
     NodeStarted,
 )
 from shoal._runtime.node.launch import Daemon
-from shoal._runtime.node.left_files import clear_node_folder
+from shoal._runtime.node.left_files import clear_abandoned_folders, clear_node_folder
 from shoal._runtime.node.node_log import NODE_LOG, NodeLog, carry_over, take_carried_events
 from shoal._runtime.node.wiring import RunningAgent, start_private_control_service
 from shoal.exceptions import AuthenticationError, RayError
@@ -150,7 +150,7 @@ class _Node:
 
             apply_node_variables(config)
         if self._is_rejoining:
-            keep_folder(config.folder)  # Its lock was lost when this process executed itself.
+            claim_folder(config.folder)  # Its lock was lost when this process executed itself.
         folder = config.folder or make_folder(config.temp_dir)
         self._cleanup.callback(clear_node_folder, folder)
         keeps_log = config.keeps_log or config.outlives_launcher
@@ -167,6 +167,8 @@ class _Node:
         if self._is_rejoining:
             self._publish_rejoining(site, while_joining)
         site = self._find_cluster(site)
+        # Not sooner, since the token may have been in one of them.
+        clear_abandoned_folders(config.temp_dir, config.overflow_dir)
         endpoint = Endpoint(self._loop, site, AGENT, self._listeners(site))
         self._endpoints.append(endpoint)
         agent = self._agent = self._join(endpoint, fork_server, log_file)
@@ -375,7 +377,7 @@ class _Node:
     def _prepare_to_rejoin(self, site: Site, agent: Agent, reason: NodeExitReason) -> None:
         """Makes the next node's folder, with a copy of the token, before this one's is removed."""
         config = self._config
-        config.folder = make_folder(config.temp_dir)
+        config.folder = make_folder(config.temp_dir, is_claimed=False)
         config.cluster_id = site.cluster_id
         config.token_file = os.path.join(config.folder, "token")
         write_token(config.token_file, read_token(site.token_file))

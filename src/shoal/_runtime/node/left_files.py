@@ -2,7 +2,8 @@
 
 Files that programs wrote stay, with the logs of Ray's libraries beside them. All else is removed,
 and a folder without such files is removed whole. Each node that leaves something also deletes what
-is due of that which earlier nodes left beside it.
+is due of that which earlier nodes left beside it. A node that was killed with all its
+processes cannot do that, so its folder is cleared by the next one.
 """
 
 import contextlib
@@ -10,7 +11,8 @@ import os
 import time
 from collections.abc import Iterator
 
-from shoal._runtime.net.node_folder import NODE_FILE, is_folder_name, remove_folder
+from shoal._runtime.net.folder_claims import lock_if_abandoned
+from shoal._runtime.net.node_folder import NODE_FILE, is_folder_name, remove_folder, temp_root
 
 COPIES = "work"  # It has a folder for each program, with that program's copies of uploads.
 RECORD_SUFFIX = ".json"  # A copy has this file beside it while its new files are nowhere else.
@@ -37,6 +39,21 @@ def clear_node_folder(folder: str) -> None:
         if entry.name not in staying:
             _remove(entry)
     delete_old_files(os.path.dirname(folder))
+
+
+def clear_abandoned_folders(*other_roots: str | None) -> list[str]:
+    """Clears what killed nodes have left in the temporary folder, and in some others.
+
+    Returns the folders that stay, because programs wrote files in them.
+    """
+    staying = []
+    for root in {temp_root(), *filter(None, other_roots)}:
+        for folder in _node_folders(root):
+            with lock_if_abandoned(folder) as is_abandoned:
+                if is_abandoned:
+                    clear_node_folder(folder)
+                    staying += [folder] if has_files_of_programs(folder) else []
+    return staying
 
 
 def left_path(folder: str, copy_path: str) -> str:

@@ -23,6 +23,7 @@ import msgspec
 
 from shoal._core.protocol.addresses import CONTROL
 from shoal._core.protocol.messages import ExitReason, ExitStatus, WorkerExit
+from shoal._runtime.files.tmpfiles import keep_folder
 from shoal._runtime.limits import SHORTAGES, shortage_in
 from shoal._runtime.linux.processes import children, initial_variable
 from shoal._runtime.linux.this_process import (
@@ -247,6 +248,8 @@ class ForkServer:
     def _end_all(self) -> None:
         """A server that has preloaded packages is outlived by those that it has forked."""
         is_first = self._preloaded is None
+        with contextlib.suppress(OSError):  # So that no other node clears it at the same time.
+            keep_folder(self._setup.site.folder)
         while left := [
             pid for pid in children(os.getpid()) if is_first or not self._is_server(pid)
         ]:

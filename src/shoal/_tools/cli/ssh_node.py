@@ -3,6 +3,7 @@
 FOLDER is the machine's folder of the cluster. See `_runtime/providers/ssh`.
 """
 
+import json
 import os
 
 import click
@@ -10,7 +11,7 @@ import msgspec
 
 from shoal._runtime.net.tokens import read_token
 from shoal._runtime.node.config import CLUSTER_FILE
-from shoal._runtime.providers.ssh.records import DESCRIPTION_FILE, Description
+from shoal._runtime.providers.ssh.records import DESCRIPTION_FILE, ROOTS_FILE, Description
 
 
 @click.group("ssh-node", hidden=True)
@@ -64,6 +65,16 @@ def stop_workers_command(folder: str) -> None:
     file = read_machines(read_yaml(os.path.join(folder, CLUSTER_FILE)))
     hosts = [*(machine.host for machine in file.workers), *read_instances(folder)]
     _send_result("workers", msgspec.json.encode(SshDeployment(file, "").stop_workers(hosts)))
+
+
+@ssh_node_command.command("clear")
+@click.argument("folder")
+def clear_command(folder: str) -> None:
+    """Clear the folders of a node that was killed, or whose machine went down."""
+    from shoal._runtime.node.left_files import clear_abandoned_folders
+
+    with open(os.path.join(folder, ROOTS_FILE), "rb") as roots:
+        clear_abandoned_folders(*json.load(roots))
 
 
 def _send_result(key: str, value: bytes) -> None:

@@ -20,7 +20,7 @@ from shoal._core.scheduling.resources import CPU, GPU, STORE, to_floats
 from shoal._runtime.linux.processes import boot_id, start_time, stat_fields
 from shoal._runtime.linux.routes import is_own_host, own_address_towards, own_main_address
 from shoal._runtime.net.discovery import local_nodes
-from shoal._runtime.net.node_folder import Site, log_to
+from shoal._runtime.net.node_folder import Site, log_to, temp_root
 from shoal._runtime.net.ports import listen
 from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE
 from shoal._runtime.node.config import CLUSTER_FILE
@@ -136,6 +136,13 @@ def _start(flags: dict[str, Any], folder: str) -> Site:
     log = Path(folder, "launcher.log")
     log.write_bytes(b"")
     Path(folder, records.PYTHON_FILE).write_text(sys.executable)
+    config = node_config(
+        "start",
+        temp_dir=flags["temp_dir"],
+        object_spilling_directory=flags["object_spilling_directory"],
+    )
+    roots = [temp_root(), config.temp_dir, config.overflow_dir]
+    Path(folder, records.ROOTS_FILE).write_text(json.dumps(list(filter(None, roots))))
     if (launcher := os.fork()) == 0:
         _be_launcher(flags, folder, str(log))
     while os.waitpid(launcher, os.WNOHANG) == (0, 0):

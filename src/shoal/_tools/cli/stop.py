@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from collections import Counter
+from collections.abc import Iterable
 
 import click
 
@@ -13,7 +14,11 @@ from shoal._core.scheduling.phrases import counted
 from shoal._runtime.linux.processes import is_running
 from shoal._runtime.net import discovery
 from shoal._runtime.net.node_folder import NodeFile, listed_folder, remove_folder
-from shoal._runtime.node.left_files import clear_node_folder, has_files_of_programs
+from shoal._runtime.node.left_files import (
+    clear_abandoned_folders,
+    clear_node_folder,
+    has_files_of_programs,
+)
 
 _TIMEOUT_S = EXIT_GRACE_S + 15.0
 
@@ -45,6 +50,7 @@ def _started_nodes() -> list[NodeFile]:
 
 
 def _stop(nodes: list[NodeFile], force: bool, grace_s: float) -> None:
+    _name_left_files(clear_abandoned_folders())
     if not nodes:
         click.echo("No cluster is running on this machine.")
         return
@@ -58,7 +64,11 @@ def _stop(nodes: list[NodeFile], force: bool, grace_s: float) -> None:
         remove_folder(listed_folder(node_file.site.folder))
     for control, count in Counter(node_file.site.control for node_file in nodes).items():
         click.echo(f"Stopped {counted(count, 'node')} of the cluster at {control}.")
-    for folder in filter(has_files_of_programs, (node_file.site.folder for node_file in nodes)):
+    _name_left_files(filter(has_files_of_programs, (node_file.site.folder for node_file in nodes)))
+
+
+def _name_left_files(folders: Iterable[str]) -> None:
+    for folder in folders:
         click.echo(f"Files that programs wrote, and that the head does not have, are in {folder}.")
 
 

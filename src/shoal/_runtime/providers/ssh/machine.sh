@@ -60,6 +60,12 @@ stop_node() {
     exit 1
   fi
   rm -f "$folder/process" "$folder/token"
+  # A node that was killed has left its own folder, with a copy of the token.
+  if [ -f "$folder/roots" ]; then
+    "$(<"$folder/python")" -P -m shoal ssh-node clear "$folder" </dev/null >/dev/null 2>&1 9>&- &&
+      rm -f "$folder/roots"
+  fi
+  return 0
 }
 
 send_description() {

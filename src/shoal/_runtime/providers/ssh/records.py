@@ -12,6 +12,7 @@ ORDER_FILE = "order.json"
 DESCRIPTION_FILE = "description.json"
 PROCESS_FILE = "process"  # The boot's id, and the id and start time of the node's launcher.
 PYTHON_FILE = "python"  # The path of the Python that last started the node.
+ROOTS_FILE = "roots"  # The folders in which the node makes its own, as a JSON list.
 TOKEN_FILE = "token"
 STATE_FOLDER = "state"  # The head's.
 
