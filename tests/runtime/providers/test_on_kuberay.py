@@ -104,6 +104,13 @@ def test_a_login_shell_finds_ray_and_a_python_that_imports_it(operator):
     assert status == 0 and output.endswith("ray, version 2.61.0\nTrue\n"), output
 
 
+def test_the_heads_log_names_a_file_in_place_of_the_dashboards_link(operator):
+    eventually(lambda: "Dashboard:" in operator.log("head"))
+    assert "token=" not in operator.log("head")
+    (link_file,) = (operator.head.folder / "head").glob("shoal-*/dashboard-link")
+    assert str(link_file) in operator.log("head") and "/?token=" in link_file.read_text()
+
+
 def test_probes_need_no_token_and_tell_the_truth(operator):
     for url in "52365/api/local_raylet_healthz", "8265/api/gcs_healthz":
         assert in_head(operator, f"wget -T 30 -q -O- http://localhost:{url}") == "success"

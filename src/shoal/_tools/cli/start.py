@@ -13,11 +13,11 @@ from shoal._core.autoscaler.instances import POD_NAME_VARIABLE
 from shoal._core.ids import short_id
 from shoal._core.protocol.addresses import split_host_port
 from shoal._runtime.net import discovery
-from shoal._runtime.net.node_folder import NodeFile, add_alias_ports
-from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE, token_file_for_head
+from shoal._runtime.net.node_folder import DASHBOARD_LINK_FILE, NodeFile, add_alias_ports
+from shoal._runtime.net.tokens import TOKEN_FILE_VARIABLE, token_file_for_head, write_token
 from shoal._runtime.node.launch import NodeProcess
 from shoal._runtime.node.options import node_config
-from shoal._runtime.providers.kuberay.pod import wait_for_deletion
+from shoal._runtime.providers.kuberay.pod import is_kuberay_pod, wait_for_deletion
 from shoal._runtime.sidecar import Sidecar, host_port_of, link_to, listen
 from shoal._tools.cli.parsing import parse_labels, parse_resources, read_labels_file
 from shoal._tools.cli.port_flags import port_ranges
@@ -128,7 +128,7 @@ def start_node(
     if alias_port is not None:
         own_port = split_host_port(node_file.site.control)[1]
         add_alias_ports(node_file.site, [own_port, alias_port])
-    _print_started(node_file, sidecar)
+    _print_started(node_file, sidecar, is_kuberay_pod() or (block and not sys.stdout.isatty()))
     for listener in listeners:  # So that they end with the node.
         listener.close()
     if not block:
@@ -150,7 +150,8 @@ def start_node(
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _print_started(node_file: NodeFile, sidecar: Sidecar) -> None:
+def _print_started(node_file: NodeFile, sidecar: Sidecar, is_logged: bool) -> None:
+    """`is_logged` says that this goes to the log of a pod or a service, which others may read."""
     site = node_file.site
     if not node_file.is_head:
         click.echo(f"Node {short_id(site.node_id)} has joined the cluster at {site.control}.")
@@ -162,7 +163,11 @@ def _print_started(node_file: NodeFile, sidecar: Sidecar) -> None:
         f"  Stop:        shoal stop --address={site.control}\n"
         f"  Token file:  {site.token_file}\n"
     )
-    if sidecar.dashboard_url:
+    if sidecar.dashboard_url and is_logged:
+        path = os.path.join(site.folder, DASHBOARD_LINK_FILE)
+        write_token(path, link_to(sidecar.dashboard_url, site).encode())
+        click.echo(f"Dashboard: http://{sidecar.dashboard_url} (the link to open is in {path})")
+    elif sidecar.dashboard_url:
         click.echo(f"Dashboard: {link_to(sidecar.dashboard_url, site)}")
     if sidecar.metrics:
         click.echo(f"Metrics: http://{host_port_of(sidecar.metrics)}/metrics")
