@@ -251,6 +251,20 @@ def test_if_one_path_is_broken_one_way_the_node_that_cannot_be_reached_goes():
     assert rig.run(30)["a"].startswith("b cannot connect to a:1") and len(rig.dead()) == 1
 
 
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_a_relayed_node_has_its_grace_time_to_take_new_connections(is_mended):
+    rig = Rig()
+    rig.members.by_key[rig.nodes["a"].node_key].info.grace_s = 30.0
+    rig.block(EVERYONE, "a")
+    rig.fail_to_dial("b", "a")
+    assert not rig.run(22)
+    if is_mended:
+        rig.network.blocked.clear()
+        assert not rig.run(100)
+    else:
+        assert "through its link to the head" in rig.run(15)["a"]
+
+
 @pytest.mark.parametrize("seconds", [4, 8, 14])
 def test_a_firewall_that_is_soon_mended_costs_no_node(seconds):
     rig = Rig()

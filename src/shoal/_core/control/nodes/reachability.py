@@ -27,6 +27,7 @@ _HELPERS = 3
 _REPLY_TIMEOUT_FACTOR = 1.5  # How much longer than its probes take an agent is waited for.
 _SHORTEST_JOIN_S = 3.0
 _LONGEST_JOIN_S = 10.0
+_LONGEST_RELAYED_S = 60.0  # The other node takes part in no other check meanwhile.
 
 
 class _Check:
@@ -116,7 +117,9 @@ class ReachabilityChecker:
         check = _Check(reporter, target, self._helpers(lambda _, node: node.info.ip not in ips))
         self._checks[one] = self._checks[other] = check
         source, goal = reporter.view.address, target.view.address
-        timeout_s = self._timeout_s
+        # A new connection takes many round trips through a relayed node's link, which may be busy.
+        grace_s = max(reporter.info.grace_s or 0, target.info.grace_s or 0)
+        timeout_s = max(self._timeout_s, min(grace_s, _LONGEST_RELAYED_S))
         asked = {helper: Probe([goal], timeout_s) for helper in check.helpers}
         asked[source] = Probe([goal, *check.helpers], timeout_s)
         asked[goal] = Probe([source], timeout_s)
@@ -135,6 +138,8 @@ class ReachabilityChecker:
             return
         culprit, reason = self._blame(check, reached)
         if culprit != self._head:
+            if self._nodes[culprit].info.grace_s is not None:
+                reason = "New connections through its link to the head fail, or take too long."
             self._declare_dead(culprit, reason)
         elif self._clock.now() < since + Outage.PARTIAL.value * self._timeout_s:
             # Healthy nodes would be lost one after the other, so give time to mend the head.
