@@ -1,8 +1,10 @@
 """A port forward on loopback, like that of `ssh -L`, which a test can cut and start again."""
 
 import contextlib
+import queue
 import socket
 import threading
+import time
 
 
 class Forward:
@@ -56,3 +58,37 @@ class Forward:
                 target.sendall(data)
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_WR)
+
+
+class SlowForward(Forward):
+    """Takes any amount from the target, and passes it on through one queue, as a tunnel does."""
+
+    def __init__(self, target, bytes_per_s):
+        self.most_queued_bytes = self._queued_bytes = 0
+        self._bytes_per_s = bytes_per_s
+        self._queue = queue.SimpleQueue()
+        threading.Thread(target=self._pass_on, daemon=True).start()
+        super().__init__(target)
+
+    def cut(self):
+        super().cut()
+        self._queue.put(None)
+
+    def _copy(self, source, target, far):
+        if target is far:
+            return super()._copy(source, target, far)
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**14):
+                with self._lock:
+                    self._queued_bytes += len(data)
+                    self.most_queued_bytes = max(self.most_queued_bytes, self._queued_bytes)
+                self._queue.put((target, data))
+        self._queue.put((target, b""))
+
+    def _pass_on(self):
+        for target, data in iter(self._queue.get, None):
+            time.sleep(len(data) / self._bytes_per_s)
+            with self._lock:
+                self._queued_bytes -= len(data)
+            with contextlib.suppress(OSError):
+                target.sendall(data) if data else target.shutdown(socket.SHUT_WR)

@@ -11,7 +11,8 @@ from support import eventually
 
 from shoal._core.protocol.framing import encode
 from shoal._core.protocol.messages import Ping, PutPackage
-from shoal._runtime.net import pacing
+from shoal._runtime.net import connection, pacing
+from shoal._runtime.net.connection import detect_silence
 from shoal._runtime.net.loop import EventLoop
 from shoal._runtime.net.pacing import (
     ConfirmingConnection,
@@ -109,3 +110,14 @@ def test_messages_wait_in_the_sender_until_the_receiver_reads():
     assert (at_far, at_near) == (sent, [Ping()])
     for each in near_socket, far_socket, near_loop, far_loop:
         each.close()
+
+
+def test_the_kernel_is_to_wait_for_a_head_that_reads_at_the_pace_of_a_link(monkeypatch):
+    monkeypatch.setattr(connection, "is_loopback", lambda _: False)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname()) as sock,
+    ):
+        detect_silence(sock, ConfirmingConnection.is_read_slowly)
+        assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert not sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT)

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from faulting import control_service
-from forwarding import Forward
+from forwarding import Forward, SlowForward
 from stock import echo
 from support import PATIENCE_S, eventually, run_python
 
@@ -89,6 +89,24 @@ def test_what_a_driver_puts_crosses_its_link_once(forward):
     on_head = total.options(resources={"node:__internal_head__": 0.01})
     assert ray.get([total.remote([data]), on_head.remote([data])]) == [8 * MIB] * 2
     assert 8 * MIB < forward.bytes_to_target < 9 * MIB
+
+
+def test_small_results_of_many_workers_do_not_fill_a_slow_link(forward, nodes):
+    slow = SlowForward(nodes[0].address, 400_000)
+
+    @ray.remote(resources={"far": 1}, num_cpus=0)
+    def make(number):
+        for _ in range(5):
+            yield bytes([number]) * 80_000
+
+    try:
+        ray.init(f"ray://{slow.address}")
+        for number, stream in enumerate([make.remote(number) for number in range(8)]):
+            assert ray.get(list(stream)) == [bytes([number]) * 80_000] * 5
+        assert slow.most_queued_bytes < 1_000_000
+    finally:
+        ray.shutdown()
+        slow.cut()
 
 
 def test_a_connection_that_keeps_dropping_loses_and_repeats_nothing(forward):

@@ -21,11 +21,12 @@ def would_block(error: OSError) -> bool:
     return isinstance(error, BlockingIOError) or type(error).__name__ in _TLS_WOULD_BLOCK
 
 
-def detect_silence(sock: socket.socket) -> None:
+def detect_silence(sock: socket.socket, is_read_slowly: bool = False) -> None:
     """Has a TCP connection break when its other side falls silent. Another then takes its place.
 
     Not on loopback, where nothing is lost. The kernel would also break a connection whose other
     side only reads slowly, as a tunnel over a slow link does, and its data would be sent anew.
+    So one that `is_read_slowly` breaks only if it is idle.
     """
     with contextlib.suppress(OSError):
         if is_loopback(sock.getpeername()[0]):
@@ -33,7 +34,10 @@ def detect_silence(sock: socket.socket) -> None:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _SILENCE_S)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, TCP_USER_TIMEOUT, (_SILENCE_S + 2) * 1000)
+        if is_read_slowly:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 2)
+        else:
+            sock.setsockopt(socket.IPPROTO_TCP, TCP_USER_TIMEOUT, (_SILENCE_S + 2) * 1000)
 
 
 def clear_tls_error(sock: socket.socket) -> None:
@@ -78,6 +82,8 @@ class Connection:
     Writes never block: what the socket does not take at once waits in `unsent`. Messages that
     arrive go to `deliver`, and `closed` is called once, with what went wrong, if anything.
     """
+
+    is_read_slowly = False
 
     def __init__(
         self,

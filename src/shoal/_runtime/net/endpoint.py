@@ -190,5 +190,5 @@ class Endpoint:
 
 def _attach(connection: Connection, sock: socket.socket) -> None:
     if sock.family != socket.AF_UNIX:
-        detect_silence(sock)
+        detect_silence(sock, connection.is_read_slowly)
     connection.attach(sock)

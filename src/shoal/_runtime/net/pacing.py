@@ -4,8 +4,8 @@ A tunnel takes megabytes at once, and all its connections wait behind them. On a
 heartbeats and handshakes would then time out. So the receiver confirms what has arrived, and the
 sender has only as much on its way as was confirmed in the last second.
 
-Blobs are paced in both directions. Messages are paced only from a relayed node to the cluster, so
-that a worker's results never wait for a driver's confirmation.
+Blobs are paced in both directions, and messages from a relayed node to the cluster. The other way
+the head paces them (`relay/link.py`), so that no worker waits for a driver's confirmation.
 """
 
 import socket
@@ -19,28 +19,29 @@ from shoal._runtime.net.connection import Connection
 from shoal._runtime.net.loop import EventLoop
 
 _STEP_BYTES = 2**14  # The receiver confirms so many at a time.
-_FEWEST_STEPS = 2
-_MOST_STEPS = 2**12
+_SMALLEST_WINDOW = 2 * _STEP_BYTES
+_LARGEST_WINDOW = 2**26
 _QUEUE_S = 1.0
 _CONFIRMATION_DELAY_S = 0.005
 
 
-class _Window:
+class Window:
     """How many bytes may be on their way."""
 
-    def __init__(self) -> None:
-        self._confirmations: deque[tuple[float, int]] = deque()  # When, and how many steps.
-        self._recent_steps = 0
+    def __init__(self, queue_s: float = _QUEUE_S) -> None:
+        self._queue_s = queue_s
+        self._confirmations: deque[tuple[float, int]] = deque()  # When, and how many bytes.
+        self._recent_bytes = 0
 
-    def confirm(self, steps: int) -> None:
-        self._confirmations.append((time.monotonic(), steps))
-        self._recent_steps += steps
+    def confirm(self, count: int) -> None:
+        self._confirmations.append((time.monotonic(), count))
+        self._recent_bytes += count
 
     def size(self) -> int:
-        oldest = time.monotonic() - _QUEUE_S
+        oldest = time.monotonic() - self._queue_s
         while self._confirmations and self._confirmations[0][0] < oldest:
-            self._recent_steps -= self._confirmations.popleft()[1]
-        return min(max(self._recent_steps, _FEWEST_STEPS), _MOST_STEPS) * _STEP_BYTES
+            self._recent_bytes -= self._confirmations.popleft()[1]
+        return min(max(self._recent_bytes, _SMALLEST_WINDOW), _LARGEST_WINDOW)
 
 
 class PacedSender:
@@ -49,7 +50,7 @@ class PacedSender:
     def __init__(self, sock: socket.socket) -> None:
         self._sock = sock
         self._unconfirmed_bytes = 0
-        self._window = _Window()
+        self._window = Window()
 
     def sendall(self, data: bytes | memoryview) -> None:
         while data:
@@ -72,7 +73,7 @@ class PacedSender:
         if not steps:
             raise ConnectionError("the connection was closed")
         self._unconfirmed_bytes -= steps * _STEP_BYTES
-        self._window.confirm(steps)
+        self._window.confirm(steps * _STEP_BYTES)
 
 
 class PacedReceiver:
@@ -101,7 +102,7 @@ class PacedConnection(Connection):
         closed: Callable[[Connection, str], None],
     ) -> None:
         super().__init__(loop, scratch, deliver, closed)
-        self._window = _Window()
+        self._window = Window()
         self._unconfirmed_bytes = 0
         # Only a write lowers it, since TLS must be offered again all that it could not take.
         self._room = self._window.size()
@@ -122,7 +123,7 @@ class PacedConnection(Connection):
         others = []
         for message in messages:
             if type(message) is BytesArrived:
-                self._window.confirm(message.count // _STEP_BYTES)
+                self._window.confirm(message.count)
                 self._unconfirmed_bytes -= message.count
                 self._room = max(self._room, self._window.size() - self._unconfirmed_bytes)
                 self._watch_for_room()
@@ -142,6 +143,7 @@ class ConfirmingConnection(Connection):
     Nagle's algorithm in the tunnel hold the reply back for 40 ms.
     """
 
+    is_read_slowly = True  # The head takes only what the relayed node's link does.
     _unconfirmed_bytes = 0
 
     def send(self, data: bytes) -> None:

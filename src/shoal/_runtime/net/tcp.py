@@ -64,7 +64,7 @@ class TcpPort:
         """
         site = self._site
         if host_port != site.control and (site.is_relayed or is_relayed(host_port)):
-            return dial_through(self._credentials, site.control, host_port, purpose)
+            return dial_through(self._credentials, site.control, host_port, purpose, self.host_port)
         try:
             return self._credentials.connect(host_port, purpose)
         except ConnectionRefusedError as error:

@@ -4,7 +4,7 @@ Every connection between such a *relayed* node and another node passes through t
 service's process, which copies its bytes and looks at none. A request is one line, after the usual
 handshake:
 
-    DIAL <host:port> <purpose>   connect me to that process. The reply is OK, REFUSED or FAILED
+    DIAL <to> <purpose> <from>   connect me to that host:port. The reply is OK, REFUSED or FAILED
     LISTEN <host>                call me here for this relayed host. The relay sends CALL <number>
     ANSWER <number>              here is the connection that you called for. The relay sends DIAL
     ENDS                         the two ends of this connection, as the head sees them

@@ -7,9 +7,10 @@ import time
 from shoal._core.protocol.addresses import join_host_port
 from shoal._runtime.net import handshake
 from shoal._runtime.net.credentials import RELAY, Credentials
+from shoal._runtime.net.relay.link import Link
 from shoal._runtime.net.relay.pump import pump
 
-PING_S = 1.0  # Each side of a `LISTEN` connection sends an empty line this often.
+PING_S = 1.0  # Each side of a `LISTEN` connection sends an empty line at least this often.
 SILENCE_S = 8.0
 
 _REPLY_S = 3 * handshake.TIMEOUT_S  # The relay connects onward, and a relayed node may do so too.
@@ -38,9 +39,11 @@ def open_request(credentials: Credentials, head: str, *words: object) -> socket.
     return sock
 
 
-def dial_through(credentials: Credentials, head: str, target: str, purpose: str) -> socket.socket:
-    """Like `Credentials.connect`, by way of the relay."""
-    sock = open_request(credentials, head, "DIAL", target, purpose)
+def dial_through(
+    credentials: Credentials, head: str, target: str, purpose: str, caller: str
+) -> socket.socket:
+    """Like `Credentials.connect`, by way of the relay. `caller` is this process's host:port."""
+    sock = open_request(credentials, head, "DIAL", target, purpose, caller)
     try:
         status, *reason = read_words(sock, _REPLY_S) or ["FAILED"]
         if status != "OK":
@@ -52,7 +55,13 @@ def dial_through(credentials: Credentials, head: str, target: str, purpose: str)
     return sock
 
 
-def serve_dial(credentials: Credentials, caller: socket.socket, target: str, purpose: str) -> None:
+def serve_dial(
+    credentials: Credentials,
+    caller: socket.socket,
+    target: str,
+    purpose: str,
+    link_to_caller: Link | None = None,
+) -> None:
     """Connects to the target, tells the caller, and copies between the two until one hangs up."""
     try:
         onward = credentials.connect(target, purpose)
@@ -61,7 +70,7 @@ def serve_dial(credentials: Credentials, caller: socket.socket, target: str, pur
         return
     with onward:
         send_line(caller, "OK")
-        pump(caller, onward)
+        pump(caller, onward, link_to_caller)
 
 
 def refuse_dial(caller: socket.socket, error: OSError) -> None:
