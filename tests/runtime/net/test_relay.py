@@ -92,17 +92,17 @@ def test_what_a_driver_puts_crosses_its_link_once(forward):
 
 
 def test_small_results_of_many_workers_do_not_fill_a_slow_link(forward, nodes):
-    slow = SlowForward(nodes[0].address, 400_000)
+    slow = SlowForward(nodes[0].address, 300_000)
 
     @ray.remote(resources={"far": 1}, num_cpus=0)
     def make(number):
-        for _ in range(5):
+        for _ in range(9):
             yield bytes([number]) * 80_000
 
     try:
         ray.init(f"ray://{slow.address}")
-        for number, stream in enumerate([make.remote(number) for number in range(8)]):
-            assert ray.get(list(stream)) == [bytes([number]) * 80_000] * 5
+        for number, stream in enumerate([make.remote(number) for number in range(3)]):
+            assert ray.get(list(stream)) == [bytes([number]) * 80_000] * 9
         assert slow.most_queued_bytes < 1_000_000
     finally:
         ray.shutdown()

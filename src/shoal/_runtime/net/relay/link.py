@@ -14,7 +14,7 @@ from shoal._runtime.net.connection import READ_BYTES
 from shoal._runtime.net.pacing import Window
 
 _QUEUE_S = 1.5  # More than a blob's transfer queues, or that would leave messages no room.
-_MARKS_PER_WINDOW = 4
+_MARKS_PER_WINDOW = 8
 _PIECES_PER_WINDOW = 8
 _GIVE_UP_S = 20.0
 
