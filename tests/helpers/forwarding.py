@@ -61,9 +61,11 @@ class Forward:
 
 
 class SlowForward(Forward):
-    """Takes any amount from the target, and passes it on through one queue, as a tunnel does."""
+    """Takes any amount at once, and passes it on through one queue, as a tunnel does."""
 
-    def __init__(self, target, bytes_per_s):
+    def __init__(self, target, bytes_per_s, is_upload=False):
+        """Only one direction is slow."""
+        self._is_upload = is_upload
         self.most_queued_bytes = self._queued_bytes = 0
         self._bytes_per_s = bytes_per_s
         self._queue = queue.SimpleQueue()
@@ -75,7 +77,7 @@ class SlowForward(Forward):
         self._queue.put(None)
 
     def _copy(self, source, target, far):
-        if target is far:
+        if (target is far) != self._is_upload:
             return super()._copy(source, target, far)
         with contextlib.suppress(OSError):
             while data := source.recv(2**14):

@@ -10,12 +10,16 @@ import tarfile
 import zipfile
 
 import pytest
-from cluster_tools import SMALL, Machine
+from cluster_tools import SMALL, Machine, address_in
+from forwarding import SlowForward
 from support import eventually
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from shoal._core.protocol.messages import PutPackage
+from shoal._runtime.client.site_lookup import find_site
 from shoal._runtime.net import handshake
+from shoal._runtime.net.client import ask_control
 from shoal._tools.dashboard.guard import Guard
 from shoal.exceptions import AuthenticationError
 from shoal.job_submission import JobSubmissionClient
@@ -35,6 +39,7 @@ class Head:
         flags = ["--port=0", "--dashboard-port=0", f"--state-dir={self.machine.folder}/state"]
         started = self.machine.shoal("start", "--head", *SMALL, *flags)
         self.endpoint, self.key = re.search(r"http://(\S+)/\?token=(\S+)", started).groups()
+        self.address = address_in(started)
         self.url = f"http://{self.endpoint}"
 
     def send(self, method, path, body=None, headers=BEARER):
@@ -262,3 +267,16 @@ def test_uploads_outlast_a_restart_of_the_head(head, tmp_path):
     head.start()
     assert head.send("GET", path)[0] == 200
     assert head.output("./run", runtime_env={"working_dir": "gcs://code.tar.gz"}) == "kept\n"
+
+
+@pytest.mark.parametrize("scheme", ["", "http://"])
+def test_an_upload_through_a_slow_tunnel_may_take_longer_than_the_timeout(
+    head, scheme, monkeypatch
+):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
+    slow = SlowForward(head.endpoint if scheme else head.address, 500_000, is_upload=True)
+    try:
+        site = find_site(scheme + slow.address, None)
+        assert ask_control(site, PutPackage("slow", bytes(2_000_000)), timeout_s=3)
+    finally:
+        slow.cut()

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 # What a connection is for: messages, the transfer of blobs, or a request to the head's relay.
 FRAMES = "frames"
-PACED_FRAMES = "paced-frames"  # Messages between a relayed node and the cluster.
+PACED_FRAMES = "paced-frames"  # Messages between the cluster and a relayed node, or a tool.
 BULK = "bulk"
 RELAY = "relay"
 

@@ -24,6 +24,9 @@ VERSIONS_HEADER = "x-shoal-versions"
 
 _PROBE_TIMEOUT_S = 10.0
 _LONGEST_COMPLAINT = 500
+_PIECE_BYTES = 2**18
+_TUNNEL_BYTES = 2**24  # About the most that the buffers on the way take at once.
+_SLOWEST_BYTES_PER_S = 2**14
 
 
 def speaks_http(url: str) -> bool:
@@ -44,7 +47,13 @@ def ask_dashboard(site: Site, question: Message, timeout_s: float) -> Answer:
     if site.token_file:
         headers[TOKEN_HEADER] = f"Bearer {read_token(site.token_file).decode()}"
     headers |= dict(site.http.headers)
-    request = urllib.request.Request(site.control + QUESTION_PATH, encode([question]), headers)
+    data = encode([question])
+    headers["content-length"] = str(len(data))
+    # Each piece has the timeout to itself. HTTP does not tell how much of an upload has arrived,
+    # so the answer is also given the time that a slow tunnel needs to pass on what it holds.
+    pieces = (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+    timeout_s += min(len(data), _TUNNEL_BYTES) // _SLOWEST_BYTES_PER_S
+    request = urllib.request.Request(site.control + QUESTION_PATH, pieces, headers)
     try:
         with _opener(site.http.verify).open(request, timeout=timeout_s) as response:
             status, body = response.status, response.read()
