@@ -66,7 +66,9 @@ class SlowForward(Forward):
     def __init__(self, target, bytes_per_s, is_upload=False):
         """Only one direction is slow."""
         self._is_upload = is_upload
-        self.most_queued_bytes = self._queued_bytes = 0
+        self.queued_bytes = 0
+        self.flowing = threading.Event()
+        self.flowing.set()
         self._bytes_per_s = bytes_per_s
         self._queue = queue.SimpleQueue()
         threading.Thread(target=self._pass_on, daemon=True).start()
@@ -82,15 +84,15 @@ class SlowForward(Forward):
         with contextlib.suppress(OSError):
             while data := source.recv(2**14):
                 with self._lock:
-                    self._queued_bytes += len(data)
-                    self.most_queued_bytes = max(self.most_queued_bytes, self._queued_bytes)
+                    self.queued_bytes += len(data)
                 self._queue.put((target, data))
         self._queue.put((target, b""))
 
     def _pass_on(self):
         for target, data in iter(self._queue.get, None):
+            self.flowing.wait()
             time.sleep(len(data) / self._bytes_per_s)
             with self._lock:
-                self._queued_bytes -= len(data)
+                self.queued_bytes -= len(data)
             with contextlib.suppress(OSError):
                 target.sendall(data) if data else target.shutdown(socket.SHUT_WR)

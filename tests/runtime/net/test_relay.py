@@ -92,19 +92,26 @@ def test_what_a_driver_puts_crosses_its_link_once(forward):
 
 
 def test_small_results_of_many_workers_do_not_fill_a_slow_link(forward, nodes):
-    slow = SlowForward(nodes[0].address, 300_000)
+    slow = SlowForward(nodes[0].address, 10 * MIB)
 
     @ray.remote(resources={"far": 1}, num_cpus=0)
-    def make(number):
-        for _ in range(9):
-            yield bytes([number]) * 80_000
+    class Maker:
+        def make(self, size):
+            return bytes(size)
 
     try:
         ray.init(f"ray://{slow.address}")
-        for number, stream in enumerate([make.remote(number) for number in range(3)]):
-            assert ray.get(list(stream)) == [bytes([number]) * 80_000] * 9
-        assert slow.most_queued_bytes < 1_000_000
+        makers = [Maker.remote() for _ in range(6)]
+        ray.get([maker.make.remote(0) for maker in makers])
+        slow.flowing.clear()
+        refs = [maker.make.remote(80_000) for maker in makers * 5]
+        eventually(lambda: slow.queued_bytes > 30_000)
+        assert ray.wait(refs, timeout=1)[0] == []
+        assert slow.queued_bytes < 80_000
+        slow.flowing.set()
+        assert ray.get(refs, timeout=PATIENCE_S) == [bytes(80_000)] * 30
     finally:
+        slow.flowing.set()
         ray.shutdown()
         slow.cut()
 
