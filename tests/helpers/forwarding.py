@@ -1,8 +1,10 @@
 """A port forward on loopback, like that of `ssh -L`, which a test can cut and start again."""
 
 import contextlib
+import queue
 import socket
 import threading
+import time
 
 
 class Forward:
@@ -56,3 +58,41 @@ class Forward:
                 target.sendall(data)
         with contextlib.suppress(OSError):
             target.shutdown(socket.SHUT_WR)
+
+
+class SlowForward(Forward):
+    """Takes any amount at once, and passes it on through one queue, as a tunnel does."""
+
+    def __init__(self, target, bytes_per_s, is_upload=False):
+        """Only one direction is slow."""
+        self._is_upload = is_upload
+        self.queued_bytes = 0
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self._bytes_per_s = bytes_per_s
+        self._queue = queue.SimpleQueue()
+        threading.Thread(target=self._pass_on, daemon=True).start()
+        super().__init__(target)
+
+    def cut(self):
+        super().cut()
+        self._queue.put(None)
+
+    def _copy(self, source, target, far):
+        if (target is far) != self._is_upload:
+            return super()._copy(source, target, far)
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**14):
+                with self._lock:
+                    self.queued_bytes += len(data)
+                self._queue.put((target, data))
+        self._queue.put((target, b""))
+
+    def _pass_on(self):
+        for target, data in iter(self._queue.get, None):
+            self.flowing.wait()
+            time.sleep(len(data) / self._bytes_per_s)
+            with self._lock:
+                self.queued_bytes -= len(data)
+            with contextlib.suppress(OSError):
+                target.sendall(data) if data else target.shutdown(socket.SHUT_WR)

@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 from faulting import control_service
-from forwarding import Forward
+from forwarding import Forward, SlowForward
 from stock import echo
 from support import PATIENCE_S, eventually, run_python
 
@@ -89,6 +89,31 @@ def test_what_a_driver_puts_crosses_its_link_once(forward):
     on_head = total.options(resources={"node:__internal_head__": 0.01})
     assert ray.get([total.remote([data]), on_head.remote([data])]) == [8 * MIB] * 2
     assert 8 * MIB < forward.bytes_to_target < 9 * MIB
+
+
+def test_small_results_of_many_workers_do_not_fill_a_slow_link(forward, nodes):
+    slow = SlowForward(nodes[0].address, 10 * MIB)
+
+    @ray.remote(resources={"far": 1}, num_cpus=0)
+    class Maker:
+        def make(self, size):
+            return bytes(size)
+
+    try:
+        ray.init(f"ray://{slow.address}")
+        makers = [Maker.remote() for _ in range(6)]
+        ray.get([maker.make.remote(0) for maker in makers])
+        slow.flowing.clear()
+        refs = [maker.make.remote(80_000) for maker in makers * 5]
+        eventually(lambda: slow.queued_bytes > 30_000)
+        assert ray.wait(refs, timeout=1)[0] == []
+        assert slow.queued_bytes < 80_000
+        slow.flowing.set()
+        assert ray.get(refs, timeout=PATIENCE_S) == [bytes(80_000)] * 30
+    finally:
+        slow.flowing.set()
+        ray.shutdown()
+        slow.cut()
 
 
 def test_a_connection_that_keeps_dropping_loses_and_repeats_nothing(forward):
