@@ -1,7 +1,7 @@
 """What stays of a stopped node's folder, and for how long."""
 
 import os
-import socket
+import tempfile
 import time
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import psutil
 import pytest
 from support import eventually
 
+from shoal._runtime.linux.files import is_on_local_file_system
 from shoal._runtime.net import folder_claims
 from shoal._runtime.net.node_folder import PREFIX
 from shoal._runtime.node.left_files import (
@@ -17,6 +18,10 @@ from shoal._runtime.node.left_files import (
     delete_old_files,
 )
 from shoal.cluster_utils import Cluster
+
+on_a_local_disk = pytest.mark.skipif(
+    not is_on_local_file_system(tempfile.gettempdir()), reason="the temporary folder is not local"
+)
 
 TRIAL = "artifacts/today/run/working_dirs/trial/model"
 STAGED = "artifacts/today/run/driver_artifacts/trial/result.json"
@@ -71,20 +76,18 @@ def test_a_running_node_loses_only_old_programs_files_and_a_users_folder_nothing
     assert (users / "files/a").exists()
 
 
+@on_a_local_disk
 def test_only_folders_whose_node_has_certainly_ended_are_cleared(tmp_path, monkeypatch):
-    def claimed(*files, boot=None, host=None):
+    def claimed(*files):
         folder = _node(tmp_path, "token", *files)
-        with monkeypatch.context() as patch:
-            if boot:
-                patch.setattr(folder_claims, "boot_id", lambda: boot)
-            if host:
-                patch.setattr(socket, "gethostname", lambda: host)
-            os.close(folder_claims.claim_folder(str(folder)))
+        os.close(folder_claims.claim_folder(str(folder)))
         return folder
 
-    claimed(), claimed(boot="earlier"), claimed(host="a container")
-    written = claimed(TRIAL)
-    elsewhere, unclaimed = claimed(boot="other", host="other"), _node(tmp_path, "token")
+    ended, written, unclaimed = claimed(), claimed(TRIAL), _node(tmp_path, "token")
+    with monkeypatch.context() as over_nfs:
+        over_nfs.setattr(folder_claims, "is_on_local_file_system", lambda _: False)
+        elsewhere = claimed()
+        assert clear_abandoned_folders(str(tmp_path)) == [] and ended.exists()
     running = _node(tmp_path, "token")
     fd = folder_claims.claim_folder(str(running))
     assert clear_abandoned_folders(str(tmp_path)) == [str(written)]
@@ -93,6 +96,7 @@ def test_only_folders_whose_node_has_certainly_ended_are_cleared(tmp_path, monke
     assert {path.parent for path in tmp_path.glob("*/token")} == {elsewhere, unclaimed, running}
 
 
+@on_a_local_disk
 def test_a_node_clears_the_folders_of_one_that_was_killed_with_all_its_processes(tmp_path):
     roots = {"temp_dir": str(tmp_path / "temp"), "object_spilling_directory": str(tmp_path / "to")}
     cluster = Cluster()

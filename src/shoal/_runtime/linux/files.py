@@ -4,15 +4,28 @@ The locks are open file description (OFD) locks. Unlike POSIX locks, they belong
 not to a process, so closing another descriptor of the same file does not release them.
 """
 
+import ctypes
 import fcntl
 import io
 import os
 import struct
 
+from shoal._runtime.linux.libc import LIBC
+
 # Some builds of Python lack these names.
 _F_OFD_GETLK = 36
 _F_OFD_SETLK = 37
 _FLOCK = struct.Struct("hhqqi0q")  # struct flock: type, whence, start, length, pid.
+_STATFS_WORDS = 32  # More than a struct statfs has. The first is the file system's type.
+_LOCAL_FILE_SYSTEMS = {
+    0xEF53,  # ext2 to ext4
+    0x58465342,  # XFS
+    0x9123683E,  # Btrfs
+    0x2FC12FC1,  # ZFS
+    0xF2F52010,  # F2FS
+    0x01021994,  # tmpfs
+    0x794C7630,  # OverlayFS
+}
 
 
 def open_descriptors() -> list[int]:
@@ -34,6 +47,12 @@ def descriptor_path(fd: int, pid: int | str = "self") -> str:
 def reopen(fd: int) -> io.FileIO:
     """Unlike `dup`, this gives an open file that shares no locks with the first."""
     return io.FileIO(descriptor_path(fd))
+
+
+def is_on_local_file_system(path: str) -> bool:
+    """Whether all that use the path share this kernel's locks. False if that is not known."""
+    fields = (ctypes.c_ulong * _STATFS_WORDS)()
+    return not LIBC.statfs(os.fsencode(path), fields) and fields[0] in _LOCAL_FILE_SYSTEMS
 
 
 def lock_range(file: io.FileIO, offset: int, size: int, *, exclusive: bool) -> None:

@@ -1,18 +1,18 @@
 """Tells a folder that a running node uses from one that a killed node has left.
 
-A node locks its folders, and then notes in each which machine and which boot it runs in. The lock
-alone would not do: machines may share a temporary folder, and not see each other's locks.
+A node locks its folders, and then marks them as claimed. So a claimed folder without a lock is
+abandoned. That holds only on a local file system: on NFS or FUSE, other machines and other mounts
+may not see the lock.
 """
 
 import contextlib
 import fcntl
 import os
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 from shoal._runtime.files.tmpfiles import keep_folder
-from shoal._runtime.linux.processes import boot_id
+from shoal._runtime.linux.files import is_on_local_file_system
 
 CLAIM_FILE = "claim"
 
@@ -20,8 +20,9 @@ CLAIM_FILE = "claim"
 def claim_folder(folder: str) -> int:
     """The folder counts as in use until the returned descriptor is closed."""
     fd = keep_folder(folder)
-    with contextlib.suppress(OSError):
-        Path(folder, CLAIM_FILE).write_bytes(f"{boot_id()} {_this_machine()}".encode())
+    if is_on_local_file_system(folder):  # Otherwise the file server would find no lock.
+        with contextlib.suppress(OSError):
+            Path(folder, CLAIM_FILE).touch()
     return fd
 
 
@@ -33,19 +34,10 @@ def lock_if_abandoned(folder: str) -> Iterator[bool]:
     """
     with contextlib.ExitStack() as cleanup:
         try:
-            boot, _, machine = Path(folder, CLAIM_FILE).read_bytes().decode().partition(" ")
-            is_abandoned = boot == boot_id() or machine == _this_machine()
+            is_abandoned = Path(folder, CLAIM_FILE).exists() and is_on_local_file_system(folder)
             if is_abandoned:
                 cleanup.callback(os.close, fd := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (OSError, ValueError):
+        except OSError:
             is_abandoned = False
         yield is_abandoned
-
-
-def _this_machine() -> str:
-    """The same after a reboot. Machines that are made from one image may share either part."""
-    machine_id = b""
-    with contextlib.suppress(OSError):
-        machine_id = Path("/etc/machine-id").read_bytes().strip()
-    return ascii((socket.gethostname(), machine_id))
