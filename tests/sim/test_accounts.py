@@ -1,5 +1,7 @@
 """Accounts, usage, backfill and cordons, on simulated clusters."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from shoal._core.control.accounts.usage_history import UsageHistory
@@ -14,6 +16,7 @@ from shoal._core.protocol.messages import (
     StopSubmission,
     Usage,
 )
+from shoal._core.scheduling.request import JobPolicy, Request
 from shoal._formats.control_records import DurableRecords
 from shoal.sim.accounts import SharedCluster, cpus
 from shoal.sim.engine.world import World
@@ -205,3 +208,21 @@ def test_a_cordoned_node_finishes_its_runs_and_takes_no_more():
     shared.ask(CordonNode(node_ids[1], is_cordoned=False))
     shared.world.run_for(2)
     assert len(shared.starts("gang")) == 2
+
+
+def test_a_request_for_quota_that_reaches_only_the_next_control_service_is_withdrawn():
+    shared = shared_cluster(1, 1)
+    node, policy = shared.cluster.head, JobPolicy("gone", account="lab")
+    shared.ask(SetAccount("lab", quota=cpus(1)))
+    shared.world.run_for(1)
+    shared.cluster.control.die()
+    # A request that the agent drops when it hears of the restart.
+    entry = Mock(request=Request(cpus(1)), job_policy=policy, queue_key=("gone", 0))
+    assert not node.step(node.agent.quotas.take, entry)
+    node.step(node.agent.quotas.end_pass)
+    shared.cluster.restart_control()
+    shared.cluster.add_node({"CPU": 1, "object_store_memory": 2.0**20})
+    shared.world.run_for(5)
+    shared.ask(CordonNode(node.node_id, True))
+    shared.submit("next", 1.0, account="lab")
+    assert shared.world.run_until(lambda: shared.starts("next"), 60, 0.1)

@@ -68,7 +68,7 @@ class QuotaClient:
         self._open: dict[EntryKey, _OpenRequest] = {}
         # Entries that had to hand a grant back for lack of room, and until when that is recent.
         self._recently_granted: dict[EntryKey, float] = {}
-        self._last_reported: dict[str, QuotaUsage] = {}  # By account.
+        self._last_reported: dict[str, QuotaUsage | None] = {}  # By account. None if in doubt.
         self._reclaimed: dict[int, Lease] = {}  # Those that are still open, by number.
 
     @property
@@ -178,7 +178,8 @@ class QuotaClient:
 
     def peer_restarted(self, peer: str) -> None:
         self._open.clear()  # The new control service does not know what the old one granted.
-        self._last_reported.clear()
+        # It may have got the last reports, or not. So each is replaced, if only by an empty one.
+        self._last_reported = dict.fromkeys(self._last_reported)
         self._report()
         self._schedule_soon()
 
