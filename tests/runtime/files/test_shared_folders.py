@@ -9,12 +9,14 @@ import sqlite3
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from support import eventually
 
 from shoal import tune
 from shoal._runtime.files import databases, locks
+from shoal._runtime.net.node_folder import PREFIX, temp_root
 from shoal._runtime.node.head.database import Database
 from shoal.tune._database import Database as TuneDatabase
 from shoal.tune._database import lock_folder
@@ -64,11 +66,12 @@ ELSEWHERE = """
 
 @pytest.fixture
 def python(tmp_path):
-    """Starts Python with these arguments, and with locks that give this error."""
+    """Starts Python with these arguments, and with locks that give this error, if not None."""
     with contextlib.ExitStack() as cleanup:
 
         def start(number, *arguments):
-            line = [sys.executable, "-c", WITHOUT_LOCKS, number, *arguments]
+            filtering = [] if number is None else ["-c", WITHOUT_LOCKS, number]
+            line = [sys.executable, *filtering, *arguments]
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
             process = subprocess.Popen([textwrap.dedent(str(a)) for a in line], text=True, **pipes)
             cleanup.enter_context(process)
@@ -107,6 +110,25 @@ def test_an_experiment_has_one_driver_and_outlives_it(python, tmp_path, number):
         ".lock",
         "experiment.db",
     ]
+
+
+@pytest.mark.parametrize("first, second", [(0, None), (errno.ENOLCK, None), (None, 0)])
+def test_a_node_without_locks_neither_loses_its_folder_nor_clears_another(python, first, second):
+    program = """
+        import shoal
+        shoal.init(num_cpus=1)
+        print(flush=True)
+        input()
+        print(shoal.get(shoal.remote(lambda: "done").remote()))
+    """
+    running = python(first, "-c", program)
+    assert running.stdout.readline() == "\n"
+    folders = list(Path(temp_root()).glob(f"{PREFIX}*"))
+    output, errors = python(second, "-c", program).communicate("\n")
+    assert output == "\ndone\n", errors
+    assert folders and all(folder.exists() for folder in folders)
+    output, errors = running.communicate("\n")
+    assert output == "done\n", errors
 
 
 def test_a_state_folder_has_one_head_and_outlives_it(python, tmp_path):

@@ -2,7 +2,8 @@
 
 A node locks its folders, and then marks them as claimed. So a claimed folder without a lock is
 abandoned. That holds only on a local file system: on NFS or FUSE, other machines and other mounts
-may not see the lock.
+may not see the lock. Neither side takes its lock on trust, since a sandbox may make locks fail or
+do nothing.
 """
 
 import contextlib
@@ -20,8 +21,8 @@ CLAIM_FILE = "claim"
 def claim_folder(folder: str) -> int:
     """The folder counts as in use until the returned descriptor is closed."""
     fd = keep_folder(folder)
-    if is_on_local_file_system(folder):  # Otherwise the file server would find no lock.
-        with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):
+        if is_on_local_file_system(folder) and _is_locked(folder):
             Path(folder, CLAIM_FILE).touch()
     return fd
 
@@ -38,6 +39,19 @@ def lock_if_abandoned(folder: str) -> Iterator[bool]:
             if is_abandoned:
                 cleanup.callback(os.close, fd := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                is_abandoned = _is_locked(folder)
         except OSError:
             is_abandoned = False
         yield is_abandoned
+
+
+def _is_locked(folder: str) -> bool:
+    """Whether a second lock is refused, which shows that the caller's own has taken effect."""
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(fd)
+    return False
