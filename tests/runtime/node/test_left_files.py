@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import eventually
+from support import eventually, run_python
 
 from shoal._runtime.linux.files import is_on_local_file_system
 from shoal._runtime.net import folder_claims
@@ -115,3 +115,13 @@ def test_a_node_clears_the_folders_of_one_that_was_killed_with_all_its_processes
         assert not any(folder.exists() for folder in left)
     finally:
         cluster.shutdown()
+
+
+def test_a_driver_imports_nothing_slow_for_the_claims():
+    program = """
+        import sys
+        before = set(sys.modules)
+        import shoal._runtime.net.folder_claims
+        print({"ctypes", "pathlib"} & (sys.modules.keys() - before))
+    """
+    assert run_python(program).stdout == "set()\n"

@@ -4,13 +4,10 @@ The locks are open file description (OFD) locks. Unlike POSIX locks, they belong
 not to a process, so closing another descriptor of the same file does not release them.
 """
 
-import ctypes
 import fcntl
 import io
 import os
 import struct
-
-from shoal._runtime.linux.libc import LIBC
 
 # Some builds of Python lack these names.
 _F_OFD_GETLK = 36
@@ -51,6 +48,10 @@ def reopen(fd: int) -> io.FileIO:
 
 def is_on_local_file_system(path: str) -> bool:
     """Whether all that use the path share this kernel's locks. False if that is not known."""
+    import ctypes  # Slow to import, and a driver has no use for it.
+
+    from shoal._runtime.linux.libc import LIBC
+
     fields = (ctypes.c_ulong * _STATFS_WORDS)()
     return not LIBC.statfs(os.fsencode(path), fields) and fields[0] in _LOCAL_FILE_SYSTEMS
 

@@ -10,7 +10,6 @@ import contextlib
 import fcntl
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from shoal._runtime.files.tmpfiles import keep_folder
 from shoal._runtime.linux.files import is_on_local_file_system
@@ -23,7 +22,7 @@ def claim_folder(folder: str) -> int:
     fd = keep_folder(folder)
     with contextlib.suppress(OSError):
         if is_on_local_file_system(folder) and _is_locked(folder):
-            Path(folder, CLAIM_FILE).touch()
+            open(os.path.join(folder, CLAIM_FILE), "ab").close()
     return fd
 
 
@@ -35,7 +34,8 @@ def lock_if_abandoned(folder: str) -> Iterator[bool]:
     """
     with contextlib.ExitStack() as cleanup:
         try:
-            is_abandoned = Path(folder, CLAIM_FILE).exists() and is_on_local_file_system(folder)
+            is_claimed = os.path.exists(os.path.join(folder, CLAIM_FILE))
+            is_abandoned = is_claimed and is_on_local_file_system(folder)
             if is_abandoned:
                 cleanup.callback(os.close, fd := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
