@@ -9,6 +9,8 @@ import time
 
 import msgspec
 
+from shoal._runtime.net.node_folder import NodeFile, Site
+
 _FILE = "stopped-with"
 
 
@@ -19,10 +21,13 @@ class StopList(msgspec.Struct):
     deadline: float = 0.0  # By the machine's monotonic clock.
 
 
-def write_stop_list(head_folder: str, node_keys: list[str], wait_s: float) -> None:
-    """On a full disk, say, the head must still be stopped."""
-    with contextlib.suppress(OSError), open(os.path.join(head_folder, _FILE), "wb") as file:
-        file.write(msgspec.json.encode(StopList(node_keys, time.monotonic() + wait_s)))
+def write_stop_list(head: Site, nodes: list[NodeFile], wait_s: float) -> None:
+    """Lists those of the nodes that are in this head's cluster."""
+    others = [each.site for each in nodes if not each.is_head]
+    keys = [site.key for site in others if site.cluster_id == head.cluster_id]
+    # On a full disk, say, the head must still be stopped.
+    with contextlib.suppress(OSError), open(os.path.join(head.folder, _FILE), "wb") as file:
+        file.write(msgspec.json.encode(StopList(keys, time.monotonic() + wait_s)))
 
 
 def read_stop_list(head_folder: str) -> StopList:

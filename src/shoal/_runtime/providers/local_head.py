@@ -65,8 +65,7 @@ class LocalHeadDeployment(Deployment):
         if head := self._running_head():
             nodes = discovery.local_nodes()
             members = [each for each in nodes if each.site.cluster_id == head.site.cluster_id]
-            others = [each.site.key for each in members if not each.is_head]
-            write_stop_list(head.site.folder, others, _WAIT_FOR_OTHERS_S)
+            write_stop_list(head.site, members, _WAIT_FOR_OTHERS_S)
             end_processes({each.pid: start_time(each.pid) for each in (head, *members)})
             report = f"Stopped the cluster {self.name!r} at {head.site.control}."
         state_folder.check_unused(self.state_dir)

@@ -57,7 +57,9 @@ def _stop(nodes: list[NodeFile], force: bool, grace_s: float) -> None:
         click.echo("No cluster is running on this machine.")
         return
     if not force:
-        _have_heads_wait(nodes, max(grace_s - _HEAD_SAVING_S, grace_s / 2))
+        for head in (each.site for each in nodes if each.is_head):
+            write_stop_list(head, nodes, max(grace_s - _HEAD_SAVING_S, grace_s / 2))
+        # All are signalled at once, or a head would move the others' work to itself.
         _end(nodes, signal.SIGINT, grace_s)  # SIGTERM would drain them.
     _end(
         [node_file for node_file in nodes if is_running(node_file.pid)], signal.SIGKILL, _TIMEOUT_S
@@ -73,14 +75,6 @@ def _stop(nodes: list[NodeFile], force: bool, grace_s: float) -> None:
 def _name_left_files(folders: Iterable[str]) -> None:
     for folder in folders:
         click.echo(f"Files that programs wrote, and that the head does not have, are in {folder}.")
-
-
-def _have_heads_wait(nodes: list[NodeFile], wait_s: float) -> None:
-    """All are signalled at once, or a head would move the others' work to itself."""
-    others = [each.site for each in nodes if not each.is_head]
-    for head in (each.site for each in nodes if each.is_head):
-        if keys := [site.key for site in others if site.cluster_id == head.cluster_id]:
-            write_stop_list(head.folder, keys, wait_s)
 
 
 def _end(nodes: list[NodeFile], number: signal.Signals, timeout_s: float) -> None:
