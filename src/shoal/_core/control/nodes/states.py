@@ -48,18 +48,16 @@ class NodeTable:
         self.by_key: dict[str, NodeRecord] = {}  # The same, by node key.
         self.restored: set[str] = set()
         self.dead: dict[str, NodeRecord] = {}
-        self._last_seen_earlier: set[str] = set()  # Keys of those that this head has never seen.
-        if earlier_head is not None and earlier_head.node_id != head_id:
-            self._last_seen_earlier.add(node_key_from_id(earlier_head.node_id))
         self._clock = clock
         self._records = records
         for node_id, record in records.restore("node", NodeRecord).items():
             if record.is_alive:
                 self._file(record, NodeState.RESTORED)
-                if earlier_head is not None and earlier_head.node_id != head_id:
-                    self._last_seen_earlier.add(node_key_from_id(node_id))
             else:
                 self.dead[node_id] = record
+        self._last_seen_earlier: set[str] = set()  # Keys of those that this head has never seen.
+        if earlier_head is not None and earlier_head.node_id != head_id:
+            self._last_seen_earlier = {node_key_from_id(earlier_head.node_id), *self.by_key}
 
     def state_of(self, node_id: str) -> NodeState:
         if node_id in self.restored:
