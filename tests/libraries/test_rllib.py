@@ -21,6 +21,15 @@ NODES = [
 pytestmark = pytest.mark.usefixtures("shared_cluster")
 
 
+def small_ppo():
+    return (
+        PPOConfig()
+        .environment("CartPole-v1")
+        .env_runners(num_env_runners=1)
+        .training(train_batch_size_per_learner=100, minibatch_size=100, num_epochs=1)
+    )
+
+
 def test_a_killed_runner_is_restored_where_its_selector_says(tmp_path):
     def locate(_=None):
         return ray.get_runtime_context().get_node_labels()["zone"], os.getpid()
@@ -39,13 +48,7 @@ def test_a_killed_runner_is_restored_where_its_selector_says(tmp_path):
         restarts = result["fault_tolerance"]["num_remote_worker_restarts"]
         return restarts > 0 and result["num_env_steps_sampled_lifetime"] >= 300
 
-    config = (
-        PPOConfig()
-        .environment("CartPole-v1")
-        .env_runners(num_env_runners=1)
-        .training(train_batch_size_per_learner=100, minibatch_size=100, num_epochs=1)
-        .callbacks(on_train_result=kill_the_runner_once)
-    )
+    config = small_ppo().callbacks(on_train_result=kill_the_runner_once)
     # The algorithm takes the first bundle, and its runner the second.
     zones = [{"zone": "b"}, {"zone": "a"}]
     bundles = tune.PlacementGroupFactory([{"CPU": 1}] * 2, bundle_label_selector=zones)
@@ -73,14 +76,7 @@ def test_a_runner_that_is_back_before_its_next_call_does_not_sample_with_new_wei
     def of_runners(function):
         return algorithm.env_runner_group.foreach_env_runner(function, local_env_runner=False)
 
-    algorithm = (
-        PPOConfig()
-        .environment("CartPole-v1")
-        .env_runners(num_env_runners=1)
-        .training(train_batch_size_per_learner=100, minibatch_size=100, num_epochs=1)
-        .callbacks(on_sample_end=note_weights)
-        .build_algo()
-    )
+    algorithm = small_ppo().callbacks(on_sample_end=note_weights).build_algo()
     try:
         algorithm.train()
         ((pid, learnt),) = of_runners(lambda runner: (os.getpid(), weights(runner)))
